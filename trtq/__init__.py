@@ -1,0 +1,10 @@
+"""Quantized Hugging Face checkpoints to TensorRT engines, with each layer's precision audited.
+
+The names in `__all__` are the whole public API. Every submodule is private and may change.
+"""
+
+from trtq.api import Model, build, load, plan
+from trtq.errors import TrtqError
+
+__all__ = ["Model", "TrtqError", "build", "load", "plan"]
+__version__ = "0.1.0"

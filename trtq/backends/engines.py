@@ -1,0 +1,110 @@
+"""The `build` stage: each graph to an engine, in a child process, and then the audit."""
+
+import importlib.metadata
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtq.backends.audit import audit, faults
+from trtq.backends.report import parse_report
+from trtq.bundle import Engine
+from trtq.cache import cache_folder, cached, key_of, source_key
+from trtq.checkpoint.folder import fingerprint
+from trtq.child import run_child
+from trtq.contract import Contract, Phase
+from trtq.errors import TrtqError, install_command, installed
+from trtq.files import digest
+from trtq.gpus import BACKEND_MODULES, Target, local_gpu
+from trtq.progress import Update
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    key: str
+    reused: bool
+    version: str
+    entry: Engine
+    files: dict[str, Path]  # by their place in the bundle
+
+
+def backend_version(backend: str) -> str | None:
+    """The installed version, found without loading the library."""
+    for name in (backend, f"{backend}-cu13", f"{backend}-cu12"):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "of unknown version" if installed(BACKEND_MODULES[backend]) else None
+
+
+def obstacle(target: Target) -> str | None:
+    """Why this machine cannot build engines for the target, if it cannot."""
+    if target.backend == "tensorrt" and not target.is_local:
+        local = local_gpu()
+        has = f"an sm_{local.sm}" if local else "none"
+        return (
+            f"tensorrt builds on the target GPU, an sm_{target.gpu.sm}, and this machine has {has}"
+        )
+    if backend_version(target.backend) is None:
+        full = target.backend == "tensorrt"
+        command = install_command("tensorrt") if full else "pip install tensorrt-rtx"
+        return f"{target.backend} is not installed: run {command}"
+    return None
+
+
+def build(
+    target: Target,
+    phase: Phase,
+    lowered: Path,
+    contract: Contract,
+    checkpoint: Path,
+    update: Update,
+) -> BuiltEngine:
+    local = local_gpu() if target.backend == "tensorrt" else None
+    key = key_of(
+        source_key("backends/tensorrt.py"),
+        source_key("graph/inline.py"),
+        digest(lowered / f"{phase}.onnx"),
+        contract.ranges(phase),
+        any(weight.embedded for weight in contract.weights) and fingerprint(checkpoint),
+        (target.backend, backend_version(target.backend), target.gpu.sm, local and local.name),
+    )
+
+    def make(out: Path) -> None:
+        job = {
+            "backend": target.backend,
+            "sm": target.gpu.sm,
+            "phase": phase,
+            "lowered": str(lowered),
+            "checkpoint": str(checkpoint),
+            "out": str(out),
+        }
+        log = cache_folder() / "logs" / f"build-{key}.log"
+        run_child("trtq.backends.tensorrt", job, f"Building the {phase} engine", log, update)
+
+    folder, reused = cached("build", key, make)
+    facts = json.loads((folder / "facts.json").read_text())
+    kernels = parse_report((folder / "layers.txt").read_text())
+    entry = Engine(
+        phase=phase,
+        path=f"engines/{phase}.engine",
+        bytes=(folder / "engine").stat().st_size,
+        scratch_bytes=facts["scratch_bytes"],
+        kernels=len(kernels),
+        built=audit(contract, kernels),
+    )
+    files = {entry.path: folder / "engine", f"engines/{phase}.layers.txt": folder / "layers.txt"}
+    return BuiltEngine(key, reused, backend_version(target.backend) or "", entry, files)
+
+
+def require_as_planned(contract: Contract, built: list[BuiltEngine]) -> None:
+    found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
+    if found:
+        lines = "".join(f"\n  {fault}" for fault in found[:8])
+        more = f"\n  and {len(found) - 8} more" if len(found) > 8 else ""
+        reports = [str(path) for e in built for path in e.files.values() if path.suffix == ".txt"]
+        raise TrtqError(
+            f"The audit failed, so no bundle was written. The builder departed from the plan:"
+            f"{lines}{more}\nExport those modules unquantized, or set precision.activations: "
+            f"unquantized to accept 16-bit GEMMs. The layer reports are {' and '.join(reports)}"
+        )

@@ -1,0 +1,62 @@
+"""The builder's layer report: every kernel of an engine, with its operands."""
+
+import re
+from typing import NamedTuple
+
+_LAYER = re.compile(r"Name: (.*?), LayerType: (\w+), ")
+_LIST = re.compile(r"\b(Inputs|Constants|Outputs): \[( \{.*? \})?\](?:,|$)")
+_OPERAND = re.compile(
+    r"\{ Name: (.*?), (?:Location: \w+, )?Dimensions: \[(.*?)\].*?Datatype: (.*?) \}"
+)
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\]")
+_DTYPE = re.compile(r"FP4|FP8|BFloat16|BF16|Half|FP16|Float|FP32")
+_DTYPES = {
+    "FP4": "fp4",
+    "FP8": "fp8",
+    "BFloat16": "bfloat16",
+    "BF16": "bfloat16",
+    "Half": "float16",
+    "FP16": "float16",
+    "Float": "float32",
+    "FP32": "float32",
+}
+_NOT_KERNELS = ("shape_call", "signal", "wait", "NoOp", "Constant", "ShapeHostToDevice")
+
+
+class Operand(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # -1 where it is known only at run time
+    dtype: str | None  # None unless it is a float
+
+
+class Kernel(NamedTuple):
+    name: str
+    kind: str
+    inputs: list[Operand]
+    outputs: list[Operand]
+    nodes: list[str]  # the ONNX nodes that it covers
+
+    @property
+    def is_gemm(self) -> bool:
+        """A matrix product, alone or with an epilogue, and not an elementwise kernel."""
+        return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None
+
+
+def parse_report(text: str) -> list[Kernel]:
+    kernels = []
+    for line in text.split("\n"):
+        layer = _LAYER.match(line)
+        if layer and layer[2] not in _NOT_KERNELS:
+            lists = {found[1]: _operands(found[2] or "") for found in _LIST.finditer(line)}
+            inputs, outputs = lists.get("Inputs", []), lists.get("Outputs", [])
+            kernels.append(Kernel(layer[1], layer[2], inputs, outputs, _NODE.findall(line)))
+    return kernels
+
+
+def _operands(text: str) -> list[Operand]:
+    operands = []
+    for name, shape, description in _OPERAND.findall(text):
+        dtype = _DTYPE.search(description)
+        sizes = tuple(map(int, re.findall(r"-?\d+", shape)))
+        operands.append(Operand(name, sizes, _DTYPES[dtype[0]] if dtype else None))
+    return operands

@@ -1,0 +1,148 @@
+"""One graph -> one serialized engine, with TensorRT or TensorRT-RTX. Runs as a child process."""
+
+import importlib
+import json
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+
+from trtq import child
+from trtq.checkpoint.tensors import open_tensors
+from trtq.contract import Contract, Phase
+from trtq.dtypes import DTYPES, Array
+from trtq.errors import TrtqError
+from trtq.findings import Findings
+from trtq.gpus import BACKEND_MODULES
+from trtq.graph.inline import inline_bodies
+
+
+def build(backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, out: str) -> None:
+    """Write `engine`, the builder's layer report `layers.txt`, and `facts.json` into `out`."""
+    trt = importlib.import_module(BACKEND_MODULES[backend])
+    contract = Contract.model_validate_json(Path(lowered, "contract.json").read_bytes())
+    model = inline_bodies(onnx.load(Path(lowered, f"{phase}.onnx")))
+    embedded = _embed_weights(model, contract, Path(checkpoint))
+
+    logger = _logger(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    child.report("parsing")
+    serialized = model.SerializeToString()
+    parsed = (
+        parser.load_model_proto(serialized)
+        and all(parser.load_initializer(n, a.ctypes.data, a.nbytes) for n, a in embedded.items())
+        and parser.parse_model_proto()
+    )
+    if not parsed:
+        reason = parser.get_error(0) if parser.num_errors else logger.first_error()
+        raise TrtqError(f"{backend} {trt.__version__} refused the graph: {reason}")
+    for layer in network:
+        # Where there is no fused kernel (float32, an odd head size), separate ones will do.
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True
+
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)  # float32 is asked for only where 10 bits are too few
+    config.add_optimization_profile(_profile(builder, model, contract.ranges(phase)))
+    if backend == "tensorrt-rtx":
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), 0)
+
+    child.report("optimizing")
+    with Path(out, "engine").open("wb") as file:
+        writer = _writer(trt, file)
+        built = builder.build_serialized_network_to_stream(network, config, writer)
+    if writer.error:
+        raise writer.error
+    if not built:
+        raise TrtqError(f"{backend} {trt.__version__} built no engine: {logger.first_error()}")
+    if logger.ignored_inputs:
+        raise TrtqError(f"the builder ignored an input of the graph: {logger.ignored_inputs[0]}")
+    if not logger.layers:
+        raise TrtqError(f"{backend} {trt.__version__} gave no layer report to audit.")
+    Path(out, "layers.txt").write_text(logger.layers)
+    facts = {"scratch_bytes": logger.scratch_bytes}
+    Path(out, "facts.json").write_text(json.dumps(facts))
+
+
+def _embed_weights(model: onnx.ModelProto, contract: Contract, folder: Path) -> dict[str, Array]:
+    """Turn the embedded weights from inputs into constants whose bytes stay outside the model."""
+    weights = {weight.name: weight for weight in contract.weights if weight.embedded}
+    if not weights:
+        return {}
+    tensors = open_tensors(folder, Findings())
+    assert tensors is not None
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    for name, weight in weights.items():
+        constant = model.graph.initializer.add(
+            name=name,
+            dims=weight.shape,
+            data_type=DTYPES[weight.dtype].onnx,
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        constant.external_data.add(key="location", value="memory")
+    return {name: weight.raw(tensors) for name, weight in weights.items()}
+
+
+def _profile(builder: Any, model: onnx.ModelProto, ranges: dict[str, tuple[int, int, int]]) -> Any:
+    profile = builder.create_optimization_profile()
+    for value in model.graph.input:
+        axes = value.type.tensor_type.shape.dim
+        if any(axis.dim_param for axis in axes):
+            spans = [ranges[a.dim_param] if a.dim_param else (a.dim_value,) * 3 for a in axes]
+            profile.set_shape(value.name, *zip(*spans, strict=True))
+    return profile
+
+
+def _logger(trt: Any) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = ""
+            self.scratch_bytes = 0
+            self.errors: list[str] = []
+            self.ignored_inputs: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if message.startswith("Layers:"):
+                self.layers = message
+            elif message.startswith("Total Activation Memory"):
+                self.scratch_bytes = int(re.findall(r"\d+", message)[0])
+            elif int(severity) <= int(trt.ILogger.WARNING):
+                print(message)
+                if int(severity) <= int(trt.ILogger.ERROR):
+                    self.errors.append(message)
+                if "Unused Input" in message:
+                    self.ignored_inputs.append(message)
+
+        def first_error(self) -> str:
+            # Without a GPU, any failure is followed by a complaint about the CUDA driver.
+            causes = [error for error in self.errors if "catchCudaError" not in error]
+            return next(iter(causes + self.errors), "it gave no reason.")
+
+    return Logger()
+
+
+def _writer(trt: Any, file: BinaryIO) -> Any:
+    class Writer(trt.IStreamWriter):  # type: ignore[misc]
+        error: OSError | None = None
+
+        def write(self, data: bytes) -> int:
+            try:
+                return file.write(data)
+            except OSError as error:  # it cannot cross TensorRT's C++ frames
+                self.error = error
+                return -1
+
+    return Writer()
+
+
+if __name__ == "__main__":
+    child.serve(build)

@@ -1,0 +1,203 @@
+"""A bundle: the manifest and the files of a build. It holds no absolute path."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from trtq.backends.audit import Built, is_as_planned
+from trtq.checkpoint.tensors import Tensors, open_tensors
+from trtq.contract import Contract, Phase, each_expert
+from trtq.errors import TrtqError
+from trtq.files import digest
+from trtq.findings import Findings
+from trtq.schema import Schema, describe
+from trtq.text import read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+CHECKPOINT = "checkpoint"
+
+
+class File(Schema):
+    bytes: int
+    digest: str
+
+
+class Engine(Schema):
+    phase: Phase
+    path: str
+    bytes: int
+    scratch_bytes: int
+    kernels: int  # launched by one step
+    built: dict[str, Built]
+
+
+class BuiltFor(Schema):
+    gpu: str
+    sm: int
+    backend: str
+    version: str | None  # of the backend; None without engines
+
+
+class GpuMemory(Schema):
+    weights_bytes: int  # with the engines themselves
+    cache_bytes: int
+    scratch_bytes: int | None  # None without engines
+
+    @property
+    def total(self) -> int:
+        return self.weights_bytes + self.cache_bytes + (self.scratch_bytes or 0)
+
+
+class Check(Schema):
+    name: str
+    status: Literal["passed", "failed", "not run"]
+    detail: str
+
+
+class Manifest(Schema):
+    format_version: int = FORMAT_VERSION
+    producer: str = "trtq"
+    trtq_version: str
+    key: str  # a hash of the build's inputs
+    model: str
+    architecture: str
+    layers: int
+    config: dict[str, Any]  # `target`, `precision` and `limits`, to finish or repeat the build
+    target: BuiltFor
+    memory: GpuMemory
+    verification: Check
+    engines: list[Engine]
+    contract: Contract
+    files: dict[str, File]
+
+
+def graph_path(phase: Phase) -> str:
+    return f"graphs/{phase}.onnx"
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether trtq, of any version, wrote this folder."""
+    try:
+        document = read_json(folder / MANIFEST)
+    except TrtqError:
+        return False
+    return document.get("producer") == "trtq" and "format_version" in document
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @staticmethod
+    def open(path: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(path).expanduser()
+        if not (folder / MANIFEST).is_file():
+            raise TrtqError(
+                f"{folder} is not a bundle: it has no {MANIFEST}. "
+                "Give the folder that `trtq build` wrote."
+            )
+        document = read_json(folder / MANIFEST)
+        version = document.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise TrtqError(
+                f"{folder} has bundle format {version}, and this trtq reads up to "
+                f"{FORMAT_VERSION}. Upgrade trtq."
+            )
+        try:
+            return Bundle(folder, Manifest.model_validate(document))
+        except ValidationError as error:
+            raise TrtqError(
+                f"{folder / MANIFEST} is damaged: {describe(error.errors()[0])} Build it again."
+            ) from None
+
+    def damage(self) -> str | None:
+        """What is wrong with the bundle's files, if anything."""
+        for name, expected in self.manifest.files.items():
+            path = self.folder / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if (size := path.stat().st_size) != expected.bytes:
+                return f"{name} has {size:,} bytes, and the manifest says {expected.bytes:,}"
+            if digest(path) != expected.digest:
+                return f"{name} has changed since the build"
+        return None
+
+    def require_whole(self) -> None:
+        if damage := self.damage():
+            raise TrtqError(f"{self.folder}: {damage}. Copy the bundle again, or build it again.")
+
+    def tensors(self) -> Tensors:
+        tensors = open_tensors(self.folder / CHECKPOINT, Findings())
+        assert tensors is not None
+        return tensors
+
+    def plan(self) -> dict[str, Any]:
+        plan: dict[str, Any] = json.loads((self.folder / "plan.json").read_bytes())
+        return plan
+
+    def audit(self) -> Iterator[dict[str, Any]]:
+        """Planned against built precision, for each linear module."""
+        for product in self.manifest.contract.products:
+            results = {e.phase: e.built[product.node] for e in self.manifest.engines}
+            found = [result.precision for result in results.values()]
+            wrong = [built for built in found if not is_as_planned(product.planned, built)]
+            agreed = product.planned if product.planned in found else next(iter(found), None)
+            row = {
+                "planned": product.planned,
+                "built": wrong[0] if wrong else agreed,
+                "stored": product.stored,
+                "engines": {phase: result.precision for phase, result in results.items()},
+                "weight_copied_in": [phase for phase, r in results.items() if r.copied_by],
+                "node": product.node,
+            }
+            for name in each_expert(product.modules, product.experts):
+                yield {"name": name, **row}
+
+    def io(self) -> list[dict[str, Any]]:
+        """The engines' inputs and outputs."""
+        contract = self.manifest.contract
+        tables = dict.fromkeys(pool.table for pool in contract.pools)
+        steps = ["input_ids", "positions", "logit_rows", *tables] + ["lengths"] * (
+            "slots" in tables
+        )
+        inputs = [
+            *((name, "int32", "step") for name in steps),
+            *((w.name, w.dtype, "weight") for w in contract.weights if not w.embedded),
+            *((name, pool.dtype, pool.role) for pool in contract.pools for name in pool.inputs),
+        ]
+        outputs = [
+            ("logits", "float32", "logits"),
+            *((p.name, p.dtype, p.role) for p in contract.pools),
+        ]
+        return [
+            {"name": name, "dtype": dtype, "role": role, "direction": direction}
+            for direction, entries in (("input", inputs), ("output", outputs))
+            for name, dtype, role in entries
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        """The document that `trtq inspect --json` writes."""
+        manifest, contract = self.manifest, self.manifest.contract
+        document = manifest.model_dump(exclude={"contract", "files", "key", "engines"})
+        return document | {
+            "dtype": contract.dtype,
+            "limits": contract.model_dump(
+                include={
+                    "max_batch_size",
+                    "max_seq_len",
+                    "max_chunk",
+                    "max_prefill_batch",
+                    "page_size",
+                }
+            ),
+            "engines": [engine.model_dump(exclude={"built"}) for engine in manifest.engines],
+            "audit": list(self.audit()),
+            "io": self.io(),
+        }

@@ -1,0 +1,62 @@
+"""NVIDIA ModelOpt: the nested hf_quant_config.json, and the flat copy in config.json."""
+
+from typing import Any
+
+from trtq.checkpoint.dialects.common import Exclusions, Group, Numbers, kv_format
+from trtq.checkpoint.scheme import Formats, Rule, Scheme
+from trtq.schema import Schema, parse
+
+_ALGORITHMS = {
+    "fp8": Formats("fp8", "fp8"),
+    "fp8_per_channel_per_token": Formats("fp8", "fp8", dynamic=True),
+    "fp8_pb_wo": Formats("fp8", None),
+    "fp8_block_scales": Formats("fp8", None),
+    "nvfp4": Formats("nvfp4", "nvfp4"),
+    "w4a16_nvfp4": Formats("nvfp4", None),
+}
+
+
+class _Layer(Schema):
+    quant_algo: str | None = None
+
+
+class _Config(Exclusions):
+    quant_algo: str | None = None
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: Numbers | str | None = None
+    quantized_layers: dict[str, _Layer] | None = None
+    config_groups: dict[str, Group] | None = None
+
+
+def wrote(document: dict[str, Any], method: str) -> bool:
+    nested = document.get("quantization")
+    body = nested if isinstance(nested, dict) else document
+    return method.startswith("modelopt") or "quant_algo" in body or "kv_cache_quant_algo" in body
+
+
+def _formats(algorithm: str | None) -> Formats | None:
+    name = (algorithm or "").strip().lower()
+    if name in ("", "none", "null", "mixed_precision"):
+        return None
+    return _ALGORITHMS.get(name, Formats(name, None))
+
+
+def read(document: dict[str, Any], file: str) -> Scheme:
+    config = parse(_Config, document.get("quantization", document), file)
+    rules = config.excluded("glob")
+    # An entry may name a whole container of experts.
+    rules += [
+        Rule(name, "parent", _formats(layer.quant_algo), "quantized_layers")
+        for name, layer in (config.quantized_layers or {}).items()
+    ]
+    default = _formats(config.quant_algo)
+    if config.quant_algo is None and config.config_groups:
+        default = next(iter(config.config_groups.values())).formats
+    return Scheme(
+        "modelopt",
+        file,
+        default,
+        tuple(rules),
+        kv_format(config.kv_cache_quant_algo) or kv_format(config.kv_cache_scheme),
+        unlisted="`quantized_layers` does not list it",
+    )

@@ -1,0 +1,94 @@
+"""A checkpoint as trtq reads it: configs and tensor headers, with any fault as a finding."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtq.checkpoint.dialects import embedded_in, read_scheme
+from trtq.checkpoint.scheme import Scheme
+from trtq.checkpoint.tensors import INDEX, Tensors, open_tensors
+from trtq.findings import Findings
+from trtq.text import read_json
+
+QUANTIZATION_FILES = (
+    "hf_quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+)
+CONFIG_FILES = ("config.json", "generation_config.json", INDEX, *QUANTIZATION_FILES)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any] | None = None
+    schemes: list[Scheme] = field(default_factory=list)  # the most specific file first
+    tensors: Tensors | None = None
+    findings: Findings = field(default_factory=Findings)
+
+    def side_files(self) -> list[str]:
+        return [name for name in CONFIG_FILES + TOKENIZER_FILES if (self.folder / name).is_file()]
+
+
+def read_configs(folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint(folder)
+    findings = checkpoint.findings
+    for name in QUANTIZATION_FILES:
+        if (folder / name).exists():
+            with findings.catching():
+                checkpoint.schemes.append(read_scheme(read_json(folder / name, findings), name))
+    if (folder / "config.json").exists():
+        with findings.catching():
+            checkpoint.config = read_json(folder / "config.json", findings)
+            if embedded := embedded_in(checkpoint.config):
+                checkpoint.schemes.append(read_scheme(embedded, "config.json"))
+    return checkpoint
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    checkpoint = read_configs(folder)
+    with checkpoint.findings.catching():
+        checkpoint.tensors = open_tensors(folder, checkpoint.findings)
+    return checkpoint
+
+
+def read_lone_config(path: Path) -> Checkpoint:
+    """A quantization config, or a config.json, with nothing beside it."""
+    checkpoint = Checkpoint(path.parent)
+    with checkpoint.findings.catching():
+        document = read_json(path, checkpoint.findings)
+        if "model_type" in document or "architectures" in document:
+            checkpoint.config = document
+        quantization = embedded_in(document) if checkpoint.config else document
+        if isinstance(document.get("quantization_config"), dict):
+            quantization = document["quantization_config"]
+        if quantization is not None:
+            checkpoint.schemes.append(read_scheme(quantization, path.name))
+    return checkpoint
+
+
+def fingerprint(folder: Path) -> str:
+    """Changes when the checkpoint does, and reads no weights.
+
+    A shard counts by its size, modification time and first bytes; any other file by its content.
+    """
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        is_shard = path.suffix == ".safetensors"
+        if path.is_file() and (is_shard or path.name in CONFIG_FILES + TOKENIZER_FILES):
+            status = path.stat()
+            digest.update(
+                f"{path.name} {status.st_size} {is_shard and status.st_mtime_ns}".encode()
+            )
+            with path.open("rb") as file:
+                digest.update(file.read(2**16 if is_shard else 2**27))
+    return digest.hexdigest()

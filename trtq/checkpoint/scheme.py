@@ -1,0 +1,200 @@
+"""What a quantization config says, in one form for every dialect."""
+
+import fnmatch
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import regex
+
+from trtq.findings import Fault, Findings
+from trtq.text import brief
+
+MAX_PATTERN_LENGTH = 4096
+MAX_PATTERN_SECONDS = 0.5  # for one pattern on one name
+MAX_MATCHING_SECONDS = 20.0  # for all patterns on all names
+_MAX_REPEATS = 1000  # compiling `(a{999}){999}` unrolls it
+
+# Where checkpoints and loaders put the same decoder.
+ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "backbone.", "model.")
+_ROOT = re.compile(
+    r"(\^?)(?:model\\?\.language_model|language_model\\?\.model|language_model|backbone|model)"
+    r"\\?\.(?=layers|embed|norm)"
+)
+
+
+class Formats(NamedTuple):
+    weights: str
+    activations: str | None  # None: weights only
+    dynamic: bool = False  # FP8 activations are scaled token by token, with no stored scale
+
+
+# exact: the name. parent: the name or a module above it. prefix, glob: as str.startswith and
+# fnmatch do. match, search: as `re` does. component: whole dotted parts, anywhere in the name.
+# skip: transformers' rule, a regex from the start up to a dot, or else a suffix.
+How = Literal["exact", "parent", "prefix", "glob", "match", "search", "component", "skip"]
+
+
+class Rule(NamedTuple):
+    """One entry of a config, with the way its producer matches it against a module's name."""
+
+    pattern: str
+    how: How
+    formats: Formats | None  # None: excluded
+    key: str  # the list that holds it
+
+    @property
+    def text(self) -> str:
+        """As the config spells it."""
+        return f"re:{self.pattern}" if self.how == "match" else self.pattern
+
+
+@dataclass(frozen=True)
+class Scheme:
+    dialect: str
+    file: str
+    default: Formats | None  # of a linear module that no rule names
+    rules: tuple[Rule, ...] = ()  # the first that matches wins
+    kv_cache: str | None = None  # None: the config does not ask for a quantized cache
+    fp8_block: tuple[int, int] = (128, 128)
+    unlisted: str = "no rule of the config names it"  # why, if `default` is None
+
+    @property
+    def formats(self) -> set[str]:
+        stated = (self.default, *(rule.formats for rule in self.rules))
+        return {formats.weights for formats in stated if formats}
+
+    @property
+    def weights(self) -> str | None:
+        return summarize(self.formats)
+
+
+def is_regex(pattern: str) -> bool:
+    return re.search(r"[*+?^$()\[\]{}|\\]", pattern) is not None
+
+
+def summarize(formats: set[str]) -> str | None:
+    return "mixed" if len(formats) > 1 else next(iter(formats), None)
+
+
+class Matcher:
+    """Finds the first rule that matches a name, and remembers which rules matched nothing.
+
+    Names and prefixes are looked up, so that 22,000 rules cost no more than one.
+    """
+
+    def __init__(self, rules: Iterable[Rule], root: str, findings: Findings) -> None:
+        self._rules = list(rules)
+        self._unused = set(range(len(self._rules)))
+        self._names: dict[str, list[int]] = {}
+        self._prefixes: dict[str, list[int]] = {}
+        self._patterns: list[tuple[int, regex.Pattern[str]]] = []
+        self._deadline = time.monotonic() + MAX_MATCHING_SECONDS
+        for index, rule in enumerate(self._rules):
+            for pattern in _spellings(rule, root):
+                try:
+                    self._add(index, pattern, rule)
+                except (regex.error, RecursionError, OverflowError) as error:
+                    self._unused.discard(index)
+                    findings.add(
+                        "pattern-invalid",
+                        f"{brief(rule.text)} in `{rule.key}` is not a regular expression: {error}.",
+                    )
+                    break
+        self._lengths = sorted({len(prefix) for prefix in self._prefixes})
+        self._under: dict[str, list[int]] = {}
+
+    def _add(self, index: int, pattern: str, rule: Rule) -> None:
+        how = rule.how
+        if how == "glob" and not re.search(r"[*?\[]", pattern.rstrip("*")):
+            how, pattern = ("prefix" if pattern.endswith("*") else "exact"), pattern.rstrip("*")
+        if how in ("component", "skip") and pattern.startswith(ROOTS) and not is_regex(pattern):
+            how = "parent"  # a full name matches at the start or not at all
+        if how in ("exact", "parent"):
+            self._names.setdefault(pattern, []).append(index)
+        if how in ("prefix", "parent"):
+            self._prefixes.setdefault(pattern + "." * (how == "parent"), []).append(index)
+        if how in ("exact", "parent", "prefix"):
+            return
+        repeats = 1
+        for count in re.findall(r"\{(\d{1,12})", pattern):
+            repeats *= max(int(count), 1)
+        if len(pattern) > MAX_PATTERN_LENGTH or repeats > _MAX_REPEATS:
+            raise Fault("pattern-too-slow", f"{brief(rule.text)} in `{rule.key}` is too large.")
+        self._check_deadline()
+        source = {
+            "glob": rf"\A(?:{fnmatch.translate(pattern)})",
+            "match": rf"\A(?:{pattern})",
+            "search": pattern,
+            "component": rf"(?:\A|\.){re.escape(pattern)}(?:\.|\Z)",
+            "skip": rf"\A(?:{pattern})(?:(?<=\.)|(?=\.|\Z))|{re.escape(pattern)}\Z",
+        }[how]
+        self._patterns.append((index, regex.compile(source)))
+
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise Fault(
+                "pattern-too-slow",
+                f"The config's patterns took over {MAX_MATCHING_SECONDS:.0f} s to match.",
+            )
+
+    def _prefix_hits(self, name: str, longer_than: int) -> list[int]:
+        return [
+            index
+            for length in self._lengths
+            if longer_than < length <= len(name)
+            for index in self._prefixes.get(name[:length], ())
+        ]
+
+    def match(self, name: str) -> Rule | None:
+        # The experts of a layer share a long stem, whose prefixes are looked up once.
+        stem = name[: name.find(".experts.") + 1]
+        if stem not in self._under:
+            self._under[stem] = self._prefix_hits(stem, -1)
+        hits = self._under[stem] + self._names.get(name, [])
+        if self._lengths and self._lengths[-1] > len(stem):
+            hits += self._prefix_hits(name, len(stem))
+        if self._patterns:
+            self._check_deadline()
+        for index, pattern in self._patterns:
+            try:
+                if pattern.search(name, timeout=MAX_PATTERN_SECONDS):
+                    hits.append(index)
+            except TimeoutError:
+                rule = self._rules[index]
+                raise Fault(
+                    "pattern-too-slow",
+                    f"{brief(rule.text)} in `{rule.key}` took over {MAX_PATTERN_SECONDS} s "
+                    f"to match {name}.",
+                ) from None
+        if not hits:
+            return None
+        self._unused.difference_update(hits)
+        return self._rules[min(hits)]
+
+    def unused(self) -> list[Rule]:
+        return [self._rules[index] for index in sorted(self._unused)]
+
+
+def _spellings(rule: Rule, root: str) -> list[str]:
+    """A pattern as written, and under the name that this checkpoint gives its decoder."""
+    spellings = [rule.pattern]
+    if found := _ROOT.match(rule.pattern):
+        rest = rule.pattern[found.end() :]
+        spellings.append(
+            found[1] + (re.escape(root) if rule.how in ("match", "search") else root) + rest
+        )
+        if rest in ("embed_tokens", "embeddings"):
+            spellings += [f"{root}embed_tokens", f"{root}embeddings"]
+    elif rule.pattern.removeprefix("language_model.") in ("lm_head", "lm_head*"):
+        spellings += ["lm_head", "language_model.lm_head"]
+    return list(dict.fromkeys(spellings))
+
+
+def find_root(names: Iterable[str]) -> str | None:
+    """The prefix under which these tensors or modules keep the decoder's layers."""
+    layers = tuple(f"{root}layers." for root in ROOTS)
+    name = next((name for name in names if name.startswith(layers)), None)
+    return name and name[: name.index("layers.")]

@@ -1,0 +1,195 @@
+"""The tensors of a safetensors checkpoint: headers up front, contents mapped on demand.
+
+The safetensors library gives neither file offsets nor the headers of a remote or broken file, and
+planning needs all three, so the header is read here.
+"""
+
+import json
+import math
+import mmap
+import struct
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trtq.dtypes import Array, from_bytes
+from trtq.findings import Fault, Findings
+from trtq.text import brief, read_json
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_TYPES = {
+    "F64": ("float64", 64),
+    "F32": ("float32", 32),
+    "F16": ("float16", 16),
+    "BF16": ("bfloat16", 16),
+    "F8_E4M3": ("fp8", 8),
+    "F8_E5M2": ("fp8_e5m2", 8),
+    "F8_E8M0": ("e8m0", 8),
+    "F4": ("fp4", 4),
+    "BOOL": ("bool", 8),
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+}
+_FLOAT32 = struct.Struct("<f")
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    shard: str
+    offset: int  # from the start of the file
+    size: int
+
+
+# (shard, byte count) -> (at most that many bytes from its start, the file's size)
+ReadStart = Callable[[str, int], tuple[bytes, int]]
+
+
+class Tensors:
+    def __init__(
+        self, folder: Path | None, table: dict[str, TensorInfo], shards: list[str]
+    ) -> None:
+        self.folder = folder  # None if only the headers are at hand
+        self.table = table
+        self.shards = shards
+        self._maps: dict[str, mmap.mmap] = {}
+
+    def _map(self, shard: str) -> mmap.mmap:
+        if shard not in self._maps:
+            assert self.folder is not None
+            with (self.folder / shard).open("rb") as file:
+                self._maps[shard] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._maps[shard]
+
+    def raw(self, name: str) -> Array:
+        """The stored bytes, mapped and not copied."""
+        info = self.table[name]
+        return np.frombuffer(self._map(info.shard), np.uint8, info.size, info.offset)
+
+    def array(self, name: str) -> Array:
+        info = self.table[name]
+        return from_bytes(self.raw(name), info.dtype, info.shape)
+
+    def scalar(self, name: str) -> float:
+        info = self.table[name]
+        if info.dtype == "float32":
+            value: float = _FLOAT32.unpack_from(self._map(info.shard), info.offset)[0]
+            return value
+        return float(self.array(name).astype(np.float32).item())
+
+
+def open_tensors(folder: Path, findings: Findings) -> Tensors | None:
+    """The tensors of a local checkpoint, or None if it has no weights."""
+
+    def read_start(shard: str, count: int) -> tuple[bytes, int]:
+        try:
+            with (folder / shard).open("rb") as file:
+                return file.read(count), file.seek(0, 2)
+        except OSError as error:
+            raise Fault("file-unreadable", f"Cannot read {shard}: {error.strerror}.") from None
+
+    files = {path.name for path in folder.iterdir() if path.is_file()}
+    return read_tensors(folder, files, read_start, findings, local=True)
+
+
+def read_tensors(
+    folder: Path, files: Collection[str], read_start: ReadStart, findings: Findings, *, local: bool
+) -> Tensors | None:
+    """Read every shard's header. `folder` holds the index, and `files` lists the checkpoint."""
+    shards, listed = list_shards(folder, files, findings)
+    if not shards:
+        return None
+    table: dict[str, TensorInfo] = {}
+    read = set()
+    for shard in shards:
+        with findings.catching():
+            if shard not in files:
+                raise Fault("shard-missing", f"{INDEX} lists {shard}, which is not there.")
+            header = _read_header(shard, read_start)
+            if not table.keys().isdisjoint(header):
+                name = min(table.keys() & header.keys())
+                raise Fault("shard-invalid", f"{name} is in both {table[name].shard} and {shard}.")
+            table |= header
+            read.add(shard)
+    for name in sorted(listed.keys() - table.keys()):
+        if listed[name] in read:
+            findings.add("tensor-missing", f"{INDEX} lists {name}, but {listed[name]} lacks it.")
+    return Tensors(folder if local else None, table, shards)
+
+
+def list_shards(
+    folder: Path, files: Collection[str], findings: Findings
+) -> tuple[list[str], dict[str, str]]:
+    """The files that hold the weights, and the index's tensor-to-file map if there is one."""
+    if INDEX in files:
+        listed = read_json(folder / INDEX).get("weight_map")
+        if not isinstance(listed, dict) or set(map(type, listed.values())) != {str}:
+            raise Fault("file-unreadable", f"{INDEX} needs a `weight_map` of names to files.")
+        shards = sorted(set(listed.values()))
+        for shard in shards:
+            if Path(shard).name != shard or shard in ("", "..") or "\\" in shard:
+                raise Fault("index-escapes", f"{INDEX} points outside its folder: {brief(shard)}.")
+        # Quantizers leave the original's index beside their single file, which transformers prefers.
+        if SINGLE not in files or SINGLE in shards:
+            return shards, listed
+    if SINGLE in files:
+        return [SINGLE], {}
+    shards = sorted(name for name in files if name.endswith(".safetensors") and name[0] != ".")
+    others = sorted(name for name in files if name.endswith((".bin", ".pt", ".pth", ".gguf")))
+    if others and not shards:
+        findings.add("weights-not-safetensors", f"The weights are in {others[0]}.")
+    return shards, {}
+
+
+def _read_header(shard: str, read_start: ReadStart) -> dict[str, TensorInfo]:
+    start, file_size = read_start(shard, 64)
+    if start.startswith(b"version https://git-lfs"):
+        raise Fault("shard-lfs-pointer", f"{shard} is a Git LFS pointer, not the weights.")
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER_BYTES:
+        raise Fault(
+            "shard-invalid",
+            f"{shard} is not a safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes.",
+        )
+    data_start = 8 + length
+    if data_start > file_size:
+        raise Fault("shard-truncated", f"{shard} ends inside its header, at {file_size:,} bytes.")
+
+    table = {}
+    name = "the header"
+    layouts: dict[object, tuple[str, tuple[int, ...], float]] = {}  # experts repeat a few shapes
+    try:
+        entries = json.loads(read_start(shard, data_start)[0][8:])
+        entries.pop("__metadata__", None)
+        for name, entry in entries.items():
+            key = (entry["dtype"], *entry["shape"])
+            if key not in layouts:
+                layouts[key] = _layout(*key)
+            dtype, shape, size = layouts[key]
+            begin, end = entry["data_offsets"]
+            if end - begin != size or type(begin) is not int or type(end) is not int:
+                raise ValueError
+            table[name] = TensorInfo(dtype, shape, shard, data_start + begin, end - begin)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise Fault("shard-invalid", f"{shard}: {name[:200]} is malformed.") from None
+
+    end = data_start
+    for offset, size in sorted(info[3:] for info in table.values()):
+        if offset < end:
+            raise Fault("shard-invalid", f"{shard}: tensors overlap at byte {offset:,}.")
+        end = offset + size
+    if end > file_size:
+        raise Fault("shard-truncated", f"{shard} has {file_size:,} of its {end:,} bytes.")
+    return table
+
+
+def _layout(stored_type: str, *shape: int) -> tuple[str, tuple[int, ...], float]:
+    dtype, bits = _TYPES[stored_type]
+    if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 2**48 for n in shape):
+        raise ValueError
+    return dtype, shape, math.prod(shape) * bits / 8

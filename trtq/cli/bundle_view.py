@@ -1,0 +1,115 @@
+"""Builds, bundles and checks on a terminal."""
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from trtq.bundle import Bundle, Check
+from trtq.cli.output import print_findings, say, table
+from trtq.contract import each_expert
+from trtq.gpus import gpu_named
+from trtq.pipeline import Outcome
+from trtq.precision.folding import split_layer
+from trtq.precision.memory import shortfall
+from trtq.text import human_bytes
+
+
+def show_outcome(outcome: Outcome) -> None:
+    rows = [
+        (
+            s.name,
+            s.status,
+            f"{s.seconds:.1f} s" if s.status == "done" and s.seconds else "",
+            s.detail,
+        )
+        for s in outcome.stages
+    ]
+    table(rows)
+    if findings := [f for f in outcome.findings if f["code"] != "exceeds-gpu-memory"]:
+        say()
+        print_findings(findings)
+    if outcome.bundle:
+        say()
+        show_bundle(outcome.bundle)
+        say(f"\nTry it: trtq run {shlex.quote(str(outcome.bundle.folder))} 'Hello'")
+
+
+def show_bundle(bundle: Bundle) -> None:
+    manifest, contract = bundle.manifest, bundle.manifest.contract
+    target, memory, check = manifest.target, manifest.memory, manifest.verification
+    say(f"{bundle.folder}", "bold")
+    counts: dict[str, int] = {}
+    for product in contract.products:
+        math = "" if product.stored == product.planned else f" computed in {product.planned}"
+        label = product.stored + math
+        counts[label] = counts.get(label, 0) + len(each_expert(product.modules, product.experts))
+    kv_types = {pool.dtype for pool in contract.pools if pool.role == "kv_cache"}
+    scratch = human_bytes(memory.scratch_bytes) if memory.scratch_bytes is not None else "unknown"
+    engines = [
+        (
+            f"{e.phase} engine",
+            f"{human_bytes(e.bytes)}, {e.kernels:,} kernels a step ({e.kernels / manifest.layers:.1f} a layer)",
+        )
+        for e in manifest.engines
+    ]
+    table(
+        [
+            ("model", f"{manifest.model}: {manifest.architecture}, {manifest.layers} layers"),
+            ("target", f"{target.gpu}, {target.backend} {target.version or ''}"),
+            ("limits", f"batch {contract.max_batch_size}, {contract.max_seq_len:,} tokens"),
+            ("linear modules", "; ".join(f"{count:,} {label}" for label, count in counts.items())),
+            ("KV cache", ", ".join(sorted(kv_types)) or "none"),
+            *(engines or [("engines", "not built")]),
+            (
+                "GPU memory",
+                f"{human_bytes(memory.total)}: weights {human_bytes(memory.weights_bytes)}, "
+                f"caches {human_bytes(memory.cache_bytes)}, scratch {scratch}",
+            ),
+            ("run on a GPU", f"{check.status}: {check.detail}"),
+        ]
+    )
+    if message := shortfall(memory.total, gpu_named(target.gpu)):
+        say(message, "yellow")
+
+
+def show_audit(bundle: Bundle) -> None:
+    rows: dict[tuple[str, ...], int] = {}
+    for entry in bundle.audit():
+        built = [entry["engines"].get(phase, "not built") for phase in ("prefill", "decode")]
+        copied = ", ".join(entry["weight_copied_in"]) or "never"
+        key = (split_layer(entry["name"])[1], entry["stored"], entry["planned"], *built, copied)
+        rows[key] = rows.get(key, 0) + 1
+    say("\nGEMM operands, from the builder's layer reports:")
+    headers = ("module", "count>", "stored", "planned", "prefill", "decode", "copied")
+    table(((key[0], f"{count:,}", *key[1:]) for key, count in rows.items()), *headers)
+    say("\nCache tensors:")
+    table(
+        (
+            (
+                pool.role,
+                len(pool.inputs),
+                pool.dtype,
+                " x ".join(map(str, pool.row)),
+                pool.window or "",
+            )
+            for pool in bundle.manifest.contract.pools
+        ),
+        *("role", "count>", "type", "entry", "window"),
+    )
+
+
+def show_checks(checks: Iterable[Check]) -> None:
+    table((check.name, check.status, check.detail) for check in checks)
+
+
+def show_doctor(report: dict[str, Any]) -> None:
+    gpu, cache = report["gpu"], report["cache"]
+    say(f"trtq {report['trtq']} on Python {report['python']}", "bold")
+    say(
+        "GPU: "
+        + (f"{gpu['name']}, sm_{gpu['sm']}, {human_bytes(gpu['memory_bytes'])}" if gpu else "none")
+    )
+    say(
+        f"Cache: {cache['path']}, {human_bytes(cache['bytes'])} ({human_bytes(cache['free_bytes'])} free)\n"
+    )
+    table((a["name"], "yes" if a["available"] else "no", a["detail"]) for a in report["abilities"])

@@ -1,0 +1,257 @@
+"""The command line. Each command imports its own stages, so that `trtq --help` loads none."""
+
+import enum
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtq import __version__
+from trtq.errors import TrtqError, require
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Until(enum.StrEnum):
+    fetch = "fetch"
+    quantize = "quantize"
+    plan = "plan"
+    lower = "lower"
+    compile = "compile"
+    build = "build"
+    verify = "verify"
+    package = "package"
+
+
+class Executor(enum.StrEnum):
+    auto = "auto"
+    engine = "engine"
+    reference = "reference"
+
+
+def _assignments(settings: list[str] | None) -> list[str]:
+    for setting in settings or ():
+        if not all(setting.partition("=")[:2]):
+            raise typer.BadParameter(f"{setting!r} is not like limits.max_seq_len=8192.")
+    return settings or []
+
+
+BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
+Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", callback=_assignments, help="Override a YAML key."),
+]
+
+
+@contextmanager
+def _reported(as_json: bool = False) -> Iterator[None]:
+    """Turn a fault into its message and exit status 1."""
+    from trtq.cli.output import err, print_json, say
+
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (TrtqError, OSError) as error:
+        say(f"error: {error}", console=err)
+        if as_json:
+            print_json({"error": str(error)})
+        raise typer.Exit(1) from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trtq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Quantized Hugging Face checkpoints to TensorRT engines, with each layer's precision audited."""
+
+
+@app.command()
+def build(
+    config: Annotated[Path, typer.Argument(help="A build YAML, or a bundle to finish or rebuild.")],
+    settings: Settings = None,
+    until: Annotated[
+        Until, typer.Option(help="Stop after this stage.", case_sensitive=False)
+    ] = Until.package,
+    as_json: Json = False,
+) -> None:
+    """Build a bundle of TensorRT engines."""
+    from dataclasses import asdict
+
+    from trtq import pipeline
+    from trtq.cli.bundle_view import show_outcome
+    from trtq.cli.output import Bars, print_json
+
+    bars = Bars()
+    with _reported(as_json), bars.display:
+        outcome = pipeline.run(
+            pipeline.read_build_source(config, settings or []), until.value, bars
+        )
+    if as_json:
+        bundle = outcome.bundle
+        print_json(
+            {
+                "bundle": bundle and str(bundle.folder),
+                "stages": [asdict(stage) for stage in outcome.stages],
+                "findings": outcome.findings,
+                **(bundle.describe() if bundle else {}),
+            }
+        )
+    else:
+        show_outcome(outcome)
+    with _reported():
+        outcome.require_finished()
+
+
+@app.command()
+def plan(
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A checkpoint, a folder of configs, a Hub id, a build YAML or a quantization config."
+        ),
+    ],
+    gpu: Annotated[str | None, typer.Option(help="The target, such as sm_120 or h100.")] = None,
+    settings: Settings = None,
+    explain: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE", help="Show the pattern and tensors behind one module."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each module's precision, and what is wrong with a checkpoint."""
+    import gc
+
+    gc.disable()  # the process is about to end, and a large plan is millions of objects
+    from trtq import planning
+    from trtq.cli import plan_view
+    from trtq.cli.output import print_json
+
+    with _reported(as_json):
+        config = planning.config_for(
+            source, [*(settings or []), *([f"target.gpu={gpu}"] if gpu else [])]
+        )
+        checkpoint = planning.read_source(config)
+        result, _ = planning.plan_checkpoint(checkpoint, config)
+        if explain is not None:
+            document = plan_view.explain(result, checkpoint.tensors, explain)
+            (print_json if as_json else plan_view.show_explanation)(document)
+        elif as_json:
+            print_json(result.to_dict())
+        else:
+            plan_view.show_plan(result)
+    raise typer.Exit(1 if result.errors else 0)
+
+
+@app.command()
+def inspect(bundle: BundlePath, as_json: Json = False) -> None:
+    """Show a bundle's manifest, and planned against built precision."""
+    from trtq.bundle import Bundle
+    from trtq.cli.bundle_view import show_audit, show_bundle
+    from trtq.cli.output import print_json
+
+    with _reported(as_json):
+        opened = Bundle.open(bundle)
+        opened.require_whole()
+        if as_json:
+            print_json(opened.describe())
+        else:
+            show_bundle(opened)
+            show_audit(opened)
+
+
+@app.command()
+def run(
+    bundle: BundlePath,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    executor: Annotated[
+        Executor,
+        typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False),
+    ] = Executor.auto,
+) -> None:
+    """Generate text from a bundle, greedily."""
+    from trtq.bundle import Bundle
+    from trtq.cli.output import err, harmless, say
+
+    with _reported():
+        opened = Bundle.open(bundle)
+        require("`trtq run`", "run", "torch")
+        from trtq.runtime.session import Session
+
+        session = Session(opened, executor.value)
+        if session.why_on_cpu:
+            say(
+                f"Running on the CPU with the reference executor, because {session.why_on_cpu}.",
+                "yellow",
+                err,
+            )
+        text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+        as_chat = session.tokenizer.chat_template and not raw
+        for piece in session.stream(
+            [{"role": "user", "content": text}] if as_chat else text, max_tokens
+        ):
+            print(harmless(piece), end="", flush=True)
+        print()
+
+
+@app.command()
+def verify(bundle: BundlePath, as_json: Json = False) -> None:
+    """Check a bundle's files, audit and graph, and with a GPU its engines."""
+    from trtq.bundle import Bundle
+    from trtq.cli.bundle_view import show_checks
+    from trtq.cli.output import Bars, print_json
+    from trtq.verify import verify as check_bundle
+
+    bars = Bars()
+    with _reported(as_json), bars.display, bars.task("verify"):
+        checks = check_bundle(Bundle.open(bundle))
+    if as_json:
+        print_json({"checks": [check.model_dump() for check in checks]})
+    else:
+        show_checks(checks)
+    raise typer.Exit(int(any(check.status == "failed" for check in checks)))
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show what this machine can build and run, and what to install for the rest."""
+    from trtq.cli.bundle_view import show_doctor
+    from trtq.cli.output import print_json
+    from trtq.doctor import examine
+
+    with _reported(as_json):
+        (print_json if as_json else show_doctor)(examine())
+
+
+def main() -> None:
+    # A polite kill cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    app(prog_name="trtq")

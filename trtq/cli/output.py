@@ -1,0 +1,108 @@
+"""Printing. Names and messages come from users' files, so nothing is read as markup."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import rich.progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trtq.progress import Progress, Update
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_STYLES = {
+    **dict.fromkeys(("error", "failed"), "bold red"),
+    **dict.fromkeys(("warning", "not run", "no"), "yellow"),
+    **dict.fromkeys(("passed", "done", "reused", "yes", "fp8"), "green"),
+    "nvfp4": "magenta",
+    "note": "cyan",
+}
+
+
+def harmless(text: str) -> str:
+    """Without the control characters that would steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def styled(value: object) -> Text:
+    return Text(harmless(str(value)), _STYLES.get(str(value), ""))
+
+
+def say(text: str = "", style: str = "", console: Console = out) -> None:
+    console.print(Text(harmless(text), style), soft_wrap=True)
+
+
+def table(rows: Iterable[Iterable[object]], *headers: str, clip_last: bool = False) -> None:
+    """A header that ends in `>` aligns its column to the right."""
+    cells = [[styled(value) for value in row] for row in rows]
+    if not cells:
+        return
+    grid = Table(box=None, show_header=bool(headers), pad_edge=False, header_style="dim")
+    count = len(cells[0])
+    for index, header in enumerate(headers or [""] * count):
+        grid.add_column(
+            header.removesuffix(">"),
+            justify="right" if header.endswith(">") else "left",
+            overflow="fold",
+            no_wrap=index < count - 1 and all(len(row[index]) <= 44 for row in cells),
+        )
+    if clip_last:
+        widths = [
+            max(len(headers[i]), *(len(row[i]) for row in cells)) + 2 for i in range(count - 1)
+        ]
+        for row in cells:
+            row[-1].truncate(max(out.width - sum(widths), 12), overflow="ellipsis")
+    for row in cells:
+        grid.add_row(*row)
+    out.print(grid)
+
+
+def print_findings(findings: Iterable[Mapping[str, str]]) -> None:
+    for finding in findings:
+        text = harmless(f" {finding['code']}: {finding['message']} {finding['remedy']}".rstrip())
+        out.print(Text.assemble(styled(finding["severity"]), text), soft_wrap=True)
+
+
+def print_json(document: object) -> None:
+    sys.stdout.write(json.dumps(document, indent=2) + "\n")
+
+
+class Bars(Progress):
+    """Progress on stderr: bars on a terminal, and plain lines in a log."""
+
+    def __init__(self) -> None:
+        self.display = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeElapsedColumn(),
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+        )
+
+    @contextmanager
+    def task(self, description: str) -> Iterator[Update]:
+        task = self.display.add_task(description, total=None)
+        if not err.is_terminal:
+            say(f"{description} ...", console=err)
+
+        def update(doing: str, done: int, total: int) -> None:
+            nonlocal task
+            if not total:  # rich cannot take a bar back to having no total
+                self.display.remove_task(task)
+                task = self.display.add_task(description, total=None)
+            label = harmless(f"{description}: {doing}")
+            self.display.update(task, description=label, completed=done, total=total or None)
+
+        try:
+            yield update
+        finally:
+            self.display.remove_task(task)

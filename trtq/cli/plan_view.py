@@ -1,0 +1,155 @@
+"""`trtq plan` on a terminal."""
+
+import difflib
+from collections import Counter
+from typing import Any
+
+from trtq.checkpoint.stored import describe
+from trtq.checkpoint.tensors import Tensors
+from trtq.cli.output import print_findings, say, table
+from trtq.errors import TrtqError
+from trtq.precision.folding import fold, fold_patterns, spans, split_layer
+from trtq.precision.plan import Plan
+from trtq.text import human_bytes
+
+_MOST_ROWS = 32
+
+
+def show_plan(plan: Plan) -> None:
+    scheme, memory = plan.scheme, plan.memory
+    layers = f", {plan.layers} layers" if plan.layers else ""
+    say(f"{plan.model}: {plan.architecture or 'no architecture known'}{layers}", "bold")
+    producer = f" ({scheme.dialect}, {scheme.file})" if scheme else ""
+    facts = [
+        ("weights", f"{plan.weights or 'unquantized'}{producer}"),
+        ("KV cache", f"{plan.kv_cache.dtype}: {plan.kv_cache.reason}"),
+        ("target", f"{plan.target.gpu.name}, {plan.target.backend}"),
+    ]
+    if memory.weights_bytes and memory.total_bytes:
+        sizes = [f"{human_bytes(memory.weights_bytes)} of weights"]
+        if memory.kv_bytes_per_token:
+            sizes.append(f"{human_bytes(memory.kv_bytes_per_token)} of KV a token")
+        if memory.state_bytes_per_sequence:
+            sizes.append(f"{human_bytes(memory.state_bytes_per_sequence)} of state a sequence")
+        load = (
+            f" at {memory.max_batch_size} x {memory.max_seq_len:,} tokens"
+            if memory.cache_bytes
+            else ""
+        )
+        cards = ", ".join(memory.fits) or "no single card"
+        facts += [
+            ("memory", ", ".join(sizes)),
+            ("fits", f"{cards} ({human_bytes(memory.total_bytes)}{load}, before scratch)"),
+        ]
+    table(facts)
+    say()
+    if plan.modules:
+        _show_modules(plan)
+    elif scheme:
+        _show_rules(plan)
+    if plan.findings:
+        say()
+        print_findings(finding.to_dict() for finding in plan.findings)
+
+
+def _show_modules(plan: Plan) -> None:
+    folds = fold(plan.modules.values())
+    rows = [
+        (f.role, f.weights, f.activations, f"{f.count:,}", human_bytes(f.size), spans(f.layers))
+        for f in folds
+        if f.kind != "norm"
+    ]
+    norms, sizes = Counter[str](), Counter[str]()
+    for entry in (entry for entry in folds if entry.kind == "norm"):
+        norms[entry.weights] += entry.count
+        sizes[entry.weights] += entry.size
+    rows += [
+        ("norms", dtype, "", f"{n:,}", human_bytes(sizes[dtype]), "") for dtype, n in norms.items()
+    ]
+    _clipped(rows, "module", "weights", "input", "count>", "size>", "layers")
+
+
+def _show_rules(plan: Plan) -> None:
+    assert plan.scheme is not None
+    by_format: dict[str, list[str]] = {}
+    for rule in plan.scheme.rules:
+        by_format.setdefault(rule.formats.weights if rule.formats else "excluded", []).append(
+            rule.text
+        )
+    rows = [
+        (role, format_, spans(layers))
+        for format_, patterns in by_format.items()
+        for role, layers in fold_patterns(patterns).items()
+    ]
+    if default := plan.scheme.default:
+        rows.insert(0, ("any linear module not below", default.weights, ""))
+    _clipped(rows, "entry", "format", "layers")
+
+
+def _clipped(rows: list[Any], *headers: str) -> None:
+    table(rows[:_MOST_ROWS], *headers, clip_last=True)
+    if len(rows) > _MOST_ROWS:
+        say(f"and {len(rows) - _MOST_ROWS:,} more rows; --json has them all")
+
+
+def explain(plan: Plan, tensors: Tensors | None, name: str) -> dict[str, Any]:
+    """The pattern and the tensors behind one module's precision."""
+    wanted = name if name in plan.modules else name.removesuffix(".weight")
+    matches = (
+        [wanted]
+        if wanted in plan.modules
+        else [n for n in plan.modules if n.endswith(f".{wanted}")]
+    )
+    if len(matches) != 1:
+        layer = split_layer(wanted)[0]
+        near = [n for n in plan.modules if layer is None or f".{layer}." in n][:2000]
+        options = matches[:3] or difflib.get_close_matches(wanted, near, 3, 0.3)
+        problem = f"names {len(matches):,} modules" if matches else "is no module of this plan"
+        hint = f"Try {', '.join(options)}." if options else "Plan a checkpoint or its config.json."
+        raise TrtqError(f"{name} {problem}. {hint}")
+    module = plan.modules[matches[0]]
+    stored, rule = module.stored, module.rule
+    parts = []
+    for part in stored.parts if stored and tensors else ():
+        assert tensors is not None
+        info = tensors.table[part]
+        is_number = (
+            tensors.folder
+            and info.dtype in ("float32", "bfloat16", "float16")
+            and set(info.shape) <= {1}
+        )
+        parts.append(
+            {
+                "name": part,
+                "type": describe(info),
+                "value": f"{tensors.scalar(part):.6g}" if is_number else None,
+            }
+        )
+    return module.to_dict() | {
+        "pattern": rule
+        and plan.scheme
+        and {"text": rule.text, "key": rule.key, "file": plan.scheme.file},
+        "tensors": parts,
+    }
+
+
+def show_explanation(document: dict[str, Any]) -> None:
+    say(document["name"], "bold")
+    pattern = document["pattern"]
+    table(
+        [
+            ("weights", document["weights"]),
+            ("input", document["activations"]),
+            ("reason", document["reason"]),
+            (
+                "pattern",
+                "{text} in {file}'s {key}".format(**pattern) if pattern else "none matches",
+            ),
+            *(
+                ("tensor", f"{t['name']}: {t['type']}" + (f" = {t['value']}" if t["value"] else ""))
+                for t in document["tensors"]
+            ),
+        ]
+    )
+    if not document["tensors"]:
+        say("No tensors were read: this is predicted from the configs.")

@@ -1,0 +1,227 @@
+"""The build YAML."""
+
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from trtq.errors import TrtqError
+from trtq.gpus import gpu_named
+from trtq.schema import Schema, describe
+from trtq.text import MAX_NESTING, brief, nearest, read_text
+
+MAX_YAML_BYTES = 2**20
+_PATH_KEYS = ("model", "output", "quantize.calibration")
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    """YAML reads `9.0` and `2025` as numbers, and Python callers pass paths."""
+    return str(value) if type(value) in (int, float) or isinstance(value, os.PathLike) else value
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _no_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("it should not hold a NUL character")
+    return value
+
+
+AnyCase = BeforeValidator(_lower)
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text), AfterValidator(_no_nul)]
+Number = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+GpuName = Annotated[Text, AfterValidator(lambda name: gpu_named(name).name)]
+Format = Annotated[Literal["fp8", "nvfp4", "unquantized"], AnyCase]
+
+
+class Section(Schema):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, value: object) -> object:
+        if not isinstance(value, Mapping):
+            return value
+        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+
+
+class TargetSection(Section):
+    gpu: GpuName | None = None
+    backend: Annotated[Literal["auto", "tensorrt-rtx", "tensorrt"], AnyCase] = "auto"
+
+
+class QuantizeSection(Section):
+    format: Annotated[Literal["fp8", "nvfp4"], AnyCase] = "fp8"
+    kv_cache: Annotated[Literal["fp8", "unquantized"], AnyCase] = "fp8"
+    exclude: list[Text] = Field(default_factory=list)
+    calibration: Text | None = None
+
+
+class PrecisionSection(Section):
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
+    activations: Annotated[Literal["auto", "unquantized"], AnyCase] = "auto"
+    kv_cache: Annotated[Literal["auto", "fp8", "unquantized"], AnyCase] = "auto"
+    overrides: dict[Text, Format] = Field(default_factory=dict)
+
+
+class LimitsSection(Section):
+    max_batch_size: Annotated[Number, Field(le=1024)] = 8
+    max_seq_len: Annotated[Number, Field(le=2**24)] = 4096
+
+
+class BuildConfig(Section):
+    model: Text
+    output: Text | None = None
+    target: TargetSection = Field(default_factory=TargetSection)
+    quantize: QuantizeSection | None = None
+    precision: PrecisionSection = Field(default_factory=PrecisionSection)
+    limits: LimitsSection = Field(default_factory=LimitsSection)
+
+    @property
+    def name(self) -> str:
+        return Path(self.model).name or "model"
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], settings: Sequence[str] = ()
+) -> BuildConfig:
+    """Read a build config and apply `key=value` settings. Its paths come back absolute.
+
+    A path in a file is relative to that file; one in a mapping or a setting, to the working folder.
+    """
+    if isinstance(source, Mapping):
+        label, folder, document = "The build config", Path.cwd(), dict(source)
+    else:
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise TrtqError(f"{path} is not a file. Give the path of a build YAML.")
+        label, folder = str(path), path.absolute().parent
+        document = _parse_yaml(read_text(path, MAX_YAML_BYTES), label)
+        if not isinstance(document, dict):
+            raise TrtqError(
+                f"{label} must be a YAML mapping, with at least `model: <folder or id>`."
+            )
+
+    bases = dict.fromkeys(_PATH_KEYS, folder)
+    for setting in settings:
+        key, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals or not key:
+            raise TrtqError(f"--set takes key=value, such as limits.max_seq_len=8192: {setting!r}")
+        bases[key] = Path.cwd()
+        parsed = value if key in _PATH_KEYS and value else _parse_yaml(value, f"--set {key}")
+        document = _with_value(document, key.split(".", 2), parsed)  # a glob may hold dots
+
+    try:
+        config = BuildConfig.model_validate(document)
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
+        raise TrtqError(f"{label}: {' '.join(map(_explain, problems[:5]))}") from None
+    return _with_absolute_paths(config, bases)
+
+
+def _with_value(document: object, keys: list[str], value: object) -> Any:
+    if not keys:
+        return value
+    section = dict(document) if isinstance(document, Mapping) else {}
+    return section | {keys[0]: _with_value(section.get(keys[0]), keys[1:], value)}
+
+
+def _with_absolute_paths(config: BuildConfig, bases: dict[str, Path]) -> BuildConfig:
+    def absolute(key: str, value: str) -> str:
+        return os.path.normpath(bases[key] / os.path.expanduser(value))  # noqa: PTH111
+
+    # `org/name` is a Hub id unless a folder has that path.
+    local = absolute("model", config.model)
+    on_hub = (
+        config.model.count("/") == 1 and config.model[0] not in "./~" and config.model[-1] != "/"
+    )
+    if not on_hub or os.path.exists(local):  # noqa: PTH110
+        config = config.model_copy(update={"model": local})
+    update: dict[str, object] = {
+        "output": absolute("output", config.output or f"models/{config.name}")
+    }
+    if config.quantize and config.quantize.calibration:
+        calibration = absolute("quantize.calibration", config.quantize.calibration)
+        update["quantize"] = config.quantize.model_copy(update={"calibration": calibration})
+    return config.model_copy(update=update)
+
+
+def known_keys(section: type[Section] = BuildConfig) -> list[str]:
+    """Every key of the YAML, dotted."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(name)
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += [f"{name}.{key}" for key in known_keys(kind)]
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    if problem["type"] != "extra_forbidden":
+        return describe(problem)
+    *parents, leaf = map(str, problem["loc"])
+    # Of keys with the same last part, the one in the same section wins.
+    keys = sorted(known_keys(), key=lambda key: key.split(".")[:-1] == parents)
+    by_leaf = {key.rpartition(".")[2]: key for key in keys}
+    guess = nearest(leaf.rpartition(".")[2], by_leaf)
+    siblings = [key for key in keys if key.split(".")[:-1] == parents]
+    hint = f"Did you mean `{by_leaf[guess]}`?" if guess else f"Keys: {', '.join(siblings)}."
+    return f"Unknown key `{'.'.join([*parents, leaf])[:120]}`. {hint}"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {brief(key.value)} is repeated",
+                        problem_mark=key.start_mark,
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str, label: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise TrtqError(f"{label} nests deeper than {MAX_NESTING} levels.")
+            if isinstance(event, yaml.AliasEvent):
+                raise TrtqError(
+                    f"{label} uses the YAML alias *{event.anchor}. Write the value out."
+                )
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Put a glob that starts with * in quotes." if "alias" in str(error.context) else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else hint
+        raise TrtqError(f"{label}{line} is not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise TrtqError(f"{label} is not valid YAML: {str(error).splitlines()[0]}.") from None

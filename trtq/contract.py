@@ -1,0 +1,128 @@
+"""The step contract: what a graph takes and returns, and where its weights come from.
+
+Lowering writes it, the manifest stores it, and the builder and the runtime read nothing else.
+docs/architecture.md describes the step.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from trtq.checkpoint.tensors import Tensors
+from trtq.dtypes import DTYPES, UNQUANTIZED, Array, byte_size, from_bytes
+from trtq.precision.memory import pages_for
+from trtq.schema import Schema
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+
+# The first two pages, or state slots, of every pool belong to no sequence.
+BLANK = 0  # always zero: pads a page table
+DISCARD = 1  # takes the rows that nobody will read
+RESERVED = 2
+
+
+def each_expert(names: list[str], experts: int) -> list[str]:
+    """Fill `{}` in the names with each expert's number, one expert after the other."""
+    if not experts:
+        return names
+    return [name.replace("{}", str(expert)) for expert in range(experts) for name in names]
+
+
+class Weight(Schema):
+    """A graph input that is checkpoint tensors laid end to end."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    tensors: list[str]
+    experts: int = 0
+    embedded: bool = False  # the builder takes it as a constant, so it is no input of the engine
+
+    @property
+    def size(self) -> int:
+        return byte_size(self.dtype, self.shape)
+
+    @property
+    def content(self) -> object:
+        """Equal for two weights that can share their memory, such as tied embeddings."""
+        return self.dtype, self.experts, *self.tensors
+
+    def pieces(self, tensors: Tensors) -> Iterator[Array]:
+        """Its bytes, a tensor at a time, mapped and not copied unless the type must change."""
+        for name in each_expert(self.tensors, self.experts):
+            if self.dtype in UNQUANTIZED and tensors.table[name].dtype != self.dtype:
+                yield (
+                    tensors.array(name).astype(DTYPES[self.dtype].numpy).reshape(-1).view(np.uint8)
+                )
+            else:
+                yield tensors.raw(name)
+
+    def raw(self, tensors: Tensors) -> Array:
+        pieces = list(self.pieces(tensors))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def array(self, tensors: Tensors) -> Array:
+        return from_bytes(self.raw(tensors), self.dtype, self.shape)
+
+
+class Pool(Schema):
+    """Caches of one shape. Each is an input, and their new rows come back stacked as `name`."""
+
+    name: str
+    role: Literal["kv_cache", "state"]
+    dtype: str
+    row: list[int]  # the shape of one token's entry, or of one sequence's state
+    table: str  # the input that says where each sequence's pages or slot are
+    window: int | None = None
+    inputs: list[str]
+
+
+class Product(Schema):
+    """One matrix product of the graph, and the modules that it computes."""
+
+    node: str
+    modules: list[str]
+    experts: int = 0
+    weight: str
+    stored: str
+    planned: str  # the precision of its operands
+    expands_in: list[Phase] = []  # noqa: RUF012  # where the plan accepts a copy of the weight
+
+
+class Contract(Schema):
+    dtype: str
+    vocab_size: int
+    page_size: int
+    max_batch_size: int
+    max_seq_len: int
+    max_chunk: int  # tokens in a row of a prefill step
+    max_prefill_batch: int
+    weights: list[Weight]
+    pools: list[Pool]
+    products: list[Product]
+
+    def entries(self, pool: Pool, tokens: int) -> int:
+        """How many pages or slots of a pool a sequence of this length takes."""
+        return 1 if pool.role == "state" else pages_for(tokens, pool.window)
+
+    def ranges(self, phase: Phase) -> dict[str, tuple[int, int, int]]:
+        """Each named axis of the graph: its least, its usual and its greatest length."""
+        decode = phase == "decode"
+        batch = self.max_batch_size if decode else self.max_prefill_batch
+        ranges = {
+            "batch": (1, batch if decode else 1, batch),
+            "tokens": (1, self.max_chunk, self.max_chunk),
+            "logits": (1, batch, batch) if decode else (1, 1, max(batch, self.max_chunk)),
+        }
+        for pool in self.pools:
+            longest = self.entries(pool, self.max_seq_len)
+            capacity = RESERVED + self.max_batch_size * longest
+            ranges[f"{pool.table}_width"] = (
+                1,
+                self.entries(pool, min(self.max_seq_len, 2048)),
+                longest,
+            )
+            ranges[f"{pool.table}_pool"] = (RESERVED + 1, capacity, capacity)
+        return ranges

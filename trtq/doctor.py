@@ -1,0 +1,76 @@
+"""What this machine can build and run, and what to install for the rest."""
+
+import importlib.metadata
+import platform
+import shutil
+from typing import Any
+
+from trtq import __version__
+from trtq.backends.engines import backend_version
+from trtq.cache import cache_folder
+from trtq.errors import install_command, installed
+from trtq.files import existing_parent
+from trtq.gpus import BACKEND_SMS, local_gpu
+from trtq.runtime.availability import why_no_cuda
+
+
+def examine() -> dict[str, Any]:
+    gpu = local_gpu()
+    rtx, full = backend_version("tensorrt-rtx"), backend_version("tensorrt")
+    no_gpu = None if gpu else "it needs an NVIDIA GPU and its driver"
+    no_full = None if full else f"run {install_command('tensorrt')}"
+    rtx_runs_here = rtx and gpu and gpu.sm in BACKEND_SMS["tensorrt-rtx"]
+
+    def needs(extra: str, *modules: str) -> str | None:
+        return None if all(map(installed, modules)) else f"run {install_command(extra)}"
+
+    def versions(*names: str) -> str:
+        return ", ".join(f"{name} {_version(name)}" for name in names)
+
+    rtx_targets = ", ".join(f"sm_{sm}" for sm in BACKEND_SMS["tensorrt-rtx"])
+    abilities = [
+        ("plan", "checkpoints, configs and Hub ids", None),
+        (
+            "quantize",
+            versions("nvidia-modelopt"),
+            needs("quantize", "torch", "transformers", "modelopt"),
+        ),
+        (
+            "build with tensorrt-rtx",
+            f"{rtx}: {rtx_targets}",
+            None if rtx else "run pip install tensorrt-rtx",
+        ),
+        (
+            "build with tensorrt",
+            f"{full}: this GPU",
+            "; ".join(filter(None, (no_gpu, no_full))) or None,
+        ),
+        ("run on the CPU", versions("torch", "onnx"), needs("run", "torch")),
+        (
+            "run engines",
+            gpu.name if gpu else "",
+            no_gpu or why_no_cuda() or (None if rtx_runs_here else no_full),
+        ),
+    ]
+    cache = cache_folder()
+    return {
+        "trtq": __version__,
+        "python": platform.python_version(),
+        "gpu": gpu and {"name": gpu.name, "sm": gpu.sm, "memory_bytes": gpu.memory},
+        "cache": {
+            "path": str(cache),
+            "bytes": sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()),
+            "free_bytes": shutil.disk_usage(existing_parent(cache)).free,
+        },
+        "abilities": [
+            {"name": name, "available": remedy is None, "detail": remedy or detail}
+            for name, detail, remedy in abilities
+        ],
+    }
+
+
+def _version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,143 @@
+"""What planning can find, by stable code. docs/findings.md lists the same codes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trtq.errors import TrtqError
+
+MOST_PER_CODE = 8  # one fault in an export can repeat on 80,000 experts
+
+_EXPORT_AGAIN = "Export the checkpoint again."
+_DOWNLOAD_AGAIN = "Download the checkpoint again."
+
+# code: (severity, remedy)
+CODES = {
+    "file-unreadable": ("error", "Restore the file from its source."),
+    "file-too-large": ("error", "Check that this is the right file."),
+    "config-missing": ("error", "Put the model's config.json beside its weights."),
+    "config-invalid": ("error", "Correct that key, or restore the file from its source."),
+    "configs-disagree": ("error", "Correct or remove the file that is out of date."),
+    "architecture-unsupported": ("error", "Build a supported architecture."),
+    "option-unsupported": ("error", "Use a checkpoint with a supported setting."),
+    "format-unsupported": (
+        "error",
+        "Use an FP8 or NVFP4 checkpoint, or the unquantized model with a `quantize` section.",
+    ),
+    "pattern-too-slow": ("error", "Replace it by exact names or a simpler pattern."),
+    "weights-not-safetensors": ("error", "Convert them to safetensors; trtq never unpickles."),
+    "index-escapes": ("error", "An index may only name files in its own folder. Correct it."),
+    "shard-missing": ("error", _DOWNLOAD_AGAIN),
+    "shard-lfs-pointer": ("error", "Run `git lfs pull` in the checkpoint's folder."),
+    "shard-truncated": ("error", _DOWNLOAD_AGAIN),
+    "shard-invalid": ("error", _DOWNLOAD_AGAIN),
+    "tensor-missing": ("error", "Check that config.json belongs to these weights."),
+    "tensor-shape": ("error", "Check that config.json belongs to these weights."),
+    "tensor-unused": (
+        "error",
+        "A model built without it could be wrong. Check that config.json belongs to these weights.",
+    ),
+    "scale-missing": ("error", _EXPORT_AGAIN),
+    "scale-shape": ("error", _EXPORT_AGAIN),
+    "scale-invalid": ("error", "Calibrate with data that reaches this module, and export again."),
+    "experts-mixed": ("error", "Export with all experts of a layer quantized, or none."),
+    "target-unsupported": ("error", "Change the target, or the checkpoint."),
+    "already-quantized": ("error", "Remove the `quantize` section, or name the unquantized model."),
+    "override-unsupported": ("error", "Remove the override, or export the module in that format."),
+    "pattern-unmatched": ("warning", "Check its spelling against the tensor names, or remove it."),
+    "pattern-invalid": ("warning", "Correct or remove it."),
+    "excluded-but-quantized": (
+        "warning",
+        "trtq builds it as stored. Correct the config for loaders that trust it.",
+    ),
+    "quantized-but-stored-otherwise": (
+        "warning",
+        "trtq builds it as stored. Correct the config for loaders that trust it.",
+    ),
+    "configs-settled": ("warning", "Correct the other file for loaders that read it."),
+    "kv-scales-missing": (
+        "warning",
+        "Check accuracy, export with a calibrated KV cache, or set precision.kv_cache: unquantized.",
+    ),
+    "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
+    "context-beyond-training": ("warning", "Lower limits.max_seq_len."),
+    "exceeds-gpu-memory": ("warning", "Lower the limits, or choose a GPU with more memory."),
+    "file-cleaned": ("note", "Other loaders need plain JSON."),
+    "config-silent": ("note", ""),
+    "weights-absent": ("note", "Plan the whole checkpoint to check its tensors."),
+    "scales-unchecked": ("note", "Plan the downloaded checkpoint to check them."),
+    "left-out": ("note", ""),
+    "unquantized-math": ("note", ""),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+
+    @property
+    def severity(self) -> str:
+        return CODES[self.code][0]
+
+    @property
+    def remedy(self) -> str:
+        return CODES[self.code][1]
+
+    def to_dict(self) -> dict[str, str]:
+        return {key: getattr(self, key) for key in ("severity", "code", "message", "remedy")}
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}".rstrip()
+
+
+class Fault(TrtqError):
+    """A finding that ends the piece of work that met it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        self.finding = Finding(code, message)
+        super().__init__(str(self.finding))
+
+
+class Findings:
+    """Collects findings: the first few of each code, and a count of the rest."""
+
+    def __init__(self) -> None:
+        self._kept: list[Finding] = []
+        self._counts: Counter[str] = Counter()
+
+    def add(self, code: str, message: str) -> None:
+        finding = Finding(code, message)
+        if self._counts[code] < MOST_PER_CODE:
+            if finding in self._kept:
+                return
+            self._kept.append(finding)
+        self._counts[code] += 1
+
+    def extend(self, other: "Findings") -> None:
+        self._kept += other._kept
+        self._counts += other._counts
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self.add(fault.finding.code, fault.finding.message)
+
+    def has(self, *codes: str) -> bool:
+        return any(self._counts[code] for code in codes)
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.severity == "error" for finding in self._kept)
+
+    def sorted(self) -> list[Finding]:
+        """Errors first, then warnings, then notes."""
+        kept = Counter(finding.code for finding in self._kept)
+        rest = [
+            Finding(code, f"And {n:,} more of these.") for code, n in (self._counts - kept).items()
+        ]
+        order = list(CODES)
+        return sorted(self._kept + rest, key=lambda finding: order.index(finding.code))

@@ -1,0 +1,150 @@
+"""Linear modules, each at its planned precision. Those that share an input become one GEMM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtq.checkpoint.stored import Stored
+from trtq.contract import PHASES, Product
+from trtq.dtypes import FP8_MAX, UNQUANTIZED
+from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor
+
+# Up to this batch, a weight-only decode step multiplies and sums without tensor cores, which
+# reads the packed weight once and expands nothing. Past it the arithmetic would dominate.
+FEW_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Modules whose weights are stacked row on row."""
+
+    step: Step
+    name: str
+    parts: list[Stored]
+
+    def packed(self, dtype: str) -> Packed:
+        return packed(self.step, self.name, self.parts, dtype)
+
+    def scale(self) -> Tensor:
+        """Each part keeps its own scale: one number if they agree, else one for each row."""
+        scales = [part.weight_scale for part in self.parts]
+        rows = [part.shape[0] for part in self.parts]
+        return self.step.floats(scales[0] if len(set(scales)) == 1 else np.repeat(scales, rows))
+
+    def gemm(self, x: Tensor, weight: Tensor) -> Tensor:
+        # 2-D with transB: Transpose and MatMul would copy the weight on every step.
+        return self.step.op("Gemm", x, weight, name=self.name, transB=1)
+
+
+def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "") -> list[Tensor]:
+    """Apply each named module to `x`, [tokens, inputs]. `tied` names the owner of the weight."""
+    step = Step.of(x)
+    groups: dict[object, list[tuple[str, Stored]]] = {}
+    for name in names:
+        module = step.plan.modules[tied or name]
+        stored = module.stored
+        assert stored is not None
+        quantizer = None if module.activations in UNQUANTIZED else stored.input_scale
+        alone = name if stored.block and stored.shape[0] % stored.block[0] else None
+        key = (module.activations, stored.format, stored.block, quantizer, alone)
+        groups.setdefault(key, []).append((name, stored))
+
+    results: dict[str, Tensor] = {}
+    for group in groups.values():
+        members, parts = [name for name, _ in group], [stored for _, stored in group]
+        leaves = [name.rpartition(".")[2] for name in members[1:]]
+        stack = _Stack(step, "+".join([members[0], *leaves]), parts)
+        y = _product(x, stack, members, step.plan.modules[tied or members[0]].activations)
+        if bias:
+            y += step.constant(np.concatenate([step.values(f"{n}.bias") for n in members]), y.dtype)
+        results.update(zip(members, y.split(*(part.shape[0] for part in parts)), strict=True))
+    return [results[name] for name in names]
+
+
+def _product(x: Tensor, stack: _Stack, modules: list[str], activations: str) -> Tensor:
+    step, stored = stack.step, stack.parts[0].format
+    weight_only = activations in UNQUANTIZED and stored not in UNQUANTIZED
+    few_tokens = step.limits.max_batch_size <= FEW_TOKENS
+    step.products.append(
+        Product(
+            node=stack.name,
+            modules=modules,
+            weight=f"{stack.name}.weight",
+            stored=stored,
+            planned=activations,
+            expands_in=[] if not weight_only else ["prefill"] if few_tokens else list(PHASES),
+        )
+    )
+    if weight_only:
+        return _weight_only(x.to(activations), stack, reduce=step.decoding and few_tokens)
+    if activations == "nvfp4":
+        return _nvfp4(x, stack)
+    if activations == "fp8":
+        return _fp8(x, stack)
+    return stack.gemm(x.to(activations), stack.packed(activations).codes)
+
+
+def _fp8(x: Tensor, stack: _Stack) -> Tensor:
+    step, first = stack.step, stack.parts[0]
+    weight_scale = stack.scale()
+    if first.scales:
+        rows = [step.values(part.scales or "").reshape(-1) for part in stack.parts]
+        weight_scale = step.floats(np.concatenate(rows))
+    codes = packed(step, stack.name, [p._replace(block=None) for p in stack.parts], x.dtype).codes
+    if first.input_scale is not None:
+        scale = step.floats(first.input_scale)
+        rounded = dequantize(quantize(x, scale), scale, x.dtype)
+        return stack.gemm(rounded, dequantize(codes, weight_scale, x.dtype))
+    # Each token has its own scale. Q and DQ take only constants, so it goes around the GEMM.
+    wide, one = x.float(), step.floats(1.0)
+    scale = (wide.op("Abs").max(-1, keep=True) / FP8_MAX).at_least(2.0**-100)
+    rounded = dequantize(quantize(wide / scale, one), one, "float32")
+    y = stack.gemm(rounded, dequantize(codes, one, "float32"))
+    return (y * scale * weight_scale).to(x.dtype)
+
+
+def _nvfp4(x: Tensor, stack: _Stack) -> Tensor:
+    step = stack.step
+    codes, block_scales, _ = stack.packed(x.dtype)
+    input_scale = stack.parts[0].input_scale
+    assert block_scales is not None and input_scale is not None
+    # The GEMM takes one global scale. Parts with a smaller one are scaled down after it.
+    largest = max(part.weight_scale for part in stack.parts)
+    weight = dequantize_fp4(codes, block_scales, step.floats(largest))
+    y = stack.gemm(round_to_fp4(x, step.floats(input_scale)).to(x.dtype), weight.to(x.dtype))
+    if any(part.weight_scale != largest for part in stack.parts):
+        y = (y.float() * (stack.scale() / largest)).to(x.dtype)
+    return y
+
+
+def _weight_only(x: Tensor, stack: _Stack, *, reduce: bool) -> Tensor:
+    codes, scales, block = stack.packed(x.dtype)
+    block_rows, block_columns = block or (0, 0)
+    return stack.step.fused(
+        "WeightOnlyLinear",
+        stack.name,
+        _weight_only_body,
+        {"x": x, "codes": codes, "scale": stack.scale(), "scales": scales},
+        block_rows=block_rows,
+        block_columns=block_columns,
+        reduce=int(reduce),
+    )[0]
+
+
+def _weight_only_body(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    scales: Tensor | None = None,
+    *,
+    block_rows: int,
+    block_columns: int,
+    reduce: int,
+) -> list[Tensor]:
+    weight = Packed(codes, scales, (block_rows, block_columns)).unpack()
+    if reduce:
+        return [((x.float().unsqueeze(1) * weight).sum(-1) * scale).to(x.dtype)]
+    return [x.op("Gemm", (weight * scale.reshape(-1, 1)).to(x.dtype), transB=1)]

@@ -1,0 +1,160 @@
+"""One step of a model as a graph: its inputs, weights and caches, recorded as layers use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from trtq.checkpoint.tensors import Tensors
+from trtq.config import LimitsSection
+from trtq.contract import Phase, Pool, Product, Weight
+from trtq.dtypes import DTYPES, Array
+from trtq.graph.tensor import Graph, Tensor, concat
+from trtq.precision.memory import PAGE_SIZE
+from trtq.precision.plan import Plan
+
+
+@dataclass
+class _Writes:
+    pool: Pool
+    rows: list[Tensor] = field(default_factory=list)
+    scales: list[float] = field(default_factory=list)
+
+
+class Step(Graph):
+    """Activations are [batch * tokens, width] throughout; `by_row` gives [batch, tokens, ...]."""
+
+    def __init__(self, plan: Plan, tensors: Tensors, limits: LimitsSection, phase: Phase) -> None:
+        super().__init__()
+        self.plan, self.tensors, self.limits = plan, tensors, limits
+        self.decoding = phase == "decode"
+        self.weights: dict[str, Weight] = {}
+        self.products: list[Product] = []
+        self._writes: dict[object, _Writes] = {}
+        self.ids = self.input("input_ids", "int32", ["batch", 1 if self.decoding else "tokens"])
+
+    @staticmethod
+    def of(tensor: Tensor) -> Step:
+        assert isinstance(tensor.graph, Step)
+        return tensor.graph
+
+    # An input exists only once a layer asks for it: TensorRT's "unused input" is then an error.
+
+    @property
+    def starts(self) -> Tensor:
+        """[batch]: how many tokens of each row's sequence came before this step."""
+        return self.input("positions", "int32", ["batch"])
+
+    @property
+    def lengths(self) -> Tensor:
+        """[batch]: how many of each row's tokens are real. The rest is padding, on the right."""
+        return self.input("lengths", "int32", ["batch"])
+
+    @property
+    def logit_rows(self) -> Tensor:
+        """The tokens whose logits are wanted, as indices into [batch * tokens]."""
+        return self.input("logit_rows", "int32", ["logits"])
+
+    @property
+    def positions(self) -> Tensor:
+        """[batch * tokens]: each token's place in its sequence."""
+        if self.decoding:
+            return self.starts
+        return (self.starts.unsqueeze(1) + self.ids.arange(1)).reshape(-1)
+
+    def by_row(self, x: Tensor) -> Tensor:
+        rest = [x.width(axis) for axis in range(1, len(x.shape))]
+        return x.reshape(self.ids.size(0), self.ids.size(1), *rest)
+
+    def weight(
+        self,
+        name: str,
+        dtype: str,
+        shape: Sequence[int],
+        tensors: Sequence[str],
+        *,
+        experts: int = 0,
+        embedded: bool = False,
+    ) -> Tensor:
+        self.weights[name] = Weight(
+            name=name,
+            dtype=dtype,
+            shape=list(shape),
+            tensors=list(tensors),
+            experts=experts,
+            embedded=embedded,
+        )
+        return self.input(name, dtype, shape)
+
+    def values(self, tensor: str) -> Array:
+        """A small tensor of the checkpoint, in float32, to embed as a constant."""
+        return self.tensors.array(tensor).astype(np.float32)
+
+    def floats(self, values: Array | float | Sequence[float]) -> Tensor:
+        return self.constant(values, "float32")
+
+    def page_table(self, window: int | None) -> Tensor:
+        name = f"page_table_w{window}" if window else "page_table"
+        return self.input(name, "int32", ["batch", f"{name}_width"])
+
+    @property
+    def slots(self) -> Tensor:
+        """[batch]: where each row's recurrent state is."""
+        return self.input("slots", "int32", ["batch"])
+
+    def kv_pool(self, name: str, rows: Tensor, scale: float, window: int | None) -> Tensor:
+        """A cache's pages, [pages, page, heads, width]. The step returns `rows` to add to them."""
+        row = [rows.width(1), rows.width(2)]
+        table = self.page_table(window).name
+        dtype = self.plan.kv_cache.dtype
+        self._write("kv_cache", dtype, row, table, window, name, rows).scales.append(scale)
+        return self.input(name, dtype, [f"{table}_pool", PAGE_SIZE, *row])
+
+    def state_pool(self, name: str, shape: Sequence[int]) -> Tensor:
+        return self.input(name, "float32", ["slots_pool", *shape])
+
+    def set_state(self, name: str, state: Tensor) -> None:
+        row = [state.width(axis) for axis in range(1, len(state.shape))]
+        self._write("state", "float32", row, self.slots.name, None, name, state)
+
+    def _write(
+        self,
+        role: Literal["kv_cache", "state"],
+        dtype: str,
+        row: list[int],
+        table: str,
+        window: int | None,
+        name: str,
+        rows: Tensor,
+    ) -> _Writes:
+        key = (table, *row)
+        if key not in self._writes:
+            output = f"new_{role}_{len(self._writes)}"
+            self._writes[key] = _Writes(
+                Pool(
+                    name=output,
+                    role=role,
+                    dtype=dtype,
+                    row=row,
+                    table=table,
+                    window=window,
+                    inputs=[],
+                )
+            )
+        writes = self._writes[key]
+        writes.pool.inputs.append(name)
+        writes.rows.append(rows.unsqueeze(0))
+        return writes
+
+    def finish(self, logits: Tensor) -> list[Pool]:
+        self.output("logits", logits.float())
+        for writes in self._writes.values():
+            rows = concat(writes.rows, 0)
+            if writes.pool.dtype == "fp8":  # after stacking, because ONNX cannot concatenate FP8
+                scales = self.floats(writes.scales)
+                rows = rows.op("QuantizeLinear", scales, axis=0, output_dtype=DTYPES["fp8"].onnx)
+            self.output(writes.pool.name, rows)
+        return [writes.pool for writes in self._writes.values()]

@@ -1,0 +1,30 @@
+"""The registry of model families."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trtq.checkpoint.tensors import Tensors
+from trtq.findings import Fault
+from trtq.models import llama
+from trtq.models.layers import Decoder, Scope
+from trtq.text import brief
+
+# config.json's `model_type`: a function from that config and a scope to the model.
+FAMILIES: dict[str, Callable[[dict[str, Any], Scope], Decoder]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+}
+
+
+def define(config: dict[str, Any], tensors: Tensors | None) -> Decoder:
+    """Declare the model that a config describes. Tensors settle where layouts differ."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise Fault(
+            "architecture-unsupported",
+            f"config.json's model_type is {brief(model_type)}. "
+            f"trtq builds {', '.join(sorted(FAMILIES))}.",
+        )
+    return FAMILIES[model_type](config, Scope.top(tensors))

@@ -1,0 +1,75 @@
+"""The `package` stage: the stages' outputs, gathered into a bundle that appears all at once."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trtq.bundle import MANIFEST, Bundle, Check, File, Manifest, is_bundle
+from trtq.errors import TrtqError
+from trtq.files import copy_file, digest, existing_parent, recover, require_space, staged
+from trtq.progress import Update
+from trtq.text import read_json
+
+
+def check_output(output: Path) -> None:
+    """Refuse, before any work, a place that a bundle must not take."""
+    recover(output)
+    if not existing_parent(output).is_dir():
+        raise TrtqError(f"{existing_parent(output)} is a file. Set `output` to a new folder.")
+    if output.exists() and any(output.iterdir()) and not is_bundle(output):
+        raise TrtqError(
+            f"{output} exists and is not a trtq bundle, so it will not be overwritten. "
+            "Set `output` to a new folder, or move that one away."
+        )
+
+
+def check_space(output: Path, shards: list[Path]) -> None:
+    """Shards are linked on their own file system, and copied to any other."""
+    device = existing_parent(output).stat().st_dev
+    files = [shard.stat() for shard in shards]
+    require_space(output, sum(file.st_blocks * 512 for file in files if file.st_dev != device))
+
+
+def unchanged(output: Path, key: str) -> Bundle | None:
+    try:
+        bundle = Bundle.open(output)
+    except TrtqError:
+        return None
+    return bundle if bundle.manifest.key == key and not bundle.damage() else None
+
+
+def package(
+    output: Path,
+    manifest: Manifest,
+    sources: dict[str, Path],
+    verify: Callable[[Bundle], Check],
+    update: Update,
+) -> Bundle:
+    """`sources` maps each path in the bundle to the file that goes there."""
+    check_output(output)
+    with staged(output) as staging:
+        files = {}
+        for done, (name, source) in enumerate(sources.items()):
+            update(name, done, len(sources))
+            copy_file(source, staging / name, link=name.endswith(".safetensors"))
+            files[name] = File(bytes=(staging / name).stat().st_size, digest=digest(staging / name))
+        manifest = manifest.model_copy(update={"files": files})
+        manifest = manifest.model_copy(update={"verification": verify(Bundle(staging, manifest))})
+        _keep_foreign_files(output, staging)
+        (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+    return Bundle(output, manifest)
+
+
+def _keep_foreign_files(old: Path, new: Path) -> None:
+    """Carry over whatever the user added to the bundle that is being replaced."""
+    if not (old / MANIFEST).is_file():
+        return
+    ours = {MANIFEST, *read_json(old / MANIFEST).get("files", ())}
+    for path in old.rglob("*"):
+        name = path.relative_to(old).as_posix()
+        if name in ours or (new / name).exists():
+            continue
+        if path.is_symlink():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).symlink_to(path.readlink())
+        elif path.is_file():
+            copy_file(path, new / name, link=True)

@@ -1,0 +1,320 @@
+"""The stages of a build, in order."""
+
+import functools
+import json
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtq import __version__, package
+from trtq.backends import engines as engine_stage
+from trtq.bundle import (
+    CHECKPOINT,
+    BuiltFor,
+    Bundle,
+    Check,
+    Engine,
+    GpuMemory,
+    Manifest,
+    graph_path,
+)
+from trtq.cache import cached, key_of, locked, source_key
+from trtq.checkpoint import quantize
+from trtq.checkpoint.folder import Checkpoint, fingerprint
+from trtq.config import BuildConfig, load_config
+from trtq.contract import PHASES, Contract
+from trtq.errors import TrtqError
+from trtq.gpus import CARDS, choose_target
+from trtq.lower import lower
+from trtq.models.layers import Decoder
+from trtq.planning import Source, collector_paused, is_on_hub, plan_checkpoint, read_source
+from trtq.precision.plan import Plan
+from trtq.progress import Progress, Update
+
+STAGES = ("fetch", "quantize", "plan", "lower", "compile", "build", "verify", "package")
+
+
+@dataclass
+class Stage:
+    name: str
+    status: str = "done"  # done | reused | not needed | not run
+    detail: str = ""
+    seconds: float = 0.0
+
+
+@dataclass
+class Outcome:
+    stages: list[Stage] = field(default_factory=list)
+    bundle: Bundle | None = None
+    findings: list[dict[str, str]] = field(default_factory=list)
+    unfinished: str | None = None  # why there are no engines, though they were asked for
+
+    def require_finished(self) -> None:
+        if self.unfinished and self.bundle:
+            raise TrtqError(
+                f"The bundle has no engines, because {self.unfinished}. To finish it, run "
+                f"`trtq build {shlex.quote(str(self.bundle.folder))}` on a host with that GPU and "
+                "backend. To stop here on purpose, add --until compile."
+            )
+
+
+def read_build_source(source: Source, settings: list[str]) -> BuildConfig:
+    """A build YAML or mapping; or a bundle, to be finished or rebuilt in place."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        if not Path(source, "manifest.json").exists():
+            raise TrtqError(f"{source} is a folder. Give a YAML file that says `model: {source}`.")
+        bundle = Bundle.open(source)
+        place = str(bundle.folder.absolute())
+        source = bundle.manifest.config | {"model": place, "output": place}
+    return load_config(source, settings)
+
+
+def run(config: BuildConfig, until: str = "package", progress: Progress | None = None) -> Outcome:
+    assert config.output is not None
+    output = Path(config.output).resolve()
+    try:
+        with locked(output):
+            return _Build(config, output, until, progress or Progress()).run()
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise TrtqError(
+            f"The build stopped: {error.strerror or error}{place}. Any previous bundle is intact. "
+            "Check the free space and permissions of `output` and of the cache (TRTQ_CACHE)."
+        ) from None
+
+
+class _Build:
+    def __init__(self, config: BuildConfig, output: Path, until: str, progress: Progress) -> None:
+        self.config, self.output, self.progress = config, output, progress
+        self.stages = STAGES[: STAGES.index(until) + 1]
+        self.target = choose_target(config.target.gpu, config.target.backend)
+        self.outcome = Outcome()
+
+    def run(self) -> Outcome:
+        if "lower" in self.stages:
+            package.check_output(self.output)
+        if self.config.quantize and "quantize" in self.stages:
+            quantize.check_ready(self.config.quantize)
+        checkpoint = self._fetch()
+        if "quantize" in self.stages:
+            checkpoint = self._quantize(checkpoint)
+        if "plan" not in self.stages:
+            return self.outcome
+
+        settings = self.config.model_dump(include={"precision", "limits"}, exclude_unset=True)
+        key = key_of(
+            source_key(), fingerprint(checkpoint.folder), settings, self.target, self.config.name
+        )
+        planned = functools.cache(lambda: self._planned(checkpoint, quantized=True))
+        plan_folder = self._cached("plan", key, lambda out, _: _write_plan(planned()[0], out))
+        summary = json.loads((plan_folder / "summary.json").read_bytes())
+        self.outcome.findings = summary["findings"]
+        if "lower" not in self.stages:
+            return self.outcome
+
+        assert checkpoint.tensors is not None
+        shards = checkpoint.tensors.shards
+        package.check_space(self.output, [checkpoint.folder / shard for shard in shards])
+        lowered = self._cached(
+            "lower", key, lambda out, _: self._lower(*planned(), checkpoint, out)
+        )
+        contract = Contract.model_validate_json((lowered / "contract.json").read_bytes())
+        if "compile" in self.stages:
+            self._skip("compile", "not needed", "every fused op uses its portable body")
+        built = self._build(lowered, contract, checkpoint) if "build" in self.stages else []
+
+        sources = {
+            **{
+                f"{CHECKPOINT}/{n}": checkpoint.folder / n for n in checkpoint.side_files() + shards
+            },
+            **{graph_path(phase): lowered / f"{phase}.onnx" for phase in PHASES},
+            **{name: path for engine in built for name, path in engine.files.items()},
+            "plan.json": plan_folder / "plan.json",
+        }
+        self._package(self._manifest(key, summary, contract, built), sources)
+        return self.outcome
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[tuple[Stage, Update]]:
+        stage, start = Stage(name), time.perf_counter()
+        with self.progress.task(name) as update:
+            yield stage, update
+        stage.seconds = time.perf_counter() - start
+        self.outcome.stages.append(stage)
+
+    def _skip(self, name: str, status: str, detail: str) -> None:
+        self.outcome.stages.append(Stage(name, status, detail))
+
+    def _cached(self, name: str, key: str, make: Callable[[Path, Update], None]) -> Path:
+        with self._stage(name) as (stage, update):
+            folder, reused = cached(name, key, lambda out: make(out, update))
+            stage.status = "reused" if reused else "done"
+        return folder
+
+    def _planned(self, checkpoint: Checkpoint, *, quantized: bool) -> tuple[Plan, Decoder]:
+        config = self.config.model_copy(update={"quantize": None}) if quantized else self.config
+        plan, model = plan_checkpoint(checkpoint, config)
+        plan.raise_errors()
+        if model is None or checkpoint.tensors is None:
+            raise TrtqError(
+                f"{self.config.model} has no weights to build. Set `model` to a folder with "
+                "config.json and *.safetensors; `trtq plan` is what reads configs alone."
+            )
+        return plan, model
+
+    def _read(self, folder: Path) -> Checkpoint:
+        with collector_paused():
+            return read_source(self.config.model_copy(update={"model": str(folder)}))
+
+    def _fetch(self) -> Checkpoint:
+        if not is_on_hub(self.config):
+            self._skip("fetch", "not needed", "a local folder")
+            return self._read(Path(self.config.model))
+        from trtq.checkpoint.hub import Repository
+
+        with self._stage("fetch") as (stage, _):
+            repository = Repository(self.config.model)
+            if repository.has_weights_locally():
+                stage.status = "reused"
+            else:  # find what is wrong with it before downloading it
+                self._planned(repository.read_headers(), quantized=False)
+            stage.detail = self.config.model
+            return self._read(repository.download())
+
+    def _quantize(self, checkpoint: Checkpoint) -> Checkpoint:
+        section = self.config.quantize
+        if section is None:
+            self._skip("quantize", "not needed", "no `quantize` section")
+            return checkpoint
+
+        def make(out: Path, update: Update) -> None:
+            plan, _ = self._planned(checkpoint, quantized=False)
+            quantize.run(section, checkpoint, plan, out, update)
+
+        folder = self._cached("quantize", quantize.key(section, checkpoint.folder), make)
+        self.outcome.stages[-1].detail = f"ModelOpt, {section.format}, {section.kv_cache} KV cache"
+        return self._read(folder)
+
+    def _lower(self, plan: Plan, model: Decoder, checkpoint: Checkpoint, out: Path) -> None:
+        assert checkpoint.tensors is not None
+        with collector_paused():
+            lowered = lower(model, plan, checkpoint.tensors, self.config.limits)
+        for phase, graph in lowered.graphs.items():
+            (out / f"{phase}.onnx").write_bytes(graph.SerializeToString(deterministic=True))
+        (out / "contract.json").write_text(lowered.contract.model_dump_json())
+
+    def _build(
+        self, lowered: Path, contract: Contract, checkpoint: Checkpoint
+    ) -> list[engine_stage.BuiltEngine]:
+        if obstacle := engine_stage.obstacle(self.target):
+            self._skip("build", "not run", obstacle)
+            self.outcome.unfinished = obstacle
+            return []
+
+        def build(phase: Any) -> engine_stage.BuiltEngine:
+            with self.progress.task(f"{phase} engine") as update:
+                return engine_stage.build(
+                    self.target, phase, lowered, contract, checkpoint.folder, update
+                )
+
+        start = time.perf_counter()
+        # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
+        with ThreadPoolExecutor(2 if self.target.backend == "tensorrt-rtx" else 1) as pool:
+            built = list(pool.map(build, PHASES))
+        engine_stage.require_as_planned(contract, built)
+        status = "reused" if all(engine.reused for engine in built) else "done"
+        detail = f"{self.target.backend} {built[0].version}; audit passed"
+        self.outcome.stages.append(Stage("build", status, detail, time.perf_counter() - start))
+        return built
+
+    def _manifest(
+        self,
+        key: str,
+        summary: dict[str, Any],
+        contract: Contract,
+        built: list[engine_stage.BuiltEngine],
+    ) -> Manifest:
+        gpu = self.target.gpu
+        engines: list[Engine] = [engine.entry for engine in built]
+        config = self.config.model_dump(
+            include={"target", "precision", "limits"}, exclude_unset=True
+        )
+        name = gpu.name if gpu.name in CARDS else f"sm_{gpu.sm}"
+        config["target"] = config.get("target", {}) | {"gpu": name}
+        uploaded = {
+            weight.content: weight.size for weight in contract.weights if not weight.embedded
+        }
+        return Manifest(
+            trtq_version=__version__,
+            key=key_of(
+                key,
+                [engine.key for engine in built],
+                "verify" in self.stages and self.target.is_local,
+            ),
+            model=self.config.name,
+            architecture=summary["architecture"],
+            layers=summary["layers"],
+            config=config,
+            target=BuiltFor(
+                gpu=name,
+                sm=gpu.sm,
+                backend=self.target.backend,
+                version=built[0].version if built else None,
+            ),
+            memory=GpuMemory(
+                weights_bytes=sum(uploaded.values()) + sum(engine.bytes for engine in engines),
+                cache_bytes=summary["cache_bytes"],
+                # The engines never run at once, so they share their scratch.
+                scratch_bytes=max((engine.scratch_bytes for engine in engines), default=None),
+            ),
+            verification=Check(
+                name="engine", status="not run", detail="the build stopped before it"
+            ),
+            engines=engines,
+            contract=contract,
+            files={},
+        )
+
+    def _verify(self, bundle: Bundle) -> Check:
+        if "verify" not in self.stages:
+            return bundle.manifest.verification
+        from trtq.verify import check_engines
+
+        with self.progress.task("verify"):
+            check = check_engines(bundle, patient=False)
+        if check.status == "failed":
+            raise TrtqError(
+                f"The engines disagree with the reference executor, so no bundle was written: "
+                f"{check.detail}. To keep them for study, use --until build."
+            )
+        return check
+
+    def _package(self, manifest: Manifest, sources: dict[str, Path]) -> None:
+        with self._stage("package") as (stage, update):
+            bundle = package.unchanged(self.output, manifest.key)
+            stage.status = "reused" if bundle else "done"
+            bundle = bundle or package.package(self.output, manifest, sources, self._verify, update)
+        if "verify" in self.stages:
+            check = bundle.manifest.verification
+            status = stage.status if check.status == "passed" else check.status
+            self.outcome.stages.insert(-1, Stage("verify", status, check.detail))
+        self.outcome.bundle = bundle
+
+
+def _write_plan(plan: Plan, out: Path) -> None:
+    document = plan.to_dict()
+    (out / "plan.json").write_text(json.dumps(document))
+    # What later stages need, so that a rebuild does not parse a list of 80,000 experts.
+    summary = {
+        "architecture": plan.architecture,
+        "layers": plan.layers,
+        "cache_bytes": plan.memory.cache_bytes,
+        "findings": document["findings"],
+    }
+    (out / "summary.json").write_text(json.dumps(summary))

@@ -1,0 +1,45 @@
+"""What a model declares that it needs. The plan, the graph and the pools all derive from this."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+# absorbed: a linear module that attention multiplies by in parts, so it is never one GEMM.
+Kind = Literal["linear", "head", "expert", "absorbed", "router", "embedding", "norm", "conv"]
+
+
+class Declared(NamedTuple):
+    kind: Kind
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values that one attention layer keeps for each token."""
+
+    name: str  # of the attention module
+    key: tuple[int, int]  # heads, width
+    value: tuple[int, int]
+    window: int | None = None  # how many tokens a query sees, itself included
+    latent: bool = False  # compressed: `key` is the rotary part, and `value` serves as both
+
+
+@dataclass(frozen=True)
+class State:
+    """What one recurrent layer keeps for each sequence, in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass
+class Inventory:
+    root: str = "model."  # where the checkpoint keeps its decoder
+    layers: int = 0
+    draft_layers: int = 0  # multi-token prediction blocks that may follow the last layer
+    vocab_size: int = 0
+    trained_context: int | None = None
+    modules: dict[str, Declared] = field(default_factory=dict)
+    parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)  # other tensors, by name
+    banks: dict[str, int] = field(default_factory=dict)  # name with {} for the expert: their count
+    caches: list[Cache] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)

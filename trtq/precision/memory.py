@@ -1,0 +1,87 @@
+"""How much GPU memory a plan needs, before the builder's scratch."""
+
+import math
+from dataclasses import dataclass
+
+from trtq.config import LimitsSection
+from trtq.dtypes import byte_size
+from trtq.gpus import CARDS, Gpu
+from trtq.precision.inventory import Inventory
+from trtq.text import human_bytes
+
+PAGE_SIZE = 32  # tokens in a page of the KV cache
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights_bytes: int | None  # None if only a quantization config is at hand
+    weights_by_part: dict[str, int]
+    left_out_bytes: int
+    kv_bytes_per_token: int | None  # over all layers; None if the architecture is not supported
+    state_bytes_per_sequence: int | None
+    cache_bytes: int | None  # KV cache and state, with every sequence at the limits
+    total_bytes: int | None
+    max_batch_size: int
+    max_seq_len: int
+    fits: list[str]  # the cards that hold the total and have the hardware for its formats
+
+
+def pages_for(tokens: int, window: int | None) -> int:
+    """The pages that a sequence needs. A sliding layer keeps only what a later token can see."""
+    kept = min(tokens, window - 1) if window else tokens
+    return max(1, -(-kept // PAGE_SIZE))
+
+
+def estimate(
+    parts: dict[str, int],
+    left_out: int,
+    inventory: Inventory | None,
+    kv_dtype: str,
+    limits: LimitsSection,
+    lowest_sm: int,
+) -> Memory:
+    per_token = per_sequence = caches = None
+    if inventory:
+        rows = [
+            byte_size(kv_dtype, [math.prod(cache.key) + math.prod(cache.value)])
+            for cache in inventory.caches
+        ]
+        per_token = sum(rows)
+        per_sequence = sum(byte_size("float32", state.shape) for state in inventory.states)
+        paged = sum(
+            row * PAGE_SIZE * pages_for(limits.max_seq_len, cache.window)
+            for row, cache in zip(rows, inventory.caches, strict=True)
+        )
+        caches = limits.max_batch_size * (paged + per_sequence)
+    weights = sum(parts.values()) if parts else None
+    total = weights + (caches or 0) if weights else None
+    fits = [
+        card.name
+        for card in CARDS.values()
+        if total and card.sm >= lowest_sm and total <= (card.memory or 0)
+    ]
+    return Memory(
+        weights,
+        dict(sorted(parts.items(), key=lambda part: -part[1])),
+        left_out,
+        per_token,
+        per_sequence,
+        caches,
+        total,
+        limits.max_batch_size,
+        limits.max_seq_len,
+        fits,
+    )
+
+
+def shortfall(needed: int, gpu: Gpu) -> str | None:
+    """Say so if one card of the target cannot hold `needed` bytes."""
+    same_kind = [card for card in CARDS.values() if card.sm == gpu.sm] or list(CARDS.values())
+    card = gpu if gpu.memory else max(same_kind, key=lambda card: card.memory or 0)
+    if needed <= (card.memory or 0):
+        return None
+    which = card.name if card is gpu else f"the largest {gpu.name} card, {card.name},"
+    return (
+        f"It needs {human_bytes(needed)} of GPU memory, which is more than one card has: "
+        f"{which} has {human_bytes(card.memory or 0)}, and an engine runs on one GPU."
+    )

@@ -1,0 +1,153 @@
+"""One module's precision: the tensors decide, and the config explains or predicts."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+
+from trtq.checkpoint.scheme import Formats, Matcher, Rule, Scheme
+from trtq.checkpoint.stored import BUILDABLE, Stored
+from trtq.dtypes import NVFP4_BLOCK, UNQUANTIZED, byte_size
+from trtq.findings import Findings
+from trtq.precision.inventory import Declared, Kind
+from trtq.precision.plan import ModulePlan
+
+LINEAR_KINDS = frozenset(("linear", "head", "expert", "absorbed"))
+_NEVER_QUANTIZED = {
+    "norm": "a norm, which producers do not quantize",
+    "embedding": "an embedding, which producers do not quantize",
+    "conv": "a convolution, which producers do not quantize",
+    "router": "a router, which producers do not quantize",
+    "head": "the output head, which this producer leaves unquantized",
+}
+_GUESSES: tuple[tuple[re.Pattern[str], Kind], ...] = (
+    (re.compile(r"\.experts\.\d+\."), "expert"),
+    (re.compile(r"(^|\.)(lm_)?head$"), "head"),
+    (re.compile(r"(^|\.)(\w*embed\w*|wte)$"), "embedding"),
+    (re.compile(r"\.(gate|router|shared_expert_gate)(\.proj)?$"), "router"),
+)
+
+
+def guess_kind(name: str, shape: tuple[int, ...]) -> Kind:
+    """For a module that no supported architecture declares."""
+    if len(shape) != 2:
+        return "norm" if len(shape) < 2 else "conv"
+    return next((kind for pattern, kind in _GUESSES if pattern.search(name)), "linear")
+
+
+@dataclass
+class Decider:
+    scheme: Scheme | None
+    matcher: Matcher
+    dtype: str
+    weight_only: dict[str, str]  # format: why its activations stay unquantized
+    findings: Findings
+
+    def __post_init__(self) -> None:
+        # Tens of thousands of experts share a handful of answers.
+        self._explain = functools.cache(self._explain_once)
+
+    def _expected(self, kind: str, rule: Rule | None) -> Formats | None:
+        if self.scheme is None or kind not in LINEAR_KINDS:
+            return None
+        if rule:
+            return rule.formats
+        lists_its_head = self.scheme.dialect in ("modelopt", "compressed-tensors")
+        return self.scheme.default if kind != "head" or lists_its_head else None
+
+    def predicted(self, name: str, declared: Declared) -> ModulePlan:
+        rule = self.matcher.match(name)
+        expected = self._expected(declared.kind, rule)
+        weights = expected.weights if expected else self.dtype
+        scaled = expected is not None and expected.activations is not None and not expected.dynamic
+        blocked = expected is not None and weights == "fp8" and expected.activations is None
+        activations, reason, _ = self._explain(declared.kind, weights, scaled, blocked, rule)
+        size = _predicted_size(weights, declared.shape, scaled)
+        return ModulePlan(
+            name, weights, activations, reason, declared.kind, size, False, None, rule
+        )
+
+    def stored(self, name: str, kind: str, stored: Stored, left_out: str | None) -> ModulePlan:
+        rule = self.matcher.match(name)
+        weights = stored.format
+        if left_out:
+            reason = f"left out: {left_out}"
+            return ModulePlan(
+                name, weights, self.dtype, reason, kind, stored.size, True, stored, rule
+            )
+        blocked = weights == "fp8" and stored.block not in (None, (1, stored.shape[-1]))
+        scaled = stored.input_scale is not None
+        activations, reason, problem = self._explain(kind, weights, scaled, blocked, rule)
+        if problem:
+            self.findings.add(problem[0], name + problem[1])
+        return ModulePlan(
+            name, weights, activations, reason, kind, stored.size, False, stored, rule
+        )
+
+    def _explain_once(
+        self, kind: str, weights: str, scaled: bool, blocked: bool, rule: Rule | None
+    ) -> tuple[str, str, tuple[str, str] | None]:
+        """The activations' format, the reason, and any finding's code and the end of its message."""
+        scheme, expected = self.scheme, self._expected(kind, rule)
+        entry = f"`{rule.text}` in {rule.key}" if rule else ""
+        excluded = rule is not None and rule.formats is None
+        problem = None
+
+        if weights in UNQUANTIZED:
+            activations = "float32" if kind == "router" else self.dtype
+            if excluded:
+                return activations, f"excluded by {entry}", None
+            if scheme is None:
+                return activations, "the checkpoint is not quantized", None
+            if expected is None:
+                return activations, _NEVER_QUANTIZED.get(kind, scheme.unlisted), None
+            if kind != "head":
+                claim = (
+                    f" is stored as {weights}, though {scheme.file} makes it {expected.weights}."
+                )
+                problem = ("quantized-but-stored-otherwise", claim)
+            return activations, f"stored as {weights}, though no exclusion names it", problem
+
+        reason = f"{weights} by {entry or (scheme.file if scheme else 'its tensors')}"
+        if excluded:
+            reason = f"stored as {weights}, though excluded by {entry}"
+            problem = ("excluded-but-quantized", f" is {reason}.")
+        elif scheme is None or (expected is None and kind in LINEAR_KINDS):
+            reason = f"stored as {weights}, though no config says so"
+            problem = ("excluded-but-quantized", f" is {reason}.")
+        elif expected and expected.weights != weights:
+            reason = f"stored as {weights}, though {scheme.file} says {expected.weights}"
+            problem = ("quantized-but-stored-otherwise", f" is {reason}.")
+        if weights not in BUILDABLE or kind in ("embedding", "norm", "conv"):
+            return self.dtype, reason, ("format-unsupported", f" is stored as {weights}.")
+
+        dynamic = weights == "fp8" and expected is not None and expected.dynamic
+        needs_scale = expected is not None and expected.activations == weights and not dynamic
+        if needs_scale and not scaled and not blocked and weights not in self.weight_only:
+            problem = ("scale-missing", " has quantized activations, but no input scale.")
+        why = self.weight_only.get(weights) or self._why_weight_only(
+            kind, weights, expected, scaled or dynamic, blocked
+        )
+        return (self.dtype, f"{reason}; {why}", problem) if why else (weights, reason, problem)
+
+    def _why_weight_only(
+        self, kind: str, weights: str, expected: Formats | None, scaled: bool, blocked: bool
+    ) -> str | None:
+        if kind == "expert":
+            return f"experts stay packed and compute in {self.dtype}"
+        if kind == "absorbed":
+            return f"absorbed into attention, which computes in {self.dtype}"
+        if blocked:
+            return "weight-only, because TensorRT has no GEMM for block-scaled FP8"
+        declared_so = expected and expected.weights == weights and expected.activations != weights
+        return "weight-only, as exported" if declared_so or not scaled else None
+
+
+@functools.cache
+def _predicted_size(weights: str, shape: tuple[int, ...], scaled: bool) -> int:
+    count = math.prod(shape)
+    if weights in UNQUANTIZED:
+        return byte_size(weights, shape)
+    if weights == "nvfp4":
+        return count // 2 + count // NVFP4_BLOCK + 4 + 4 * scaled
+    return (count if "8" in weights and "4" not in weights else count // 2) + 4 + 4 * scaled

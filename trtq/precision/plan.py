@@ -1,0 +1,109 @@
+"""The plan: each module's precision and the reason for it. Every later stage obeys it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from trtq.checkpoint.scheme import Rule, Scheme
+from trtq.checkpoint.stored import Stored
+from trtq.errors import TrtqError
+from trtq.findings import Finding
+from trtq.gpus import Target
+from trtq.precision.memory import Memory
+
+
+class ModulePlan(NamedTuple):
+    name: str
+    weights: str  # the stored format
+    activations: str  # what its input is rounded to, which is also the precision of its GEMM
+    reason: str
+    kind: str
+    size: int  # bytes, with its scales
+    left_out: bool
+    stored: Stored | None  # None if predicted from configs
+    rule: Rule | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "weights": self.weights,
+            "activations": self.activations,
+            "reason": self.reason,
+            "kind": self.kind,
+            "bytes": self.size,
+            "left_out": self.left_out,
+        }
+
+
+@dataclass(frozen=True)
+class KvPlan:
+    dtype: str
+    reason: str
+    scales: dict[str, tuple[float, float]]  # attention module: K's and V's; empty unless FP8
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    reason: str
+    tensors: list[str]
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    architecture: str | None
+    layers: int | None
+    basis: str  # tensors | configs | quantization config
+    target: Target
+    dtype: str  # of everything that is not quantized
+    scheme: Scheme | None
+    weights: str | None
+    modules: dict[str, ModulePlan]
+    kv_cache: KvPlan
+    left_out: list[LeftOut]
+    memory: Memory
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            lines = "".join(f"\n  {finding.code}: {finding}" for finding in self.errors)
+            raise TrtqError(f"{self.model} cannot be built:{lines}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `trtq plan --json` writes."""
+        scheme = self.scheme
+        return {
+            "model": self.model,
+            "architecture": self.architecture,
+            "layers": self.layers,
+            "basis": self.basis,
+            "target": {
+                "gpu": self.target.gpu.name,
+                "sm": self.target.gpu.sm,
+                "backend": self.target.backend,
+            },
+            "dtype": self.dtype,
+            "quantization": {
+                "dialect": scheme.dialect if scheme else None,
+                "weights": self.weights,
+                "kv_cache": scheme.kv_cache if scheme else None,
+                "file": scheme.file if scheme else None,
+                "exclusions": [r.text for r in scheme.rules if not r.formats] if scheme else [],
+            },
+            "modules": [module.to_dict() for module in self.modules.values()],
+            "kv_cache": {
+                "dtype": self.kv_cache.dtype,
+                "reason": self.kv_cache.reason,
+                "scales": {name: {"k": k, "v": v} for name, (k, v) in self.kv_cache.scales.items()},
+            },
+            "left_out": [
+                {"reason": part.reason, "tensors": part.tensors, "bytes": part.size}
+                for part in self.left_out
+            ],
+            "memory": asdict(self.memory),
+            "findings": [finding.to_dict() for finding in self.findings],
+        }

@@ -1,0 +1,136 @@
+"""Text to tokens and back, with the checkpoint's chat template."""
+
+import datetime
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+import tokenizers
+import tokenizers.decoders
+
+from trtq.errors import TrtqError
+from trtq.text import MAX_JSON_BYTES, read_json, read_text
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks text for training, and renders as its content."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, **{"ensure_ascii": False} | options)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / name) if (folder / name).is_file() else {}
+
+        if not (folder / "tokenizer.json").is_file():
+            raise TrtqError(
+                "The bundle has no tokenizer. Put a tokenizer.json in the checkpoint and build again."
+            )
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise TrtqError(
+                f"Cannot read tokenizer.json: {error}. Restore it and build again."
+            ) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+
+        settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+        self._special = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        template = optional("chat_template.json").get("chat_template") or settings.get(
+            "chat_template"
+        )
+        if (folder / "chat_template.jinja").is_file():
+            template = read_text(folder / "chat_template.jinja", MAX_JSON_BYTES)
+        if isinstance(template, list):
+            template = next((t["template"] for t in template if t["name"] == "default"), None)
+        self.chat_template: str | None = template
+
+        config = optional("config.json")
+        stated = [
+            c.get("eos_token_id")
+            for c in (optional("generation_config.json"), config, config.get("text_config") or {})
+        ]
+        stated.append(self._tokenizer.token_to_id(self._special.get("eos_token", "")))
+        self.end_ids = {
+            token
+            for entry in stated
+            for token in (entry if isinstance(entry, list) else [entry])
+            if isinstance(token, int)
+        }
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """A string as it is; a list of messages through the chat template."""
+        is_text = isinstance(prompt, str)
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise TrtqError("The prompt is not valid Unicode. Give it as UTF-8.") from None
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=is_text).ids
+        return ids
+
+    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if self.chat_template is None:
+            raise TrtqError("This model has no chat template. Give the prompt as a string.")
+        # The template comes with the checkpoint, so it runs in a sandbox.
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[jinja2.ext.loopcontrols, _GenerationTag],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = datetime.datetime.now().strftime
+        try:
+            return environment.from_string(self.chat_template).render(
+                self._special,
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+            )
+        except (
+            jinja2.TemplateError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
+            raise TrtqError(
+                f"The chat template refused the prompt: {error}. "
+                "Give messages like {'role': 'user', 'content': '...'}, or a plain string."
+            ) from None
+
+    def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that follows `prompt`, piece by piece, never splitting a character."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        for token in prompt[-8:]:  # whether a word starts with a space depends on what came before
+            stream.step(self._tokenizer, token)
+        for token in tokens:
+            if piece := stream.step(self._tokenizer, token):
+                yield piece
