@@ -35,14 +35,20 @@ def upload_weights(bundle: Bundle, device: torch.device) -> dict[str, torch.Tens
     return {weight.name: by_content[weight.content] for weight in weights}
 
 
+def free_memory(device: torch.device) -> int:
+    """With what torch holds and does not use."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
 class EngineExecutor:
+    device = torch.device("cuda", 0)
+
     def __init__(self, bundle: Bundle) -> None:
         manifest = bundle.manifest
-        self.device = torch.device("cuda", 0)
         trt = importlib.import_module(BACKEND_MODULES[manifest.target.backend])
         needed = manifest.memory.weights_bytes + (manifest.memory.scratch_bytes or 0)
-        free, _ = torch.cuda.mem_get_info(self.device)
-        free += torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        free = free_memory(self.device)
         if needed > free:
             raise TrtqError(
                 f"{manifest.model} needs {human_bytes(needed)} of GPU memory for weights and "

@@ -1,0 +1,64 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
+
+import helpers
+import producers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TRTQ_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["COLUMNS"] = "120"
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTQ_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def plain_llama(tmp_path_factory):
+    return producers.save(
+        producers.random_model("llama"), tmp_path_factory.mktemp("plain") / "llama"
+    )
+
+
+@pytest.fixture(scope="session")
+def fp8_llama(tmp_path_factory):
+    return producers.quantize(
+        producers.random_model("llama"), tmp_path_factory.mktemp("fp8") / "llama"
+    )
+
+
+@pytest.fixture(scope="session")
+def nvfp4_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvfp4") / "llama"
+    return producers.quantize(producers.random_model("llama"), folder, "NVFP4_DEFAULT_CFG")
+
+
+@pytest.fixture(scope="session")
+def fp8_bundle(fp8_llama, tmp_path_factory):
+    return helpers.build(fp8_llama, tmp_path_factory.mktemp("bundles") / "llama")
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """A copy of a checkpoint or bundle that the test may edit."""
+    return lambda folder, name="copy": shutil.copytree(
+        folder, tmp_path / name, copy_function=shutil.copyfile
+    )

@@ -1,0 +1,166 @@
+"""Tiny checkpoints and their expected logits, from transformers and ModelOpt and not from trtq."""
+
+import copy
+import json
+import shutil
+
+import modelopt.torch.quantization as mtq
+import torch
+import transformers
+from modelopt.torch.export import export_hf_checkpoint
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+from modelopt.torch.quantization.tensor_quant import fp8_eager
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+VOCAB = 272
+TOKENS = torch.randint(3, VOCAB, (75,), generator=torch.Generator().manual_seed(1)).tolist()
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | tojson }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+torch.set_num_threads(1)
+
+
+def random_model(model_type, dtype=torch.bfloat16, **options):
+    """Every parameter is random and large enough to matter: norms, biases and routers too."""
+    torch.manual_seed(0)
+    settings = {key: value for key, value in (SIZES | options).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    config.architectures = [type(model).__name__]
+    with torch.no_grad():
+        for name, value in model.state_dict().items():
+            if value.dim() == 1:
+                value += torch.randn_like(value) * (0.05 if "correction" in name else 0.3)
+            else:
+                value.normal_(
+                    std=1.0
+                    if "embed" in name and not config.tie_word_embeddings
+                    else value.shape[-1] ** -0.5
+                )
+    return model
+
+
+def write_tokenizer(folder):
+    symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.add_special_tokens(symbols[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    write_tokenizer(folder)
+    return folder
+
+
+def quantize(model, folder, recipe="FP8_DEFAULT_CFG", *, kv_cache=True, exclude=(), rules=()):
+    config = copy.deepcopy(getattr(mtq, recipe))
+    config["quant_cfg"] += copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"]) if kv_cache else []
+    config["quant_cfg"] += [{"quantizer_name": f"*{name}.*", "enable": False} for name in exclude]
+    config["quant_cfg"] += rules
+    with torch.no_grad():
+        mtq.quantize(
+            model, config, lambda m: m(torch.arange(3, 259).reshape(4, 64), use_cache=False)
+        )
+        export_hf_checkpoint(model, export_dir=folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def read_tensors(folder):
+    return {k: v for shard in folder.glob("*.safetensors") for k, v in load_file(shard).items()}
+
+
+def _dequantize(tensors, module):
+    weight, scale = tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"]
+    if weight.dtype == torch.uint8:
+        shape = torch.Size((weight.shape[0], weight.shape[1] * 2))
+        return NVFP4QTensor(shape, torch.float32, weight).dequantize(
+            scale=scale, double_scale=tensors[f"{module}.weight_scale_2"], block_sizes={-1: 16}
+        )
+    scale = scale.reshape(-1, 1) if scale.dim() == 1 else scale
+    return FP8QTensor(weight.shape, torch.float32, weight).dequantize(scale=scale)
+
+
+def dequantized_model(folder):
+    """transformers' model in float32, with weights that ModelOpt dequantized."""
+    tensors = read_tensors(folder)
+    plain = {k: v.float() for k, v in tensors.items() if "_scale" not in k.rpartition(".")[2]}
+    for name in tensors:
+        if name.endswith(".weight_scale"):
+            module = name.removesuffix(".weight_scale")
+            plain[f"{module}.weight"] = _dequantize(tensors, module)
+    twin = folder.with_name(f"{folder.name}-dequantized")
+    twin.mkdir()
+    save_file(plain, twin / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (twin / "config.json").write_text(json.dumps(config))
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        twin, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    shutil.rmtree(twin)
+    return model
+
+
+def logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def round_to_nvfp4(x, scale):
+    packed, scales, _ = NVFP4QTensor.quantize(x, 16, weights_scaling_factor_2=scale)
+    return packed.dequantize(torch.float32, scale=scales, double_scale=scale, block_sizes={-1: 16})
+
+
+def simulated_logits(folder, tokens=TOKENS):
+    """With ModelOpt's rounding of activations and of the KV cache, at the exported scales."""
+    tensors, model = read_tensors(folder), dequantized_model(folder)
+    for name, module in model.named_modules():
+        if (scale := tensors.get(f"{name}.input_scale")) is not None:
+            rounding = round_to_nvfp4 if f"{name}.weight_scale_2" in tensors else _round_to_fp8
+            module.register_forward_pre_hook(lambda _, x, f=rounding, s=scale: f(x[0], s))
+        if f"{name}.k_proj.k_scale" in tensors:
+            module.kv_scales = tensors[f"{name}.k_proj.k_scale"], tensors[f"{name}.v_proj.v_scale"]
+    model.set_attn_implementation("rounded_kv")
+    return logits(model, tokens)
+
+
+def _round_to_fp8(x, scale):
+    return fp8_eager(x, scale * 448)
+
+
+def _attention_with_rounded_kv(module, query, key, value, *rest, **options):
+    if hasattr(module, "kv_scales"):
+        key, value = map(_round_to_fp8, (key, value), module.kv_scales)
+    return sdpa_attention_forward(module, query, key, value, *rest, **options)
+
+
+transformers.AttentionInterface.register("rounded_kv", _attention_with_rounded_kv)
+AttentionMaskInterface.register("rounded_kv", sdpa_mask)

@@ -1,0 +1,130 @@
+from contextlib import suppress
+
+import pytest
+from helpers import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trtq import TrtqError
+from trtq.config import known_keys, load_config
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *settings):
+        (tmp_path / "build.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(tmp_path / "build.yaml", settings)
+
+    return load
+
+
+def test_only_the_model_is_required_and_paths_are_relative_to_the_file(load, tmp_path):
+    config = load("model: ./tiny\ntarget:\nquantize: {calibration: text.txt}")
+    assert (config.model, config.output) == (
+        str(tmp_path / "tiny"),
+        str(tmp_path / "models" / "tiny"),
+    )
+    assert config.quantize.calibration == str(tmp_path / "text.txt")
+    assert (config.limits.max_batch_size, config.limits.max_seq_len) == (8, 4096)
+
+
+def test_a_folder_wins_over_a_hub_id(load, tmp_path):
+    assert load("model: org/name").model == "org/name"
+    (tmp_path / "org" / "name").mkdir(parents=True)
+    assert load("model: org/name").model == str(tmp_path / "org" / "name")
+
+
+def test_settings_override_the_file(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
+    config = load(
+        "model: m\nlimits: {max_batch_size: 2}",
+        "limits.max_seq_len=99",
+        "output=o",
+        "precision.overrides.*.conv1d=FP8",
+    )
+    assert (config.limits.max_batch_size, config.limits.max_seq_len) == (2, 99)
+    assert (config.output, config.precision.overrides) == (
+        str(tmp_path.parent / "o"),
+        {"*.conv1d": "fp8"},
+    )
+
+
+@pytest.mark.parametrize("name", ["sm_90", "SM90", "9.0", "90", "sm_90a", "H100", "NVIDIA H200"])
+def test_a_gpu_goes_by_many_names(load, name):
+    assert load(f"model: m\ntarget: {{gpu: {name}}}").target.gpu in ("sm_90", "h100", "h200")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_from_windows_are_read(load, encoding):
+    assert (
+        load("model: m\r\nprecision:\r\n  dtype: Float16\r\n".encode(encoding)).precision.dtype
+        == "float16"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("modle: m", "Unknown key `modle`. Did you mean `model`?"),
+        (
+            "model: m\nlimits: {max_seq_length: 9}",
+            "`limits.max_seq_length`. Did you mean `limits.max_seq_len`?",
+        ),
+        ("model: m\nmax_seq_len: 9", "Did you mean `limits.max_seq_len`?"),
+        ("model: m\nquantize: {kv_cach: fp8}", "Did you mean `quantize.kv_cache`?"),
+        ("model: m\nprecision: {kv_cach: fp8}", "Did you mean `precision.kv_cache`?"),
+        ("model: m\nlimits: {zzz: 1}", "Keys: limits.max_batch_size, limits.max_seq_len"),
+        ("output: o", "`model` is missing"),
+        ("model: m\nquantize: {format: int4}", "'int4', but it should be 'fp8' or 'nvfp4'"),
+        ("model: m\nquantize: fp8", "`quantize` is 'fp8', but it should be a mapping"),
+        ("model: m\nlimits: {max_seq_len: 0}", "greater than or equal to 1"),
+        ("model: m\nlimits: {max_seq_len: yes}", "should be a number"),
+        ("model: m\ntarget: {gpu: h1000}", "did you mean h100?"),
+        ("model: m\nmodel: n", "line 2 is not valid YAML: the key 'model' is repeated"),
+        ("model: m\nlimits:\n\tmax_seq_len: 9", "Indent with spaces"),
+        ("model: m\nprecision:\n  overrides:\n    *.conv1d: fp8", "in quotes"),
+        ("model: &a m\noutput: *a", "alias"),
+        ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("model: " + "[" * 5000, "nests deeper than 32"),
+        ("#" * 2**21, "limit of 1 MiB"),
+        ("", "must be a YAML mapping"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_is_named(load, text, message):
+    with pytest.raises(TrtqError) as error:
+        load(text)
+    assert message in str(error.value)
+
+
+WORDS = [key.rpartition(".")[2] for key in known_keys()]
+PIECES = [
+    *WORDS,
+    *":-[]{},&*!|>'\"#?%~\t\0",
+    ": ",
+    "\n",
+    "\n  ",
+    "1",
+    "1e999",
+    "2025-13-01",
+    "!!int ",
+    "!!binary ",
+    "<<",
+    "fp8",
+    "é",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_any_text_gives_a_config_or_a_message(load, text):
+    with suppress(TrtqError):
+        assert load(f"model: m\n{text}").model
+    with suppress(TrtqError):
+        assert load("model: m", text).model
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "build_configs").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_the_example_configs_load_and_build_into_models(path):
+    assert load_config(path).output.startswith(str(ROOT / "models"))

@@ -1,0 +1,164 @@
+"""trtq's side of running an engine, and of judging the result.
+
+No engine runs here. A STAND-IN takes the place of TensorRT's runtime: it checks each call against
+the inputs and profile in the real builder's report, reads and writes the bound addresses, and
+computes with the CPU evaluator. It proves the bindings, and nothing about TensorRT or a GPU.
+"""
+
+import ctypes
+import re
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import cli_json
+
+import trtq
+from trtq import verify
+from trtq.bundle import Bundle
+from trtq.dtypes import byte_size, from_bytes
+from trtq.gpus import Gpu
+from trtq.runtime import availability, engine
+from trtq.runtime.evaluator import Constants, Program
+
+DTYPES = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
+IO = re.compile(
+    r"Name: (\S+), IOMode: (\w+), DataType: (\w+), Dimensions: (\S+),(?:.*MinShape: (\S+),.*MaxShape: (\S+),)?"
+)
+
+
+class StandInEngine:
+    """An engine and its context in one."""
+
+    device_memory_size_v2 = 1024
+
+    def __init__(self, bundle, phase, spoil):
+        report = (bundle / "engines" / f"{phase}.layers.txt").read_text()
+        self.io = {
+            name: (
+                mode,
+                DTYPES[dtype],
+                *([int(n) for n in re.findall(r"-?\d+", s)] for s in shapes),
+            )
+            for name, mode, dtype, *shapes in IO.findall(report)
+        }
+        self.num_io_tensors = len(self.io)
+        self.program = Program(
+            onnx.load(bundle / "graphs" / f"{phase}.onnx"), {}, Constants(0), "as_typed"
+        )
+        self.shapes, self.addresses = {name: io[2] for name, io in self.io.items()}, {}
+        self.spoil = spoil
+
+    def create_execution_context(self, strategy):
+        return self
+
+    def get_tensor_name(self, index):
+        return list(self.io)[index]
+
+    def set_device_memory(self, address, size):
+        assert size >= self.device_memory_size_v2
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        return all(low <= n <= high for n, low, high in zip(shape, *self.io[name][3:], strict=True))
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return True
+
+    def get_tensor_shape(self, name):
+        rows = np.prod(self.shapes["logit_rows" if name == "logits" else "input_ids"])
+        return [rows if n < 0 else n for n in self.io[name][2]]
+
+    def memory(self, name, shape):
+        dtype = self.io[name][1]
+        raw = (ctypes.c_uint8 * int(byte_size(dtype, shape))).from_address(self.addresses[name])
+        return from_bytes(np.frombuffer(raw, np.uint8), dtype, shape)
+
+    def execute_async_v3(self, stream):
+        feeds = {name: self.memory(name, self.shapes[name]) for name in self.program.inputs}
+        for name, value in self.program.run(self.spoil(feeds)).items():
+            self.memory(name, value.shape)[:] = value
+        return True
+
+
+@pytest.fixture
+def stand_in(fp8_bundle, monkeypatch):
+    """Returns a namespace whose `spoil` may change what the stand-in computes on."""
+    state = SimpleNamespace(spoil=lambda feeds: feeds)
+    phases = {
+        (fp8_bundle / "engines" / f"{p}.engine").read_bytes(): p for p in ("prefill", "decode")
+    }
+    runtime = SimpleNamespace(
+        deserialize_cuda_engine=lambda data: StandInEngine(fp8_bundle, phases[data], state.spoil)
+    )
+    library = SimpleNamespace(
+        Logger=type("Logger", (int,), {"WARNING": 2}),
+        Runtime=lambda logger: runtime,
+        ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
+    )
+    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", library)
+    monkeypatch.setattr(engine.EngineExecutor, "device", torch.device("cpu"))
+    monkeypatch.setattr(engine, "free_memory", lambda device: 10**10)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(availability, "why_no_cuda", lambda: None)
+    for module in (availability, verify):
+        monkeypatch.setattr(module, "local_gpu", lambda: Gpu("a stand-in", 120, 10**10))
+    return state
+
+
+def test_every_step_is_bound_within_the_engines_real_profile(fp8_bundle, stand_in):
+    tokens = np.arange(256)
+    model, reference = trtq.load(fp8_bundle), trtq.load(fp8_bundle, "reference")
+    assert model.executor == "engine"
+    for chunk in (None, 85):  # the second ends on a decode step at the last position
+        np.testing.assert_array_equal(
+            model.logits(tokens, chunk=chunk), reference.logits(tokens, chunk=chunk)
+        )
+    assert model.generate("Hi", max_tokens=5) == reference.generate("Hi", max_tokens=5)
+
+
+def forget_the_cache_when_decoding(feeds):
+    return feeds | {"page_table": feeds["page_table"] * (feeds["input_ids"].shape[1] > 1)}
+
+
+def swap_two_layers_weights(feeds):
+    first, second = (f"model.layers.{n}.mlp.down_proj.weight" for n in (0, 1))
+    return feeds | {first: feeds[second], second: feeds[first]}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [
+        (lambda feeds: feeds, "passed"),
+        (forget_the_cache_when_decoding, "failed"),
+        (swap_two_layers_weights, "failed"),
+    ],
+)
+def test_verify_tells_a_wrong_result_from_rounding(fp8_bundle, stand_in, spoil, status):
+    stand_in.spoil = spoil
+    assert verify.check_engines(Bundle.open(fp8_bundle), patient=True).status == status
+
+
+def test_engines_for_another_gpu_or_version_are_refused_naming_both(
+    fp8_bundle, stand_in, monkeypatch
+):
+    monkeypatch.setattr(availability, "backend_version", lambda backend: "9.9")
+    with pytest.raises(
+        trtq.TrtqError, match=r"from tensorrt-rtx 1\.\S+, and this machine has 9\.9"
+    ):
+        trtq.load(fp8_bundle, "engine")
+    monkeypatch.setattr(availability, "local_gpu", lambda: Gpu("L4", 89))
+    with pytest.raises(trtq.TrtqError, match=r"for sm_120, and this GPU is L4.*target\.gpu=sm_89"):
+        trtq.load(fp8_bundle, "engine")
+
+
+def test_without_a_gpu_verify_says_that_the_engines_were_not_run(fp8_bundle, monkeypatch):
+    monkeypatch.setattr(availability, "local_gpu", lambda: None)
+    checks = {check["name"]: check["status"] for check in cli_json("verify", fp8_bundle)["checks"]}
+    assert checks == {"files": "passed", "audit": "passed", "graph": "passed", "engine": "not run"}
