@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -169,10 +170,13 @@ def test_a_killed_build_stops_its_builder_and_its_finished_stages_are_reused(
     builder.suspend()  # so that it cannot end by itself
     process.send_signal(number)
     assert "Traceback" not in process.communicate(timeout=60)[1]
+    with suppress(psutil.NoSuchProcess):
+        builder.resume()
     deadline = time.monotonic() + 30
     while builder.is_running() and builder.status() != psutil.STATUS_ZOMBIE:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    assert not list(empty_cache.glob("build/*/layers.txt"))
     assert_intact()
     assert statuses(config, "--until", "lower")["lower"] == "reused"
 

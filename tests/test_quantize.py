@@ -27,6 +27,7 @@ def test_an_unquantized_model_is_quantized_once(plain_llama, tmp_path, kind, kv_
 
     plan = trtq.plan(tmp_path / "bundle")
     assert plan["kv_cache"]["dtype"] == {"unquantized": "bfloat16"}.get(kv_cache, kv_cache)
+    assert formats(plan) == formats(trtq.plan(config))
     assert sum(weights == kind for weights in formats(plan).values()) == 10
     assert formats(plan)["model.layers.0.self_attn.k_proj"] == "bfloat16"
     expected = producers.logits(producers.dequantized_model(plain_llama))
@@ -35,12 +36,12 @@ def test_an_unquantized_model_is_quantized_once(plain_llama, tmp_path, kind, kv_
 
 
 def test_a_quantized_model_is_not_quantized_again(fp8_llama, tmp_path):
-    with pytest.raises(trtq.TrtqError, match="already fp8"):
+    with pytest.raises(trtq.TrtqError, match="is quantized already"):
         build(fp8_llama, tmp_path / "bundle", quantize={"format": "nvfp4"})
 
 
 def test_an_exclusion_that_matches_nothing_is_refused(plain_llama, tmp_path):
-    with pytest.raises(trtq.TrtqError, match=r"`\*.kproj` in quantize.exclude matches no module"):
+    with pytest.raises(trtq.TrtqError, match=r"'\*.kproj' in quantize.exclude matches no module"):
         build(plain_llama, tmp_path / "bundle", quantize={"exclude": ["*.kproj"]})
 
 

@@ -7,58 +7,104 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from trtq.errors import TrtqError
 from trtq.progress import Update
 
 _PROGRESS, _ERROR = "@trtq-progress ", "@trtq-error "
 _PR_SET_PDEATHSIG = 1
+_QUERY_PERSONALITY, _ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x0040000
+# With malloc's caches off, an allocation that is soon freed leaves no trace in the heap's layout.
+_REPEATABLE = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
-def run_child(module: str, job: dict[str, Any], what: str, log: Path, update: Update) -> None:
-    """Run `python -m module` on a job. Its output is kept in `log` if it fails."""
-    # The child imports exactly what this process does, whatever the working folder holds.
-    path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-    lines: deque[str] = deque(maxlen=2000)
-    message = None
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", module, json.dumps(job)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | {"PYTHONPATH": path},
-        text=True,
-        errors="replace",
-    ) as child:
-        try:
-            for line in child.stdout or ():
+@contextmanager
+def _fixed_addresses() -> Iterator[None]:
+    """Start children at the same addresses each time, where the system allows it.
+
+    TensorRT orders an engine's shape arithmetic by the addresses of its own objects, so only
+    then do two builds give the same bytes.
+    """
+    personality = ctypes.CDLL(None).personality
+    before = personality(_QUERY_PERSONALITY)
+    personality(before | _ADDR_NO_RANDOMIZE)
+    try:
+        yield
+    finally:
+        personality(before)
+
+
+class Children:
+    """Runs children, from any thread. Leaving the block kills those that are still running."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._started: list[subprocess.Popen[str]] | None = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            for process in self._started or ():
+                process.kill()
+            self._started = None
+
+    def _start(self, module: str, job: dict[str, Any]) -> subprocess.Popen[str]:
+        # The child imports exactly what this process does, whatever the working folder holds.
+        path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
+        with self._lock, _fixed_addresses():
+            if self._started is None:
+                raise TrtqError("The build was interrupted.")
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, json.dumps(job), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"PYTHONPATH": path} | _REPEATABLE,
+                text=True,
+                errors="replace",
+            )
+            self._started.append(process)
+            return process
+
+    def run(self, module: str, job: dict[str, Any], what: str, log: Path, update: Update) -> None:
+        """Run `python -m module` on a job. Its output is kept in `log` if it fails."""
+        process = self._start(module, job)
+        lines: deque[str] = deque(maxlen=2000)
+        message = None
+        assert process.stdout is not None
+        with process.stdout:
+            for line in process.stdout:
                 if line.startswith(_PROGRESS):
                     update(*json.loads(line.removeprefix(_PROGRESS)))
                 elif line.startswith(_ERROR):
                     message = json.loads(line.removeprefix(_ERROR))
                 else:
                     lines.append(line)
-        except BaseException:
-            child.kill()
-            raise
-    if child.returncode == 0:
-        return
-    if child.returncode == -signal.SIGKILL:
-        message = "it was killed, most often for lack of memory. Free some, or lower the limits."
-    elif child.returncode < 0:
-        message = f"it crashed with {signal.Signals(-child.returncode).name}."
-    try:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text("".join(lines))
-        kept = f" Its output is in {log}"
-    except OSError:
-        kept = ""
-    raise TrtqError(f"{what} failed: {message or f'it exited with {child.returncode}.'}{kept}")
+        status = process.wait()
+        if status == 0:
+            return
+        if status == -signal.SIGKILL:
+            message = (
+                "it was killed, most often for lack of memory. Free some, or lower the limits."
+            )
+        elif status < 0:
+            message = f"it crashed with {signal.Signals(-status).name}."
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.write_text("".join(lines))
+            kept = f"\nIts output is in {log}"
+        except OSError:
+            kept = ""
+        raise TrtqError(f"{what} failed: {message or f'it exited with {status}.'}{kept}")
 
 
 def report(doing: str, done: int = 0, total: int = 0) -> None:
@@ -68,18 +114,20 @@ def report(doing: str, done: int = 0, total: int = 0) -> None:
 def serve(work: Callable[..., None]) -> NoReturn:
     """The child's side: run `work` on the job, and die if the parent does."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[2]):
+        os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     status = 0
     try:
         work(**json.loads(sys.argv[1]))
     except Exception as error:
-        traceback.print_exc()
+        status = 1
+        traceback.print_exception(error)
         message = str(error).strip()[:1500]
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = "the disk is full. Make room, or set TRTQ_CACHE to a folder on another disk."
         elif not isinstance(error, TrtqError):
             message = f"{type(error).__name__}: {message}"
         print(f"\n{_ERROR}{json.dumps(message)}")
-        status = 1
     sys.stdout.flush()
     os._exit(status)  # unloading TensorRT or torch takes seconds, and can crash

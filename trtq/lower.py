@@ -20,22 +20,25 @@ class Lowered:
 
 
 def lower(model: Decoder, plan: Plan, tensors: Tensors, limits: LimitsSection) -> Lowered:
+    # The builder reserves scratch for the largest prefill step. Experts need it for every token
+    # times every expert, and recurrences for every pair of tokens, so those get smaller steps.
+    costly = model.inventory.states or any(
+        m.kind == "expert" for m in model.inventory.modules.values()
+    )
+    max_chunk = max(2, min(limits.max_seq_len, 256 if costly else 512))
     graphs = {}
     for phase in PHASES:
-        step = Step(plan, tensors, limits, phase)
+        step = Step(plan, tensors, phase, limits.max_batch_size, max_chunk)
         pools = step.finish(model(step))
         graphs[phase] = step.to_model(phase)
 
-    # The builder reserves scratch for the largest prefill step. Experts need it for every token
-    # times every expert, and recurrences for every pair of tokens, so those get smaller steps.
-    costly = model.inventory.states or any(product.experts for product in step.products)
     contract = Contract(
         dtype=plan.dtype,
         vocab_size=model.inventory.vocab_size,
         page_size=PAGE_SIZE,
         max_batch_size=limits.max_batch_size,
         max_seq_len=limits.max_seq_len,
-        max_chunk=max(2, min(limits.max_seq_len, 256 if costly else 512)),
+        max_chunk=max_chunk,
         max_prefill_batch=min(limits.max_batch_size, 1 if costly else 4),
         weights=list(step.weights.values()),
         pools=pools,

@@ -53,6 +53,7 @@ def package(
             copy_file(source, staging / name, link=name.endswith(".safetensors"))
             files[name] = File(bytes=(staging / name).stat().st_size, digest=digest(staging / name))
         manifest = manifest.model_copy(update={"files": files})
+        update("verifying", 0, 0)
         manifest = manifest.model_copy(update={"verification": verify(Bundle(staging, manifest))})
         _keep_foreign_files(output, staging)
         (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1))

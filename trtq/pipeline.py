@@ -6,7 +6,6 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +35,7 @@ from trtq.models.layers import Decoder
 from trtq.planning import Source, collector_paused, is_on_hub, plan_checkpoint, read_source
 from trtq.precision.plan import Plan
 from trtq.progress import Progress, Update
+from trtq.verify import check_engines
 
 STAGES = ("fetch", "quantize", "plan", "lower", "compile", "build", "verify", "package")
 
@@ -216,18 +216,10 @@ class _Build:
             self._skip("build", "not run", obstacle)
             self.outcome.unfinished = obstacle
             return []
-
-        def build(phase: Any) -> engine_stage.BuiltEngine:
-            with self.progress.task(f"{phase} engine") as update:
-                return engine_stage.build(
-                    self.target, phase, lowered, contract, checkpoint.folder, update
-                )
-
         start = time.perf_counter()
-        # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
-        with ThreadPoolExecutor(2 if self.target.backend == "tensorrt-rtx" else 1) as pool:
-            built = list(pool.map(build, PHASES))
-        engine_stage.require_as_planned(contract, built)
+        built = engine_stage.build_engines(
+            self.target, lowered, contract, checkpoint.folder, self.progress
+        )
         status = "reused" if all(engine.reused for engine in built) else "done"
         detail = f"{self.target.backend} {built[0].version}; audit passed"
         self.outcome.stages.append(Stage("build", status, detail, time.perf_counter() - start))
@@ -284,10 +276,7 @@ class _Build:
     def _verify(self, bundle: Bundle) -> Check:
         if "verify" not in self.stages:
             return bundle.manifest.verification
-        from trtq.verify import check_engines
-
-        with self.progress.task("verify"):
-            check = check_engines(bundle, patient=False)
+        check = check_engines(bundle, patient=False)
         if check.status == "failed":
             raise TrtqError(
                 f"The engines disagree with the reference executor, so no bundle was written: "

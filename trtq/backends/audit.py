@@ -68,7 +68,7 @@ def _copier(product: Product, shape: list[int], reading: list[Kernel]) -> str | 
         for output in () if kernel.is_gemm or rows == 1 else kernel.outputs:
             fixed = [size for size in output.shape if size > 0]
             # Experts are copied for a varying number of tokens; any other weight, once.
-            is_matrix = columns in fixed if product.experts else len(fixed) == len(output.shape)
+            is_matrix = columns in fixed if len(shape) == 3 else len(fixed) == len(output.shape)
             if is_matrix and math.prod(fixed) >= rows * columns:
                 return kernel.name
     return None

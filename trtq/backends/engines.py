@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from trtq.backends.report import parse_report
 from trtq.bundle import Engine
 from trtq.cache import cache_folder, cached, key_of, source_key
 from trtq.checkpoint.folder import fingerprint
-from trtq.child import run_child
-from trtq.contract import Contract, Phase
+from trtq.child import Children
+from trtq.contract import PHASES, Contract, Phase
 from trtq.errors import TrtqError, install_command, installed
 from trtq.files import digest
 from trtq.gpus import BACKEND_MODULES, Target, local_gpu
-from trtq.progress import Update
+from trtq.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -52,52 +53,66 @@ def obstacle(target: Target) -> str | None:
     return None
 
 
-def build(
-    target: Target,
-    phase: Phase,
-    lowered: Path,
-    contract: Contract,
-    checkpoint: Path,
-    update: Update,
-) -> BuiltEngine:
+def build_engines(
+    target: Target, lowered: Path, contract: Contract, checkpoint: Path, progress: Progress
+) -> list[BuiltEngine]:
+    """Both engines, audited."""
     local = local_gpu() if target.backend == "tensorrt" else None
-    key = key_of(
+    version = backend_version(target.backend) or ""
+    inputs = (
         source_key("backends/tensorrt.py"),
         source_key("graph/inline.py"),
-        digest(lowered / f"{phase}.onnx"),
-        contract.ranges(phase),
         any(weight.embedded for weight in contract.weights) and fingerprint(checkpoint),
-        (target.backend, backend_version(target.backend), target.gpu.sm, local and local.name),
+        (target.backend, version, target.gpu.sm, local and local.name),
     )
+    job = {
+        "backend": target.backend,
+        "sm": target.gpu.sm,
+        "lowered": str(lowered),
+        "checkpoint": str(checkpoint),
+    }
 
-    def make(out: Path) -> None:
-        job = {
-            "backend": target.backend,
-            "sm": target.gpu.sm,
-            "phase": phase,
-            "lowered": str(lowered),
-            "checkpoint": str(checkpoint),
-            "out": str(out),
+    def build(phase: Phase) -> BuiltEngine:
+        key = key_of(inputs, digest(lowered / f"{phase}.onnx"), contract.ranges(phase))
+
+        def make(out: Path) -> None:
+            with progress.task(f"{phase} engine") as update:
+                children.run(
+                    "trtq.backends.tensorrt",
+                    job | {"phase": phase, "out": str(out)},
+                    f"Building the {phase} engine",
+                    cache_folder() / "logs" / f"build-{key}.log",
+                    update,
+                )
+
+        folder, reused = cached("build", key, make)
+        entry = _describe(phase, folder, contract)
+        files = {
+            entry.path: folder / "engine",
+            f"engines/{phase}.layers.txt": folder / "layers.txt",
         }
-        log = cache_folder() / "logs" / f"build-{key}.log"
-        run_child("trtq.backends.tensorrt", job, f"Building the {phase} engine", log, update)
+        return BuiltEngine(key, reused, version, entry, files)
 
-    folder, reused = cached("build", key, make)
-    facts = json.loads((folder / "facts.json").read_text())
+    # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
+    with ThreadPoolExecutor(1 if local else 2) as pool, Children() as children:
+        built = list(pool.map(build, PHASES))
+    _require_as_planned(contract, built)
+    return built
+
+
+def _describe(phase: Phase, folder: Path, contract: Contract) -> Engine:
     kernels = parse_report((folder / "layers.txt").read_text())
-    entry = Engine(
+    return Engine(
         phase=phase,
         path=f"engines/{phase}.engine",
         bytes=(folder / "engine").stat().st_size,
-        scratch_bytes=facts["scratch_bytes"],
+        scratch_bytes=json.loads((folder / "facts.json").read_text())["scratch_bytes"],
         kernels=len(kernels),
         built=audit(contract, kernels),
     )
-    files = {entry.path: folder / "engine", f"engines/{phase}.layers.txt": folder / "layers.txt"}
-    return BuiltEngine(key, reused, backend_version(target.backend) or "", entry, files)
 
 
-def require_as_planned(contract: Contract, built: list[BuiltEngine]) -> None:
+def _require_as_planned(contract: Contract, built: list[BuiltEngine]) -> None:
     found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
     if found:
         lines = "".join(f"\n  {fault}" for fault in found[:8])

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,13 +25,35 @@ def build(backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, ou
     contract = Contract.model_validate_json(Path(lowered, "contract.json").read_bytes())
     model = inline_bodies(onnx.load(Path(lowered, f"{phase}.onnx")))
     embedded = _embed_weights(model, contract, Path(checkpoint))
-
+    serialized = model.SerializeToString()
     logger = _logger(trt)
+    child.report("optimizing")
+    with Path(out, "engine").open("wb") as file, ThreadPoolExecutor(1) as thread:
+        # A new thread gets a new heap, so the builder's objects land at the same addresses each
+        # time, whatever the imports and paths were. The engine's bytes depend on them.
+        job = (trt, logger, serialized, embedded, _shapes(model, contract.ranges(phase)))
+        thread.submit(_run_builder, *job, sm if backend == "tensorrt-rtx" else None, file).result()
+    if logger.ignored_inputs:
+        raise TrtqError(f"the builder ignored an input of the graph: {logger.ignored_inputs[0]}")
+    if not logger.layers:
+        raise TrtqError(f"{trt.__name__} {trt.__version__} gave no layer report to audit.")
+    Path(out, "layers.txt").write_text(logger.layers)
+    facts = {"scratch_bytes": logger.scratch_bytes}
+    Path(out, "facts.json").write_text(json.dumps(facts))
+
+
+def _run_builder(
+    trt: Any,
+    logger: Any,
+    serialized: bytes,
+    embedded: dict[str, Array],
+    shapes: dict[str, list[tuple[int, ...]]],
+    rtx_sm: int | None,
+    file: BinaryIO,
+) -> None:
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    child.report("parsing")
-    serialized = model.SerializeToString()
     parsed = (
         parser.load_model_proto(serialized)
         and all(parser.load_initializer(n, a.ctypes.data, a.nbytes) for n, a in embedded.items())
@@ -38,7 +61,7 @@ def build(backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, ou
     )
     if not parsed:
         reason = parser.get_error(0) if parser.num_errors else logger.first_error()
-        raise TrtqError(f"{backend} {trt.__version__} refused the graph: {reason}")
+        raise TrtqError(f"{trt.__name__} {trt.__version__} refused the graph: {reason}")
     for layer in network:
         # Where there is no fused kernel (float32, an odd head size), separate ones will do.
         if layer.type == trt.LayerType.ATTENTION_INPUT:
@@ -48,26 +71,22 @@ def build(backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, ou
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)  # float32 is asked for only where 10 bits are too few
-    config.add_optimization_profile(_profile(builder, model, contract.ranges(phase)))
-    if backend == "tensorrt-rtx":
+    profile = builder.create_optimization_profile()
+    for name, (least, usual, greatest) in shapes.items():
+        profile.set_shape(name, least, usual, greatest)
+    config.add_optimization_profile(profile)
+    if rtx_sm:  # TensorRT proper builds for the GPU that it finds
         config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), 0)
+        # Only scripts/gpu_check.py asks for a GPU that TensorRT-RTX does not list.
+        capabilities = trt.ComputeCapability
+        config.set_compute_capability(getattr(capabilities, f"SM{rtx_sm}", capabilities.CURRENT), 0)
 
-    child.report("optimizing")
-    with Path(out, "engine").open("wb") as file:
-        writer = _writer(trt, file)
-        built = builder.build_serialized_network_to_stream(network, config, writer)
+    writer = _writer(trt, file)
+    built = builder.build_serialized_network_to_stream(network, config, writer)
     if writer.error:
         raise writer.error
     if not built:
-        raise TrtqError(f"{backend} {trt.__version__} built no engine: {logger.first_error()}")
-    if logger.ignored_inputs:
-        raise TrtqError(f"the builder ignored an input of the graph: {logger.ignored_inputs[0]}")
-    if not logger.layers:
-        raise TrtqError(f"{backend} {trt.__version__} gave no layer report to audit.")
-    Path(out, "layers.txt").write_text(logger.layers)
-    facts = {"scratch_bytes": logger.scratch_bytes}
-    Path(out, "facts.json").write_text(json.dumps(facts))
+        raise TrtqError(f"{trt.__name__} {trt.__version__} built no engine: {logger.first_error()}")
 
 
 def _embed_weights(model: onnx.ModelProto, contract: Contract, folder: Path) -> dict[str, Array]:
@@ -91,14 +110,17 @@ def _embed_weights(model: onnx.ModelProto, contract: Contract, folder: Path) -> 
     return {name: weight.raw(tensors) for name, weight in weights.items()}
 
 
-def _profile(builder: Any, model: onnx.ModelProto, ranges: dict[str, tuple[int, int, int]]) -> Any:
-    profile = builder.create_optimization_profile()
+def _shapes(
+    model: onnx.ModelProto, ranges: dict[str, tuple[int, int, int]]
+) -> dict[str, list[tuple[int, ...]]]:
+    """The least, usual and greatest shape of each input that varies."""
+    shapes = {}
     for value in model.graph.input:
         axes = value.type.tensor_type.shape.dim
         if any(axis.dim_param for axis in axes):
             spans = [ranges[a.dim_param] if a.dim_param else (a.dim_value,) * 3 for a in axes]
-            profile.set_shape(value.name, *zip(*spans, strict=True))
-    return profile
+            shapes[value.name] = list(zip(*spans, strict=True))
+    return shapes
 
 
 def _logger(trt: Any) -> Any:

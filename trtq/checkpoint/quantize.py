@@ -1,6 +1,5 @@
 """The `quantize` stage: ModelOpt turns an unquantized model into an ordinary checkpoint."""
 
-import fnmatch
 import importlib.metadata
 import json
 import re
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trtq.cache import cache_folder, key_of, source_key
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint, fingerprint
-from trtq.child import run_child
+from trtq.child import Children
 from trtq.config import QuantizeSection
 from trtq.errors import TrtqError, require
 from trtq.files import copy_file, require_space
@@ -67,41 +66,23 @@ def key(section: QuantizeSection, folder: Path) -> str:
 def run(
     section: QuantizeSection, source: Checkpoint, plan: "Plan", out: Path, update: Update
 ) -> None:
+    """`plan` is the prediction for this section, and says which modules stay unquantized."""
     if not (source.folder / "tokenizer.json").is_file():
         raise TrtqError(f"Calibration needs a tokenizer, and {plan.model} has no tokenizer.json.")
-    require_space(out, (plan.memory.weights_bytes or 0) * 2 // 3)
+    require_space(out, plan.memory.weights_bytes or 0)
+    excluded = [name for name, module in plan.modules.items() if module.weights != section.format]
     job = out / "job.json"
-    job.write_text(
-        json.dumps({"samples": read_samples(section), "exclude": _excluded(section, plan)})
-    )
-    run_child(
-        "trtq.checkpoint.quantize_modelopt",
-        {"source": str(source.folder), "out": str(out), "job": str(job)}
-        | section.model_dump(include={"format", "kv_cache"}),
-        "Quantizing with ModelOpt",
-        cache_folder() / "logs" / "quantize.log",
-        update,
-    )
+    job.write_text(json.dumps({"samples": read_samples(section), "exclude": excluded}))
+    with Children() as children:
+        children.run(
+            "trtq.checkpoint.quantize_modelopt",
+            {"source": str(source.folder), "out": str(out), "job": str(job)}
+            | section.model_dump(include={"format", "kv_cache"}),
+            "Quantizing with ModelOpt",
+            cache_folder() / "logs" / "quantize.log",
+            update,
+        )
     job.unlink()
     for name in TOKENIZER_FILES:
         if (source.folder / name).is_file() and not (out / name).exists():
             copy_file(source.folder / name, out / name)
-
-
-def _excluded(section: QuantizeSection, plan: "Plan") -> list[str]:
-    """The modules to leave unquantized, by their names in the checkpoint."""
-    names = {m.name for m in plan.modules.values() if m.kind in ("router", "conv", "absorbed")}
-    for glob in section.exclude:
-        matched = [
-            name
-            for name in plan.modules
-            if fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
-        ]
-        if not matched and not fnmatch.fnmatchcase("lm_head", glob):
-            linear = next(m.name for m in plan.modules.values() if m.kind == "linear")
-            raise TrtqError(
-                f"`{glob}` in quantize.exclude matches no module. "
-                f"It is a glob over whole names, such as {linear}."
-            )
-        names.update(matched)
-    return sorted(names)

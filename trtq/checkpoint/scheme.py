@@ -34,7 +34,11 @@ class Formats(NamedTuple):
 # exact: the name. parent: the name or a module above it. prefix, glob: as str.startswith and
 # fnmatch do. match, search: as `re` does. component: whole dotted parts, anywhere in the name.
 # skip: transformers' rule, a regex from the start up to a dot, or else a suffix.
-How = Literal["exact", "parent", "prefix", "glob", "match", "search", "component", "skip"]
+# subtree: a glob on the name or on a module above it.
+How = Literal[
+    "exact", "parent", "prefix", "glob", "match", "search", "component", "skip", "subtree"
+]
+DEFAULT_EXCLUSIONS = "the default exclusions"  # the key of rules that no user wrote
 
 
 class Rule(NamedTuple):
@@ -87,7 +91,7 @@ class Matcher:
 
     def __init__(self, rules: Iterable[Rule], root: str, findings: Findings) -> None:
         self._rules = list(rules)
-        self._unused = set(range(len(self._rules)))
+        self._unused = {i for i, rule in enumerate(self._rules) if rule.key != DEFAULT_EXCLUSIONS}
         self._names: dict[str, list[int]] = {}
         self._prefixes: dict[str, list[int]] = {}
         self._patterns: list[tuple[int, regex.Pattern[str]]] = []
@@ -126,6 +130,7 @@ class Matcher:
         self._check_deadline()
         source = {
             "glob": rf"\A(?:{fnmatch.translate(pattern)})",
+            "subtree": rf"\A(?:{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')})",
             "match": rf"\A(?:{pattern})",
             "search": pattern,
             "component": rf"(?:\A|\.){re.escape(pattern)}(?:\.|\Z)",

@@ -44,6 +44,14 @@ def read_modules(
     for module, leaves in by_module.items():
         if not _WEIGHT_LEAVES.isdisjoint(leaves):
             modules[module] = _Reader(tensors, module, leaves, findings).read(fp8_block)
+        elif module.endswith(
+            ".experts"
+        ):  # a bank of experts in one tensor, as transformers 5 has it
+            for leaf, name in leaves.items():
+                if leaf.endswith("_proj"):
+                    modules[name] = _Reader(tensors, name, {"weight": name}, findings).read(
+                        fp8_block
+                    )
     return modules
 
 

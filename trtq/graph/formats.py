@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.checkpoint.stored import Stored
-from trtq.dtypes import DTYPES, NVFP4_BLOCK, UNQUANTIZED
+from trtq.dtypes import DTYPES, NVFP4_BLOCK
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 
@@ -73,13 +73,19 @@ class Packed(NamedTuple):
 
 
 def packed(
-    step: Step, name: str, parts: Sequence[Stored], dtype: str, *, experts: int = 0
+    step: Step,
+    name: str,
+    parts: Sequence[Stored],
+    dtype: str,
+    *,
+    experts: int = 0,
+    embed_scales: bool = False,
 ) -> Packed:
-    """The input that holds `parts` stacked row on row. In a bank, their names hold `{}`."""
+    """The input that holds `parts` stacked row on row. With `experts`, their names hold `{}`."""
     first = parts[0]
-    bank = [experts] if experts else []
-    rows, columns = sum(part.shape[0] for part in parts), first.shape[1]
-    stored_as = dtype if first.format in UNQUANTIZED else {"nvfp4": "fp4"}.get(first.format, "fp8")
+    bank = [experts] if experts else list(first.shape[:-2])
+    rows, columns = sum(part.shape[-2] for part in parts), first.shape[-1]
+    stored_as = {"nvfp4": "fp4", "fp8": "fp8"}.get(first.format, dtype)
     tensors = [part.weight for part in parts]
     codes = step.weight(
         f"{name}.weight", stored_as, [*bank, rows, columns], tensors, experts=experts
@@ -93,7 +99,6 @@ def packed(
         bank + grid,
         [part.scales or "" for part in parts],
         experts=experts,
-        # As an input, a GEMM's block scales would be rearranged on every step.
-        embedded=not experts,
+        embedded=embed_scales,
     )
     return Packed(codes, scales, first.block)

@@ -10,7 +10,7 @@ from trtq.contract import PHASES, Product
 from trtq.dtypes import FP8_MAX, UNQUANTIZED
 from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
 from trtq.graph.step import Step
-from trtq.graph.tensor import Tensor
+from trtq.graph.tensor import Layer, Tensor
 
 # Up to this batch, a weight-only decode step multiplies and sums without tensor cores, which
 # reads the packed weight once and expands nothing. Past it the arithmetic would dominate.
@@ -64,22 +64,56 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
     return [results[name] for name in names]
 
 
-def _product(x: Tensor, stack: _Stack, modules: list[str], activations: str) -> Tensor:
-    step, stored = stack.step, stack.parts[0].format
-    weight_only = activations in UNQUANTIZED and stored not in UNQUANTIZED
-    few_tokens = step.limits.max_batch_size <= FEW_TOKENS
-    step.products.append(
+def _declare(stack: _Stack, modules: list[str], activations: str, *, unpacked: bool) -> None:
+    """Tell the audit what to expect. An `unpacked` weight is expanded for all but a few tokens."""
+    phases = ["prefill"] if stack.step.max_batch <= FEW_TOKENS else PHASES
+    stack.step.products.append(
         Product(
             node=stack.name,
             modules=modules,
             weight=f"{stack.name}.weight",
-            stored=stored,
+            stored=stack.parts[0].format,
             planned=activations,
-            expands_in=[] if not weight_only else ["prefill"] if few_tokens else list(PHASES),
+            expands_in=list(phases) if unpacked else [],
         )
     )
+
+
+def _has_few_tokens(step: Step) -> bool:
+    return step.decoding and step.max_batch <= FEW_TOKENS
+
+
+def per_head(x: Tensor, name: str, heads: int, split: int) -> tuple[Layer, Layer]:
+    """A module whose rows are grouped by head, as two products on [tokens, heads, width].
+
+    The first multiplies by the transpose of each head's rows before `split`, the second by the rest.
+    """
+    step = Step.of(x)
+    stored = step.plan.modules[name].stored
+    assert stored is not None
+    stack = _Stack(step, name, [stored])
+    _declare(stack, [name], x.dtype, unpacked=True)
+    weight = stack.packed(x.dtype).unpack()
+    if stored.format not in UNQUANTIZED:
+        weight *= stack.scale()
+    weight = weight.reshape(heads, -1, weight.width())
+    before, after = weight.split(split, weight.width(1) - split, axis=1)
+
+    def times(matrices: Tensor) -> Layer:  # [heads, outputs, inputs]
+        if _has_few_tokens(step):
+            return lambda y: (y.float().unsqueeze(2) * matrices.float()).sum(-1).to(y.dtype)
+        return lambda y: (y.permute(1, 0, 2) @ matrices.to(y.dtype).permute(0, 2, 1)).permute(
+            1, 0, 2
+        )
+
+    return times(before.permute(0, 2, 1)), times(after)
+
+
+def _product(x: Tensor, stack: _Stack, modules: list[str], activations: str) -> Tensor:
+    weight_only = activations in UNQUANTIZED and stack.parts[0].format not in UNQUANTIZED
+    _declare(stack, modules, activations, unpacked=weight_only)
     if weight_only:
-        return _weight_only(x.to(activations), stack, reduce=step.decoding and few_tokens)
+        return _weight_only(x.to(activations), stack, reduce=_has_few_tokens(stack.step))
     if activations == "nvfp4":
         return _nvfp4(x, stack)
     if activations == "fp8":
@@ -108,7 +142,8 @@ def _fp8(x: Tensor, stack: _Stack) -> Tensor:
 
 def _nvfp4(x: Tensor, stack: _Stack) -> Tensor:
     step = stack.step
-    codes, block_scales, _ = stack.packed(x.dtype)
+    # As an input, a GEMM's block scales would be rearranged on every step.
+    codes, block_scales, _ = packed(step, stack.name, stack.parts, x.dtype, embed_scales=True)
     input_scale = stack.parts[0].input_scale
     assert block_scales is not None and input_scale is not None
     # The GEMM takes one global scale. Parts with a smaller one are scaled down after it.

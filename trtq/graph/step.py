@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.config import LimitsSection
 from trtq.contract import Phase, Pool, Product, Weight
 from trtq.dtypes import DTYPES, Array
 from trtq.graph.tensor import Graph, Tensor, concat
@@ -27,9 +26,12 @@ class _Writes:
 class Step(Graph):
     """Activations are [batch * tokens, width] throughout; `by_row` gives [batch, tokens, ...]."""
 
-    def __init__(self, plan: Plan, tensors: Tensors, limits: LimitsSection, phase: Phase) -> None:
+    def __init__(
+        self, plan: Plan, tensors: Tensors, phase: Phase, max_batch: int, max_chunk: int
+    ) -> None:
         super().__init__()
-        self.plan, self.tensors, self.limits = plan, tensors, limits
+        self.plan, self.tensors = plan, tensors
+        self.max_batch, self.max_chunk = max_batch, max_chunk
         self.decoding = phase == "decode"
         self.weights: dict[str, Weight] = {}
         self.products: list[Product] = []

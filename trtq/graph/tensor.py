@@ -95,6 +95,16 @@ class Tensor:
     def silu(self) -> Tensor:
         return self * self.sigmoid()
 
+    def softplus(self) -> Tensor:
+        """ONNX's own is log(1 + exp(x)), which overflows; past 20 it equals x in float32."""
+        return self.at_most(20).op("Softplus").at_least(self)
+
+    def top(self, count: Size) -> tuple[Tensor, Tensor]:
+        """The largest values on the last axis, and their int32 indices."""
+        k = self.graph.ints(count) if isinstance(count, int) else count
+        values, indices = self.graph.node("TopK", [self, k], outputs=2, axis=-1)
+        return values, indices.to("int32")
+
     def softmax(self) -> Tensor:
         return self.op("Softmax", axis=-1)
 
@@ -181,6 +191,7 @@ class Tensor:
 
 Operand = Tensor | int | float
 Size = Tensor | int
+Layer = Callable[[Tensor], Tensor]
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

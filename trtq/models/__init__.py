@@ -5,7 +5,7 @@ from typing import Any
 
 from trtq.checkpoint.tensors import Tensors
 from trtq.findings import Fault
-from trtq.models import llama
+from trtq.models import deepseek, llama, mimo, nemotron_h, qwen3_5, qwen3_moe
 from trtq.models.layers import Decoder, Scope
 from trtq.text import brief
 
@@ -15,6 +15,16 @@ FAMILIES: dict[str, Callable[[dict[str, Any], Scope], Decoder]] = {
     "mistral": llama.mistral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "nemotron_h": nemotron_h.nemotron_h,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "mimo_v2": mimo.mimo_v2,
+    "mimo_v2_flash": mimo.mimo_v2_flash,
 }
 
 

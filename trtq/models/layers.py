@@ -10,12 +10,11 @@ from trtq.checkpoint.tensors import Tensors
 from trtq.dtypes import Array
 from trtq.graph.attention import paged_attention
 from trtq.graph.linear import linear
+from trtq.graph.recurrences import causal_conv1d
 from trtq.graph.step import Step
-from trtq.graph.tensor import Tensor
+from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import ModelConfig, check, one_of
-from trtq.precision.inventory import Cache, Declared, Inventory, Kind
-
-Layer = Callable[[Tensor], Tensor]
+from trtq.precision.inventory import Cache, Declared, Inventory, Kind, State
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,14 @@ class Scope:
     def is_stored(self) -> bool:
         """Whether the checkpoint has this tensor, or this module's weight."""
         return any(self.name + leaf in self.stored for leaf in ("", ".weight", ".weight_packed"))
+
+    def stored_as(self, *spellings: str) -> str:
+        """The child's name that the checkpoint uses, else the first."""
+        return next((name for name in spellings if (self / name).is_stored()), spellings[0])
+
+    def state(self, *shape: int) -> State:
+        self.inventory.states.append(State(self.name, shape))
+        return self.inventory.states[-1]
 
     def declare(self, kind: Kind, *shape: int) -> str:
         self.inventory.modules[self.name] = Declared(kind, shape)
@@ -121,6 +128,23 @@ class GatedMLP:
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x)
         return self.down_proj(gate.silu() * up)
+
+
+class CausalConv1d:
+    """Depthwise over tokens, then SiLU."""
+
+    def __init__(self, at: Scope, channels: int, taps: int, bias: bool) -> None:
+        check(taps > 1, "a convolution needs at least 2 taps")
+        self.name = at.declare("conv", channels, 1, taps)
+        self.bias = Parameter(at / "bias", channels) if bias else None
+        self.state = at.state(taps - 1, channels)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        step = Step.of(x)
+        weight = step.floats(step.values(f"{self.name}.weight")[:, 0].T)
+        return causal_conv1d(
+            self.state, x, weight, step.floats(self.bias.values(step)) if self.bias else None
+        )
 
 
 class Attention:

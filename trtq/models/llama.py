@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from trtq.graph.tensor import Layer
 from trtq.models.config import Index, Layers, ModelConfig, check, per_layer
 from trtq.models.layers import (
     Attention,
     Decoder,
     GatedMLP,
-    Layer,
     RMSNorm,
     Scope,
     transformer_layer,

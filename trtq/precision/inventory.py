@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from trtq.findings import Finding
+
 # absorbed: a linear module that attention multiplies by in parts, so it is never one GEMM.
 Kind = Literal["linear", "head", "expert", "absorbed", "router", "embedding", "norm", "conv"]
 
@@ -43,3 +45,4 @@ class Inventory:
     banks: dict[str, int] = field(default_factory=dict)  # name with {} for the expert: their count
     caches: list[Cache] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # what only the family can know

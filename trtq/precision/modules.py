@@ -30,6 +30,8 @@ _GUESSES: tuple[tuple[re.Pattern[str], Kind], ...] = (
 
 def guess_kind(name: str, shape: tuple[int, ...]) -> Kind:
     """For a module that no supported architecture declares."""
+    if len(shape) == 3 and ".experts." in name:
+        return "expert"
     if len(shape) != 2:
         return "norm" if len(shape) < 2 else "conv"
     return next((kind for pattern, kind in _GUESSES if pattern.search(name)), "linear")

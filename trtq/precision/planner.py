@@ -1,9 +1,11 @@
 """Checkpoint + declarations + build config -> plan. A pure function that reads headers only."""
 
 import fnmatch
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
+from trtq.checkpoint.dialects import modelopt
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.scheme import Matcher, Scheme, find_root, summarize
 from trtq.checkpoint.stored import BUILDABLE, Stored, read_modules
@@ -29,6 +31,8 @@ def make_plan(
     """`inventory` is None where the architecture is not known or not supported."""
     findings = Findings()
     findings.extend(checkpoint.findings)
+    for finding in inventory.findings if inventory else ():
+        findings.add(finding.code, finding.message)
     tensors = checkpoint.tensors
     block = next((scheme.fp8_block for scheme in checkpoint.schemes), Scheme.fp8_block)
     stored = read_modules(tensors, block, findings) if tensors else None
@@ -37,28 +41,29 @@ def make_plan(
         left_out = check_coverage(tensors, stored, inventory, findings)
     dtype = _dtype(config, checkpoint, stored)
 
+    schemes = checkpoint.schemes
+    if section := config.quantize:
+        if schemes or any(module.format not in UNQUANTIZED for module in (stored or {}).values()):
+            findings.add("already-quantized", f"{config.name} is quantized already.")
+        elif inventory:  # plan the checkpoint that the `quantize` stage will write
+            schemes = [modelopt.intended(section.format, section.kv_cache, section.exclude)]
+            stored = None
+
+    decide = functools.partial(
+        _decide, checkpoint, inventory, stored, left_out, config, target, dtype
+    )
     try:
-        scheme, modules = _decide(
-            checkpoint,
-            checkpoint.schemes,
-            inventory,
-            stored,
-            left_out,
-            config,
-            target,
-            dtype,
-            findings,
-        )
+        scheme, modules = decide(schemes, findings)
     except Fault as fault:  # a pattern that cannot be run explains nothing, but the tensors stand
         findings.add(fault.finding.code, fault.finding.message)
-        scheme, modules = _decide(
-            checkpoint, [], inventory, stored, left_out, config, target, dtype, Findings()
-        )
+        scheme, modules = decide([], Findings())
     used = [module for module in modules.values() if not module.left_out]
     formats = {module.weights for module in used}.difference(UNQUANTIZED)
     if scheme and not stored:
         formats = formats or scheme.formats
-    kv_cache = plan_kv_cache(config.precision.kv_cache, dtype, scheme, inventory, tensors, findings)
+    kv_cache = plan_kv_cache(
+        config.precision.kv_cache, dtype, scheme, inventory, tensors if stored else None, findings
+    )
     memory = estimate(
         _sizes(used, checkpoint, inventory, config.precision.dtype, dtype),
         sum(part.size for part in left_out),
@@ -69,7 +74,7 @@ def make_plan(
     )
 
     _check_formats(scheme, formats, target, kv_cache.dtype, findings)
-    _check_config(config, inventory, used, formats, findings)
+    _check_config(config, inventory, used, findings)
     if inventory:
         _check_banks(inventory, modules, dtype, findings)
     if memory.total_bytes and (message := shortfall(memory.total_bytes, target.gpu)):
@@ -79,7 +84,7 @@ def make_plan(
         findings.add(
             "weights-absent", f"No weights were read: this plan is predicted from {source}."
         )
-    elif tensors.folder is None and formats:
+    elif tensors.folder is None and formats and stored:
         findings.add("scales-unchecked", "Only headers were fetched, so no scale's value was read.")
 
     architecture = (checkpoint.config or {}).get("model_type")
@@ -103,13 +108,13 @@ def make_plan(
 
 def _decide(
     checkpoint: Checkpoint,
-    schemes: list[Scheme],
     inventory: Inventory | None,
     stored: dict[str, Stored] | None,
     left_out: list[LeftOut],
     config: BuildConfig,
     target: Target,
     dtype: str,
+    schemes: list[Scheme],
     findings: Findings,
 ) -> tuple[Scheme | None, dict[str, ModulePlan]]:
     declared = inventory.modules if inventory else {}
@@ -163,7 +168,11 @@ def _report_unmatched(
     for rule in matcher.unused():
         # Without tensors, nothing is known of the parts that a build leaves out.
         unknowable = inventory and not tensors and not _is_in_decoder(rule.pattern, inventory)
-        if not unknowable:
+        if rule.key == "quantize.exclude":
+            findings.add(
+                "exclude-unmatched", f"{brief(rule.text)} in quantize.exclude matches no module."
+            )
+        elif not unknowable:
             findings.add(
                 "pattern-unmatched",
                 f"{brief(rule.text)} in {scheme.file}'s `{rule.key}` matches nothing.",
@@ -208,8 +217,8 @@ def _sizes(
         dense = "linear layers" if module.kind in LINEAR_KINDS else "other"
         sizes[_PARTS.get(module.kind, dense)] += size
     if inventory:
-        for name, shape in inventory.parameters.items():
-            sizes["experts" if ".experts." in name else "other"] += byte_size(dtype, shape)
+        for shape in inventory.parameters.values():
+            sizes["other"] += byte_size(dtype, shape)
     elif checkpoint.tensors:
         sizes["other"] += sum(info.size for info in checkpoint.tensors.table.values()) - as_stored
     return {part: size for part, size in sizes.items() if size}
@@ -250,11 +259,8 @@ def _check_config(
     config: BuildConfig,
     inventory: Inventory | None,
     used: list[ModulePlan],
-    formats: set[str],
     findings: Findings,
 ) -> None:
-    if config.quantize and formats:
-        findings.add("already-quantized", f"{config.name} is already {summarize(formats)}.")
     trained = inventory.trained_context if inventory else None
     if (
         trained

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trtq.checkpoint.dialects.common import Exclusions, Group, Numbers, kv_format
-from trtq.checkpoint.scheme import Formats, Rule, Scheme
+from trtq.checkpoint.scheme import DEFAULT_EXCLUSIONS, Formats, Rule, Scheme
 from trtq.schema import Schema, parse
 
 _ALGORITHMS = {
@@ -14,6 +14,8 @@ _ALGORITHMS = {
     "nvfp4": Formats("nvfp4", "nvfp4"),
     "w4a16_nvfp4": Formats("nvfp4", None),
 }
+# ModelOpt's own defaults, and the one module that latent attention never runs as a GEMM.
+_LEFT_ALONE = ("*lm_head", "*.linear_attn.in_proj_[ab]", "*.kv_b_proj")
 
 
 class _Layer(Schema):
@@ -39,6 +41,14 @@ def _formats(algorithm: str | None) -> Formats | None:
     if name in ("", "none", "null", "mixed_precision"):
         return None
     return _ALGORITHMS.get(name, Formats(name, None))
+
+
+def intended(format_: str, kv_cache: str, exclude: list[str]) -> Scheme:
+    """What the `quantize` stage will write."""
+    rules = [Rule(glob, "subtree", None, "quantize.exclude") for glob in exclude]
+    rules += [Rule(glob, "glob", None, DEFAULT_EXCLUSIONS) for glob in _LEFT_ALONE]
+    kv = "fp8" if kv_cache == "fp8" else None
+    return Scheme("modelopt", "the `quantize` section", _ALGORITHMS[format_], tuple(rules), kv)
 
 
 def read(document: dict[str, Any], file: str) -> Scheme:

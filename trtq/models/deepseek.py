@@ -1,0 +1,154 @@
+"""DeepSeek-V3 and GLM-4.7-Flash: latent attention, and sigmoid-routed experts with a shared one."""
+
+from typing import Any
+
+from trtq.graph.attention import paged_attention
+from trtq.graph.linear import per_head
+from trtq.graph.tensor import Layer, Tensor, concat
+from trtq.models.config import Index, Layers, ModelConfig, one_of, per_layer
+from trtq.models.experts import Routing, SigmoidRouter, SparseMLP
+from trtq.models.layers import (
+    Decoder,
+    GatedMLP,
+    Linear,
+    Projections,
+    RMSNorm,
+    Scope,
+    transformer_layer,
+)
+from trtq.models.rope import Rope, read_parameters, yarn_gain
+from trtq.precision.inventory import Cache
+from trtq.schema import Count, Positive
+
+_LATENT_EPSILON = 1e-6  # the latent norms do not follow `rms_norm_eps`
+
+
+class DeepseekConfig(ModelConfig, Routing):
+    num_hidden_layers: Layers
+    num_nextn_predict_layers: Index | None = 1
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: str = "silu"
+    intermediate_size: Count
+
+    num_attention_heads: Count
+    q_lora_rank: Count | None
+    kv_lora_rank: Count
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Count
+    v_head_dim: Count
+    attention_bias: bool = False
+    rope_interleave: bool = True
+
+    first_k_dense_replace: Index = 3
+    mlp_layer_types: list[str] | None = None
+    moe_layer_freq: int = 1
+    n_shared_experts: Index | None = 1
+    routed_scaling_factor: Positive | None = 2.5
+    n_group: Count | None = 8
+    topk_group: Count | None = 4
+
+    def sparse(self) -> list[bool]:
+        layers = self.num_hidden_layers
+        one_of("moe_layer_freq", self.moe_layer_freq, (1,))
+        if self.mlp_layer_types is None:
+            return [index >= self.first_k_dense_replace for index in range(layers)]
+        kinds = per_layer("mlp_layer_types", self.mlp_layer_types, layers, ("dense", "sparse"))
+        return [kind == "sparse" for kind in kinds]
+
+
+class GlmConfig(DeepseekConfig):
+    rms_norm_eps: Positive = 1e-5
+    first_k_dense_replace: Index = 1
+    routed_scaling_factor: Positive | None = 1.8
+    n_group: Count | None = 1
+    topk_group: Count | None = 1
+
+
+class LatentAttention:
+    """Caches one latent and one rotary key a token, for all heads.
+
+    kv_b_proj would expand the latent into each head's keys and values. Its key rows are applied
+    to the query instead, and its value rows to the result, so the cache is never expanded.
+    """
+
+    def __init__(self, at: Scope, config: DeepseekConfig) -> None:
+        self.config = config
+        width, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        rank, plain, rotary = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+        queries, compressed = heads * (plain + rotary), {"kv_a_proj_with_mqa": rank + rotary}
+        self.on_q: list[Layer] = []
+        if q_rank := config.q_lora_rank:
+            self.inputs = [Projections(at, width, {"q_a_proj": q_rank} | compressed, bias=bias)]
+            self.on_q = [
+                RMSNorm(at / "q_a_layernorm", q_rank, _LATENT_EPSILON),
+                Linear(at / "q_b_proj", q_rank, queries),
+            ]
+        else:
+            self.inputs = [
+                Projections(at, width, {"q_proj": queries}),
+                Projections(at, width, compressed, bias=bias),
+            ]
+        self.kv_norm = RMSNorm(at / "kv_a_layernorm", rank, _LATENT_EPSILON)
+        self.kv_b_proj = (at / "kv_b_proj").declare(
+            "absorbed", heads * (plain + config.v_head_dim), rank
+        )
+        self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, bias=bias)
+        self.cache = Cache(at.name, (1, rotary), (1, rank), latent=True)
+        at.inventory.caches.append(self.cache)
+
+        rope = read_parameters(config)
+        self.rope = Rope(rope, rotary, interleaved=config.rope_interleave)
+        self.scale = (plain + rotary) ** -0.5
+        if rope.rope_type != "default" and rope.mscale_all_dim:
+            self.scale *= yarn_gain(rope.factor, rope.mscale_all_dim) ** 2
+
+    def __call__(self, x: Tensor) -> Tensor:
+        config = self.config
+        rank, plain, rotary = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+        q, compressed = (y for projections in self.inputs for y in projections(x))
+        for layer in self.on_q:
+            q = layer(q)
+        q_plain, q_rotary = q.reshape(-1, config.num_attention_heads, plain + rotary).split(
+            plain, rotary
+        )
+        latent, key = compressed.unsqueeze(1).split(rank, rotary)
+
+        to_latent, from_latent = per_head(x, self.kv_b_proj, config.num_attention_heads, plain)
+        q = concat([to_latent(q_plain), self.rope(q_rotary)], -1)
+        mixed = paged_attention(self.cache, q, self.rope(key), self.kv_norm(latent), self.scale)
+        return self.o_proj(from_latent(mixed).flatten())
+
+
+def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:
+    root, width = top.decoder(), config.hidden_size
+
+    def norm(at: Scope) -> RMSNorm:
+        return RMSNorm(at, width, config.rms_norm_eps)
+
+    def mlp(at: Scope, sparse: bool) -> Layer:
+        if not sparse:
+            return GatedMLP(at, width, config.intermediate_size, config.hidden_act)
+        routed = SparseMLP(at, width, config, config.hidden_act, SigmoidRouter)
+        if not config.n_shared_experts:
+            return routed
+        inner = config.moe_intermediate_size * config.n_shared_experts
+        shared = GatedMLP(at / "shared_experts", width, inner, config.hidden_act)
+        return lambda x: routed(x) + shared(x)
+
+    def layer(at: Scope, sparse: bool) -> list[tuple[Layer, Layer]]:
+        return transformer_layer(
+            at, norm, LatentAttention(at / "self_attn", config), mlp(at / "mlp", sparse)
+        )
+
+    layers = (
+        layer(root / "layers" / index, sparse) for index, sparse in enumerate(config.sparse())
+    )
+    return Decoder(root, config, layers, norm(root / "norm"))
+
+
+def deepseek_v3(config: dict[str, Any], top: Scope) -> Decoder:
+    return _decoder(DeepseekConfig.read(config), top)
+
+
+def glm4_moe_lite(config: dict[str, Any], top: Scope) -> Decoder:
+    return _decoder(GlmConfig.read(config), top)

@@ -1,0 +1,177 @@
+"""Nemotron-H and Nemotron-3: each layer is one of Mamba-2, attention, an MLP or experts."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from trtq.graph.experts import ACTIVATIONS
+from trtq.graph.recurrences import mamba2_scan
+from trtq.graph.step import Step
+from trtq.graph.tensor import Layer, Tensor
+from trtq.models.config import MAX_LAYERS, ModelConfig, check, one_of
+from trtq.models.experts import Experts, Routing, SigmoidRouter
+from trtq.models.layers import (
+    Attention,
+    CausalConv1d,
+    Decoder,
+    Linear,
+    Parameter,
+    RMSNorm,
+    Scope,
+    normalize,
+)
+from trtq.precision.inventory import Cache
+from trtq.schema import Count, Positive, parse
+
+_LAYER_NAMES = {
+    **dict.fromkeys(("linear_attention", "mamba"), "M"),
+    **dict.fromkeys(("full_attention", "attention"), "*"),
+    "moe": "E",
+    "mlp": "-",
+}
+
+
+def _spelled(*names: str) -> Any:
+    return Field(validation_alias=AliasChoices(*names))
+
+
+class Config(ModelConfig):
+    layers_block_type: list[str] | None = None
+    hybrid_override_pattern: str = ""
+    layer_norm_epsilon: Positive = 1e-5
+
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Annotated[Count, _spelled("head_dim", "attention_head_dim")] = 128
+    sliding_window: Count | None = None
+
+    mamba_num_heads: Count
+    mamba_head_dim: Count
+    ssm_state_size: Count
+    n_groups: Annotated[Count, _spelled("mamba_n_groups", "n_groups")] = 8
+    conv_kernel: Annotated[Count, _spelled("mamba_d_conv", "conv_kernel")] = 4
+    use_conv_bias: Annotated[bool, _spelled("mamba_conv_bias", "use_conv_bias")] = True
+    time_step_limit: Annotated[
+        tuple[float, float], _spelled("mamba_dt_limit", "time_step_limit")
+    ] = (0.0, math.inf)
+    mamba_hidden_act: str = "silu"
+    use_bias: bool = False
+
+    intermediate_size: Count
+    mlp_hidden_act: str = "relu2"
+    mlp_bias: bool = False
+    moe_shared_expert_intermediate_size: Count | None = None
+    moe_latent_size: Count | None = None
+
+    def pattern(self) -> list[str]:
+        names = self.layers_block_type or self.hybrid_override_pattern
+        check(0 < len(names) <= MAX_LAYERS, f"`layers_block_type` needs 1 to {MAX_LAYERS} layers")
+        return [one_of("layer type", _LAYER_NAMES.get(name, name), "M*E-") for name in names]
+
+
+class Mamba2:
+    def __init__(self, at: Scope, config: Config) -> None:
+        one_of("mamba_hidden_act", config.mamba_hidden_act, ("silu", "swish"))
+        self.config = config
+        heads, groups, size = config.mamba_num_heads, config.n_groups, config.ssm_state_size
+        check(heads % groups == 0, f"{heads} Mamba heads cannot share {groups} groups")
+        self.inner = heads * config.mamba_head_dim
+        self.channels = self.inner + 2 * groups * size
+        outputs = self.inner + self.channels + heads
+        self.in_proj = Linear(at / "in_proj", config.hidden_size, outputs, bias=config.use_bias)
+        self.conv1d = CausalConv1d(
+            at / "conv1d", self.channels, config.conv_kernel, config.use_conv_bias
+        )
+        self.dt_bias, self.a_log, self.d = (
+            Parameter(at / n, heads) for n in ("dt_bias", "A_log", "D")
+        )
+        self.state = at.state(heads, config.mamba_head_dim, size)
+        self.norm = RMSNorm(at / "norm", self.inner, config.layer_norm_epsilon)
+        self.out_proj = Linear(
+            at / "out_proj", self.inner, config.hidden_size, bias=config.use_bias
+        )
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        step, config = Step.of(hidden), self.config
+        heads, groups, size = config.mamba_num_heads, config.n_groups, config.ssm_state_size
+        gate, mixed, dt = self.in_proj(hidden).split(self.inner, self.channels, heads)
+        x, b, c = self.conv1d(mixed).split(self.inner, groups * size, groups * size)
+        x = x.reshape(-1, heads, config.mamba_head_dim)
+        b, c = b.reshape(-1, groups, size), c.reshape(-1, groups, size)
+
+        # NVIDIA's code clamps to `time_step_limit`, as here. transformers 5 clamps a prompt to
+        # `time_step_min` instead, which only describes how the model was initialized.
+        low, high = config.time_step_limit
+        dt = (dt.float() + step.floats(self.dt_bias.values(step))).softplus()
+        dt = dt.at_least(low) if low > 0 else dt
+        dt = dt.at_most(high) if high < math.inf else dt
+        y = mamba2_scan(self.state, x, dt, step.floats(-np.exp(self.a_log.values(step))), b, c)
+        y += x.float() * step.floats(self.d.values(step)[:, None])
+
+        y = (y.flatten() * gate.float().silu()).reshape(-1, groups, self.inner // groups)
+        y = normalize(y, self.norm.epsilon).flatten() * self.norm.weight(step)
+        return self.out_proj(y.to(hidden.dtype))
+
+
+class MLP:
+    def __init__(self, at: Scope, config: Config, inner: int) -> None:
+        self.activation = one_of("mlp_hidden_act", config.mlp_hidden_act, list(ACTIVATIONS))
+        self.up_proj = Linear(at / "up_proj", config.hidden_size, inner, bias=config.mlp_bias)
+        self.down_proj = Linear(at / "down_proj", inner, config.hidden_size, bias=config.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x)))
+
+
+class MoE:
+    """With `moe_latent_size`, the routed experts work in a narrower space than the rest."""
+
+    def __init__(self, at: Scope, config: Config, routing: Routing) -> None:
+        width, latent = config.hidden_size, config.moe_latent_size
+        shared = config.moe_shared_expert_intermediate_size or routing.moe_intermediate_size
+        self.router = SigmoidRouter(at / "gate", width, routing)
+        self.shared = MLP(at / "shared_experts", config, shared)
+        self.experts = Experts(
+            at / "experts", latent or width, routing, self.shared.activation, gated=False
+        )
+        self.narrow: Layer = lambda x: x
+        self.widen: Layer = lambda x: x
+        if latent:
+            self.narrow = Linear(at / "fc1_latent_proj", width, latent, bias=config.mlp_bias)
+            self.widen = Linear(at / "fc2_latent_proj", latent, width, bias=config.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.widen(self.experts(self.narrow(x), *self.router(x))) + self.shared(x)
+
+
+def nemotron_h(document: dict[str, Any], top: Scope) -> Decoder:
+    config, root = Config.read(document), top.decoder("backbone")
+    one_of("sliding_window", config.sliding_window, (None,))
+    width, heads = config.hidden_size, config.num_attention_heads
+    kv = (config.num_key_value_heads or heads, config.head_dim)
+
+    def mixer(at: Scope, kind: str) -> Layer:
+        if kind == "M":
+            return Mamba2(at, config)
+        if kind == "*":  # no RoPE: the Mamba layers carry position
+            return Attention(at, width, heads, Cache(at.name, kv, kv))
+        if kind == "E":
+            return MoE(at, config, parse(Routing, document, "config.json"))
+        return MLP(at, config, config.intermediate_size)
+
+    def norm(at: Scope) -> RMSNorm:
+        return RMSNorm(at, width, config.layer_norm_epsilon)
+
+    layers = (
+        [(norm(root / "layers" / index / "norm"), mixer(root / "layers" / index / "mixer", kind))]
+        for index, kind in enumerate(config.pattern())
+    )
+    return Decoder(
+        root,
+        config,
+        layers,
+        norm(root / "norm_f"),
+        root.stored_as("embeddings", "embedding", "embed_tokens"),
+    )

@@ -1,0 +1,192 @@
+"""Qwen3.5, text only: the gated delta rule and gated attention, with a dense MLP or experts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trtq.graph.recurrences import gated_delta_rule
+from trtq.graph.step import Step
+from trtq.graph.tensor import Layer, Tensor
+from trtq.models.config import Layers, ModelConfig, check, one_of, per_layer
+from trtq.models.experts import Router, Routing, SparseMLP
+from trtq.models.layers import (
+    Attention,
+    CausalConv1d,
+    Decoder,
+    GatedMLP,
+    Linear,
+    Parameter,
+    Projections,
+    RMSNorm,
+    Scope,
+    transformer_layer,
+)
+from trtq.models.rope import Rope, read_parameters
+from trtq.precision.inventory import Cache
+from trtq.schema import Count, Positive
+
+
+class Config(ModelConfig):
+    num_hidden_layers: Layers
+    layer_types: list[str] | None = None
+    full_attention_interval: Count = 4
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: str = "silu"
+
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    attention_bias: bool = False
+    attn_output_gate: bool = True
+    partial_rotary_factor: Positive | None = 0.25
+
+    linear_num_key_heads: Count
+    linear_num_value_heads: Count
+    linear_key_head_dim: Count
+    linear_value_head_dim: Count
+    linear_conv_kernel_dim: Count = 4
+
+    def full_attention(self) -> list[bool]:
+        layers = self.num_hidden_layers
+        if self.layer_types is None:
+            return [(index + 1) % self.full_attention_interval == 0 for index in range(layers)]
+        kinds = per_layer(
+            "layer_types", self.layer_types, layers, ("linear_attention", "full_attention")
+        )
+        return [kind == "full_attention" for kind in kinds]
+
+    def norm(self, at: Scope, width: int | None = None) -> RMSNorm:
+        """Qwen3.5 stores a norm's weight less one."""
+        return RMSNorm(at, width or self.hidden_size, self.rms_norm_eps, offset=1.0)
+
+
+class DenseConfig(Config):
+    intermediate_size: Count
+
+
+class MoeConfig(Config, Routing):
+    shared_expert_intermediate_size: Count
+
+
+class GatedDeltaNet:
+    def __init__(self, at: Scope, config: Config) -> None:
+        self.key = config.linear_num_key_heads, config.linear_key_head_dim
+        self.value = heads, width = config.linear_num_value_heads, config.linear_value_head_dim
+        check(heads % self.key[0] == 0, f"{heads} value heads cannot share {self.key[0]} key heads")
+        keys, values = self.key[0] * self.key[1], heads * width
+        self.widths = keys, keys, values
+        outputs = {
+            "in_proj_qkv": sum(self.widths),
+            "in_proj_z": values,
+            "in_proj_b": heads,
+            "in_proj_a": heads,
+        }
+        self.inputs = Projections(at, config.hidden_size, outputs)
+        self.conv1d = CausalConv1d(
+            at / "conv1d", sum(self.widths), config.linear_conv_kernel_dim, False
+        )
+        self.dt_bias, self.a_log = Parameter(at / "dt_bias", heads), Parameter(at / "A_log", heads)
+        self.state = at.state(heads, self.key[1], width)
+        self.norm = RMSNorm(at / "norm", width, config.rms_norm_eps)
+        self.out_proj = Linear(at / "out_proj", values, config.hidden_size)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        step = Step.of(x)
+        mixed, z, b, a = self.inputs(x)
+        q, k, v = self.conv1d(mixed).split(*self.widths)
+        q, k = (_unit_length(t.reshape(-1, *self.key)) for t in (q, k))
+        rate = (a.float() + step.floats(self.dt_bias.values(step))).softplus()
+        g = rate * step.floats(-np.exp(self.a_log.values(step)))
+        y = gated_delta_rule(
+            self.state,
+            q * self.key[1] ** -0.5,
+            k,
+            v.reshape(-1, *self.value),
+            g,
+            b.float().sigmoid(),
+        )
+        return self.out_proj((self.norm(y).flatten() * z.float().silu()).to(x.dtype))
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    wide = x.float()
+    return wide / ((wide * wide).sum(-1, keep=True) + 1e-6).sqrt()
+
+
+class GatedAttention:
+    """Each head's query comes with a gate for its result."""
+
+    def __init__(self, at: Scope, config: Config) -> None:
+        one_of("attn_output_gate", config.attn_output_gate, (True,))
+        self.width = width = config.head_dim
+        kv = (config.num_key_value_heads, width)
+        # For text, the three axes of multimodal RoPE all hold the token's position.
+        rope = Rope(read_parameters(config), width)
+        self.attention = Attention(
+            at,
+            config.hidden_size,
+            config.num_attention_heads,
+            Cache(at.name, kv, kv),
+            on_q=[config.norm(at / "q_norm", width), rope],
+            on_k=[config.norm(at / "k_norm", width), rope],
+            bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            query_width=2 * width,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        q, k, v = self.attention.project(x)
+        q, gate = q.split(self.width, self.width)
+        return self.attention.o_proj(self.attention.attend(q, k, v) * gate.flatten().sigmoid())
+
+
+class MoE:
+    def __init__(self, at: Scope, config: MoeConfig) -> None:
+        width, inner = config.hidden_size, config.shared_expert_intermediate_size
+        self.routed = SparseMLP(at, width, config, config.hidden_act, Router)
+        self.shared = GatedMLP(at / "shared_expert", width, inner, config.hidden_act)
+        self.shared_gate = Linear(at / "shared_expert_gate", width, 1, kind="router")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.routed(x) + self.shared(x) * self.shared_gate(x).sigmoid().to(x.dtype)
+
+
+def _text_config(document: dict[str, Any]) -> dict[str, Any]:
+    text = document.get("text_config")
+    if not isinstance(text, dict):
+        return document
+    tied = document.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
+    return text | {"tie_word_embeddings": tied}
+
+
+def _decoder(config: Config, root: Scope, mlp: Callable[[Scope], Layer]) -> Decoder:
+    def layer(at: Scope, full: bool) -> list[tuple[Layer, Layer]]:
+        mixer = (
+            GatedAttention(at / "self_attn", config)
+            if full
+            else GatedDeltaNet(at / "linear_attn", config)
+        )
+        return transformer_layer(at, config.norm, mixer, mlp(at / "mlp"))
+
+    layers = (
+        layer(root / "layers" / index, full) for index, full in enumerate(config.full_attention())
+    )
+    return Decoder(root, config, layers, config.norm(root / "norm"))
+
+
+def _root(document: dict[str, Any], top: Scope) -> Scope:
+    return top.decoder("model.language_model" if "text_config" in document else "model")
+
+
+def qwen3_5(document: dict[str, Any], top: Scope) -> Decoder:
+    config = DenseConfig.read(_text_config(document))
+    sizes = config.hidden_size, config.intermediate_size
+    return _decoder(
+        config, _root(document, top), lambda at: GatedMLP(at, *sizes, config.hidden_act)
+    )
+
+
+def qwen3_5_moe(document: dict[str, Any], top: Scope) -> Decoder:
+    config = MoeConfig.read(_text_config(document))
+    return _decoder(config, _root(document, top), lambda at: MoE(at, config))

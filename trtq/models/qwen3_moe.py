@@ -1,0 +1,32 @@
+"""Qwen3-MoE: Qwen3 with softmax-routed experts."""
+
+from typing import Any
+
+from trtq.graph.tensor import Layer
+from trtq.models import llama
+from trtq.models.config import Index
+from trtq.models.experts import Router, Routing, SparseMLP
+from trtq.models.layers import Decoder, Scope
+from trtq.schema import Count
+
+
+class Config(llama.LlamaConfig, Routing):
+    norm_topk_prob: bool | None = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[Index] | None = None
+    use_sliding_window: bool = False
+    sliding_window: Count | None = 4096
+
+    def windows(self) -> list[int | None]:
+        return [self.sliding_window if self.use_sliding_window else None] * self.num_hidden_layers
+
+
+def qwen3_moe(document: dict[str, Any], top: Scope) -> Decoder:
+    config = Config.read(document)
+
+    def experts(at: Scope, index: int) -> Layer | None:
+        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+            return None
+        return SparseMLP(at, config.hidden_size, config, config.hidden_act, Router)
+
+    return llama.decoder(top, config, head_norms=True, experts=experts)
