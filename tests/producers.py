@@ -49,7 +49,9 @@ def random_model(model_type, dtype=torch.bfloat16, **options):
     config.architectures = [type(model).__name__]
     with torch.no_grad():
         for name, value in model.state_dict().items():
-            if value.dim() == 1:
+            if name.endswith("A_log"):  # slow decay, so that the state carries over many tokens
+                value.normal_(-2.0, 1.0)
+            elif value.dim() == 1:
                 value += torch.randn_like(value) * (0.05 if "correction" in name else 0.3)
             else:
                 value.normal_(

@@ -7,7 +7,7 @@ from trtq.graph.tensor import Graph
 def test_a_wrong_type_or_shape_raises_where_it_is_written():
     graph = Graph()
     x = graph.input("x", "bfloat16", ["tokens", 8])
-    with pytest.raises(TypeError, match="bfloat16.*float32"):
+    with pytest.raises(TypeError, match=r"bfloat16.*float32"):
         x + x.float()
     with pytest.raises(TypeError, match="Add"):
         x + graph.input("y", "bfloat16", [9])

@@ -50,7 +50,7 @@ def previous(fp8_llama, tmp_path, empty_cache):
 
     def assert_intact():
         assert contents(bundle.parent) == before
-        assert os.listdir(bundle.parent) == ["bundle"]
+        assert list(bundle.parent.iterdir()) == [bundle]
 
     return write_yaml(tmp_path, model=fp8_llama, output=bundle), assert_intact
 
@@ -143,7 +143,7 @@ def test_a_rebuild_keeps_added_files_and_drops_stale_ones(
     build(fp8_llama, bundle, "lower")
     assert (bundle / "notes.txt").read_text() == "mine"
     assert not (bundle / "engines").exists()
-    assert os.listdir(bundle.parent) == [bundle.name]
+    assert list(bundle.parent.iterdir()) == [bundle]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,11 @@ import pytest
 from helpers import assert_parity, build, cli_json, on_cpu, shared
 from safetensors.numpy import load_file
 
-DENSE = shared("checkpoints/llama-*") + shared("checkpoints/qwen3-*")
+ALL = shared("checkpoints/*")
+# Routed experts run on unquantized activations, so the producer's simulation does not apply to them.
+DENSE = (
+    shared("checkpoints/llama-*") + shared("checkpoints/qwen3-*") + shared("checkpoints/qwen3_5-*")
+)
 
 
 def read_expected(folder, name):
@@ -16,7 +20,7 @@ def read_expected(folder, name):
     return tokens, expected[name].reshape(len(tokens), -1)
 
 
-@pytest.mark.parametrize("folder", DENSE)
+@pytest.mark.parametrize("folder", ALL)
 def test_dequantized_logits_match(folder, tmp_path):
     assert_parity(on_cpu(folder, tmp_path / "bundle"), *read_expected(folder, "logits_dequantized"))
 
@@ -28,7 +32,7 @@ def test_first_simulated_logits_match(folder, tmp_path):
     np.testing.assert_allclose(actual[:2], expected[:2], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("folder", DENSE)
+@pytest.mark.parametrize("folder", ALL)
 def test_engines_build_as_planned(folder, tmp_path):
     stored = json.loads((folder / "expected.json").read_text())["modules"]
     audit = cli_json("inspect", build(folder, tmp_path / "bundle", limits={}))["audit"]

@@ -5,6 +5,7 @@ import producers
 import pytest
 import torch
 import transformers
+from families import FAMILIES
 from helpers import EXACT, build, cli, editing_json, on_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ MODELS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     ),
+    **{name: FAMILIES[name] for name in ("nemotron", "glm", "mimo", "qwen3_5_moe")},
 }
 CHAT = [{"role": "user", "content": "Grüße <b>"}]
 

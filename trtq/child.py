@@ -22,7 +22,10 @@ _PROGRESS, _ERROR = "@trtq-progress ", "@trtq-error "
 _PR_SET_PDEATHSIG = 1
 _QUERY_PERSONALITY, _ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x0040000
 # With malloc's caches off, an allocation that is soon freed leaves no trace in the heap's layout.
-_REPEATABLE = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+_REPEATABLE = {
+    "PYTHONHASHSEED": "0",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     return {
         product.node: Built(
             precision=_precision(product, covering[product.node], reading[product.weight]),
-            copied_by=_copier(product, shapes[product.weight], reading[product.weight]),
+            copied_by=_copier(shapes[product.weight], reading[product.weight]),
         )
         for product in contract.products
     }
@@ -61,15 +61,17 @@ def _operand_precision(gemm: Kernel) -> str:
     return next((dtype for dtype in dtypes if dtype in UNQUANTIZED and dtype), NOT_FOUND)
 
 
-def _copier(product: Product, shape: list[int], reading: list[Kernel]) -> str | None:
-    """A kernel that reads the weight and writes at least one whole matrix of it."""
+def _copier(shape: list[int], reading: list[Kernel]) -> str | None:
+    """A kernel that reads the weight and writes a good part of a matrix of it."""
     rows, columns = shape[-2:]
     for kernel in reading:
-        for output in () if kernel.is_gemm or rows == 1 else kernel.outputs:
+        for output in () if kernel.is_gemm or rows < 16 else kernel.outputs:
             fixed = [size for size in output.shape if size > 0]
-            # Experts are copied for a varying number of tokens; any other weight, once.
-            is_matrix = columns in fixed if len(shape) == 3 else len(fixed) == len(output.shape)
-            if is_matrix and math.prod(fixed) >= rows * columns:
+            if len(shape) == 3:  # experts are copied for a varying number of tokens
+                copied = math.prod(fixed) >= rows * columns and columns in fixed
+            else:  # any other result has an axis of tokens, which the report shows as -1
+                copied = len(fixed) == len(output.shape) and math.prod(fixed) >= rows * columns / 4
+            if copied:
                 return kernel.name
     return None
 
@@ -84,7 +86,7 @@ def is_as_planned(planned: str, built: str) -> bool:
 def faults(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[str]:
     found = []
     for product in contract.products:
-        result, modules = built[product.node], ", ".join(product.modules)
+        result, modules = built[product.node], ", ".join(product.modules) or product.node
         if not is_as_planned(product.planned, result.precision):
             found.append(
                 f"{modules}: planned {product.planned}, built {result.precision} ({phase})"

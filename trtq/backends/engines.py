@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtq.backends.audit import audit, faults
-from trtq.backends.report import parse_report
+from trtq.backends.report import Kernel, parse_report
 from trtq.bundle import Engine
 from trtq.cache import cache_folder, cached, key_of, source_key
 from trtq.checkpoint.folder import fingerprint
 from trtq.child import Children
 from trtq.contract import PHASES, Contract, Phase
+from trtq.dtypes import byte_size
 from trtq.errors import TrtqError, install_command, installed
 from trtq.files import digest
 from trtq.gpus import BACKEND_MODULES, Target, local_gpu
@@ -102,14 +103,34 @@ def build_engines(
 
 def _describe(phase: Phase, folder: Path, contract: Contract) -> Engine:
     kernels = parse_report((folder / "layers.txt").read_text())
+    reserved = json.loads((folder / "facts.json").read_text())["scratch_bytes"]
     return Engine(
         phase=phase,
         path=f"engines/{phase}.engine",
         bytes=(folder / "engine").stat().st_size,
-        scratch_bytes=json.loads((folder / "facts.json").read_text())["scratch_bytes"],
-        kernels=len(kernels),
+        scratch_bytes=reserved + allocated_bytes(kernels, contract, phase),
+        kernels=sum(kernel.is_launch for kernel in kernels),
         built=audit(contract, kernels),
     )
+
+
+def allocated_bytes(kernels: list[Kernel], contract: Contract, phase: Phase) -> int:
+    """The most that a step allocates as it runs, which the builder's own total leaves out.
+
+    It does that for its largest temporaries: unpacked experts, or a long context's keys and mask.
+    The report hides the lengths that vary, so each is taken at its limit.
+    """
+    experts = {tuple(w.shape[1:]): w.shape[0] for w in contract.weights if len(w.shape) == 3}
+    limits = [contract.max_seq_len, contract.ranges(phase)["batch"][2], contract.max_chunk]
+    held = peak = 0
+    for kernel in kernels:
+        for tensor in () if kernel.is_launch else kernel.inputs:
+            fixed = tuple(size for size in tensor.shape if size > 0)
+            varying = [experts[fixed]] if fixed in experts else limits[: tensor.shape.count(-1)]
+            size = byte_size(tensor.dtype or "float32", [*fixed, *varying])
+            held += size if kernel.kind == "allocate" else -size
+            peak = max(peak, held)
+    return peak
 
 
 def _require_as_planned(contract: Contract, built: list[BuiltEngine]) -> None:

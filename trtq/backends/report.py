@@ -37,6 +37,10 @@ class Kernel(NamedTuple):
     nodes: list[str]  # the ONNX nodes that it covers
 
     @property
+    def is_launch(self) -> bool:
+        return self.kind not in ("allocate", "deallocate")
+
+    @property
     def is_gemm(self) -> bool:
         """A matrix product, alone or with an epilogue, and not an elementwise kernel."""
         return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None

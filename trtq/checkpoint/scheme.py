@@ -114,6 +114,8 @@ class Matcher:
         how = rule.how
         if how == "glob" and not re.search(r"[*?\[]", pattern.rstrip("*")):
             how, pattern = ("prefix" if pattern.endswith("*") else "exact"), pattern.rstrip("*")
+        if how == "subtree" and not re.search(r"[*?\[]", pattern):
+            how = "parent"
         if how in ("component", "skip") and pattern.startswith(ROOTS) and not is_regex(pattern):
             how = "parent"  # a full name matches at the start or not at all
         if how in ("exact", "parent"):

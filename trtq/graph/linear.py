@@ -10,7 +10,7 @@ from trtq.contract import PHASES, Product
 from trtq.dtypes import FP8_MAX, UNQUANTIZED
 from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
 from trtq.graph.step import Step
-from trtq.graph.tensor import Layer, Tensor
+from trtq.graph.tensor import Tensor
 
 # Up to this batch, a weight-only decode step multiplies and sums without tensor cores, which
 # reads the packed weight once and expands nothing. Past it the arithmetic would dominate.
@@ -83,30 +83,25 @@ def _has_few_tokens(step: Step) -> bool:
     return step.decoding and step.max_batch <= FEW_TOKENS
 
 
-def per_head(x: Tensor, name: str, heads: int, split: int) -> tuple[Layer, Layer]:
-    """A module whose rows are grouped by head, as two products on [tokens, heads, width].
-
-    The first multiplies by the transpose of each head's rows before `split`, the second by the rest.
-    """
+def per_head(x: Tensor, name: str, rows: range, *, transposed: bool) -> Tensor:
+    """Multiply each head of x, [tokens, heads, width], by its own `rows` of a module's weight."""
     step = Step.of(x)
     stored = step.plan.modules[name].stored
     assert stored is not None
-    stack = _Stack(step, name, [stored])
-    _declare(stack, [name], x.dtype, unpacked=True)
+    # Each use gets an input of its own, in the same memory; a shared one would be cut up in a copy.
+    stack = _Stack(step, f"{name}:{rows.start}", [stored])
+    _declare(stack, [] if rows.start else [name], x.dtype, unpacked=True)
     weight = stack.packed(x.dtype).unpack()
     if stored.format not in UNQUANTIZED:
         weight *= stack.scale()
-    weight = weight.reshape(heads, -1, weight.width())
-    before, after = weight.split(split, weight.width(1) - split, axis=1)
-
-    def times(matrices: Tensor) -> Layer:  # [heads, outputs, inputs]
-        if _has_few_tokens(step):
-            return lambda y: (y.float().unsqueeze(2) * matrices.float()).sum(-1).to(y.dtype)
-        return lambda y: (y.permute(1, 0, 2) @ matrices.to(y.dtype).permute(0, 2, 1)).permute(
-            1, 0, 2
-        )
-
-    return times(before.permute(0, 2, 1)), times(after)
+    weight = weight.reshape(x.width(1), -1, weight.width()).slice(rows.start, rows.stop, axis=1)
+    if _has_few_tokens(step):
+        spread, summed = (3, 2) if transposed else (2, 3)
+        return (x.float().unsqueeze(spread) * weight.float()).sum(summed).to(x.dtype)
+    weight = weight.to(x.dtype)
+    return (x.permute(1, 0, 2) @ (weight if transposed else weight.permute(0, 2, 1))).permute(
+        1, 0, 2
+    )
 
 
 def _product(x: Tensor, stack: _Stack, modules: list[str], activations: str) -> Tensor:

@@ -113,10 +113,12 @@ class LatentAttention:
         )
         latent, key = compressed.unsqueeze(1).split(rank, rotary)
 
-        to_latent, from_latent = per_head(x, self.kv_b_proj, config.num_attention_heads, plain)
-        q = concat([to_latent(q_plain), self.rope(q_rotary)], -1)
+        keys, values = range(plain), range(plain, plain + config.v_head_dim)
+        q = concat(
+            [per_head(q_plain, self.kv_b_proj, keys, transposed=True), self.rope(q_rotary)], -1
+        )
         mixed = paged_attention(self.cache, q, self.rope(key), self.kv_norm(latent), self.scale)
-        return self.o_proj(from_latent(mixed).flatten())
+        return self.o_proj(per_head(mixed, self.kv_b_proj, values, transposed=False).flatten())
 
 
 def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:

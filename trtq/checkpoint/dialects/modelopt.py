@@ -53,8 +53,13 @@ def intended(format_: str, kv_cache: str, exclude: list[str]) -> Scheme:
 
 def read(document: dict[str, Any], file: str) -> Scheme:
     config = parse(_Config, document.get("quantization", document), file)
-    rules = config.excluded("glob")
-    # An entry may name a whole container of experts.
+    # To transformers 5, and so to ModelOpt, all the experts of a layer are one module.
+    rules = [
+        rule._replace(how="subtree")
+        if rule.how == "glob" and rule.pattern.endswith(".experts")
+        else rule
+        for rule in config.excluded("glob")
+    ]
     rules += [
         Rule(name, "parent", _formats(layer.quant_algo), "quantized_layers")
         for name, layer in (config.quantized_layers or {}).items()
