@@ -11,7 +11,8 @@ from trtq.cli.main import Until
 def test_help_imports_no_heavy_library():
     script = (
         "import atexit, sys; from trtq.cli.main import main;"
-        "heavy = {'numpy', 'onnx', 'torch', 'pydantic', 'yaml', 'huggingface_hub', 'tensorrt_rtx', 'rich'};"
+        "heavy = {'numpy', 'onnx', 'torch', 'pydantic', 'yaml',"
+        "'huggingface_hub', 'tensorrt_rtx', 'rich'};"
         "atexit.register(lambda: print(heavy & set(sys.modules))); main()"
     )
     text = subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
@@ -22,7 +23,7 @@ def test_help_imports_no_heavy_library():
 
 
 def test_until_offers_every_stage():
-    assert tuple(Until) == pipeline.STAGES
+    assert tuple(stage.value for stage in Until) == pipeline.STAGES
 
 
 @pytest.mark.parametrize(

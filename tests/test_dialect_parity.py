@@ -120,7 +120,7 @@ def test_mixed_precision_with_weight_only_nvfp4_and_a_quantized_head(tmp_path):
 
 
 def test_block_fp8_with_partial_blocks(tmp_path):
-    """Blocks of 32 x 32 leave a partial one in the latent projections, as 128 does in DeepSeek's."""
+    """Blocks of 32 leave a partial one in the latent projections, as 128 does in DeepSeek's."""
     folder = producers.save(families.model("deepseek", torch.float32), tmp_path / "model")
     with editing_tensors(folder) as tensors:
         names = [name for name in tensors if "proj" in name]

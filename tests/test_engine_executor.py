@@ -26,7 +26,8 @@ from trtq.runtime.evaluator import Constants, Program
 
 DTYPES = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
 IO = re.compile(
-    r"Name: (\S+), IOMode: (\w+), DataType: (\w+), Dimensions: (\S+),(?:.*MinShape: (\S+),.*MaxShape: (\S+),)?"
+    r"Name: (\S+), IOMode: (\w+), DataType: (\w+), Dimensions: (\S+),"
+    r"(?:.*MinShape: (\S+),.*MaxShape: (\S+),)?"
 )
 
 

@@ -7,7 +7,10 @@ import pytest
 from helpers import build, cli, cli_json, editing_tensors, write_yaml
 
 import trtq
+from trtq.backends.engines import allocated_bytes
 from trtq.backends.report import parse_report
+from trtq.bundle import Bundle
+from trtq.contract import Weight
 from trtq.graph import linear
 from trtq.graph.formats import dequantize
 
@@ -161,11 +164,31 @@ def test_inspect_shows_planned_against_built(fp8_bundle):
     assert re.search(r"kv_cache +4 +fp8", text)
 
 
+def test_temporaries_that_a_step_allocates_count_as_scratch(fp8_bundle):
+    def line(kind, shape):
+        tensor = f"{{ Name: t, Dimensions: {shape}, Datatype: Half }}"
+        return f"Name: n, LayerType: {kind}, Inputs: [ {tensor}], "
+
+    bank = Weight(name="bank", dtype="fp8", shape=[7, 30, 20], tensors=[])
+    contract = Bundle.open(fp8_bundle).manifest.contract.model_copy(update={"weights": [bank]})
+    steps = [
+        ("allocate", "[-1,30,20]"),
+        ("allocate", "[-1,2,-1,8]"),
+        ("deallocate", "[-1,30,20]"),
+        ("allocate", "[9]"),
+    ]
+    kernels = parse_report("\n".join(line(*step) for step in steps))
+    assert allocated_bytes(kernels, contract, "decode") == 2 * (7 * 30 * 20 + 4 * 2 * 256 * 8)
+
+
 def test_the_report_parser_reads_tensorrt_10s_spelling():
     line = (
-        "Name: fc_myl0_2, LayerType: gemm, Inputs: [ { Name: x, Dimensions: [-1,64], Format/Datatype: FP8 }, "
-        "{ Name: w, Location: Device, Dimensions: [64,32], Format/Datatype: Row major linear FP16 format }], "
-        "Outputs: [ { Name: y, Dimensions: [-1,32], Format/Datatype: Half }], Metadata: [ONNX Layer: fc]"
+        "Name: fc_myl0_2, LayerType: gemm, Inputs: [ "
+        "{ Name: x, Dimensions: [-1,64], Format/Datatype: FP8 }, "
+        "{ Name: w, Location: Device, Dimensions: [64,32], "
+        "Format/Datatype: Row major linear FP16 format }], "
+        "Outputs: [ { Name: y, Dimensions: [-1,32], Format/Datatype: Half }], "
+        "Metadata: [ONNX Layer: fc]"
     )
     (kernel,) = parse_report(f"Layers:\n{line}\n")
     assert kernel.inputs == [("x", (-1, 64), "fp8"), ("w", (64, 32), "float16")]

@@ -8,7 +8,7 @@ from helpers import assert_parity, build, cli_json, on_cpu, shared
 from safetensors.numpy import load_file
 
 ALL = shared("checkpoints/*")
-# Routed experts run on unquantized activations, so the producer's simulation does not apply to them.
+# Routed experts run on unquantized activations, so the producer's simulation is not theirs.
 DENSE = (
     shared("checkpoints/llama-*") + shared("checkpoints/qwen3-*") + shared("checkpoints/qwen3_5-*")
 )

@@ -1,20 +1,21 @@
 """A bundle: the manifest and the files of a build. It holds no absolute path."""
 
-import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
 from trtq.backends.audit import Built, is_as_planned
 from trtq.checkpoint.tensors import Tensors, open_tensors
-from trtq.contract import Contract, Phase, each_expert
+from trtq.contract import PHASES, Contract, Phase, Product, each_expert
 from trtq.errors import TrtqError
 from trtq.files import digest
 from trtq.findings import Findings
+from trtq.precision.folding import split_layer
 from trtq.schema import Schema, describe
 from trtq.text import read_json
 
@@ -75,6 +76,16 @@ class Manifest(Schema):
     engines: list[Engine]
     contract: Contract
     files: dict[str, File]
+
+
+class AuditRow(NamedTuple):
+    role: str
+    modules: int
+    stored: str
+    planned: str
+    prefill: str
+    decode: str
+    copied: str
 
 
 def graph_path(phase: Phase) -> str:
@@ -138,27 +149,41 @@ class Bundle:
         assert tensors is not None
         return tensors
 
-    def plan(self) -> dict[str, Any]:
-        plan: dict[str, Any] = json.loads((self.folder / "plan.json").read_bytes())
-        return plan
+    def _audited(self, product: Product) -> dict[str, Any]:
+        results = {engine.phase: engine.built[product.node] for engine in self.manifest.engines}
+        found = [result.precision for result in results.values()]
+        wrong = [built for built in found if not is_as_planned(product.planned, built)]
+        agreed = product.planned if product.planned in found else next(iter(found), None)
+        return {
+            "planned": product.planned,
+            "built": wrong[0] if wrong else agreed,
+            "stored": product.stored,
+            "engines": {phase: result.precision for phase, result in results.items()},
+            "weight_copied_in": [phase for phase, result in results.items() if result.copied_by],
+            "node": product.node,
+        }
 
     def audit(self) -> Iterator[dict[str, Any]]:
         """Planned against built precision, for each linear module."""
         for product in self.manifest.contract.products:
-            results = {e.phase: e.built[product.node] for e in self.manifest.engines}
-            found = [result.precision for result in results.values()]
-            wrong = [built for built in found if not is_as_planned(product.planned, built)]
-            agreed = product.planned if product.planned in found else next(iter(found), None)
-            row = {
-                "planned": product.planned,
-                "built": wrong[0] if wrong else agreed,
-                "stored": product.stored,
-                "engines": {phase: result.precision for phase, result in results.items()},
-                "weight_copied_in": [phase for phase, r in results.items() if r.copied_by],
-                "node": product.node,
-            }
-            for name in each_expert(product.modules, product.experts):
-                yield {"name": name, **row}
+            row = self._audited(product)
+            yield from (
+                {"name": name, **row} for name in each_expert(product.modules, product.experts)
+            )
+
+    def audit_by_role(self) -> list[AuditRow]:
+        """The audit, folded over layers and experts."""
+        counts: Counter[tuple[str, ...]] = Counter()
+        for product in self.manifest.contract.products:
+            row = self._audited(product)
+            built = [row["engines"].get(phase, "not built") for phase in PHASES]
+            copied = ", ".join(row["weight_copied_in"]) or "never"
+            for name in product.modules:
+                role = split_layer(name.replace("{}", "*"))[1]
+                counts[role, product.stored, product.planned, *built, copied] += (
+                    product.experts or 1
+                )
+        return [AuditRow(role, count, *rest) for (role, *rest), count in counts.items()]
 
     def io(self) -> list[dict[str, Any]]:
         """The engines' inputs and outputs."""

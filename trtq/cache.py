@@ -26,9 +26,12 @@ def key_of(*inputs: object) -> str:
 
 
 @functools.cache
-def source_key(pattern: str = "**/*.py") -> str:
+def source_key(*patterns: str) -> str:
     """A hash of trtq's own code, so that a changed trtq never reuses what another one made."""
-    return key_of(*(path.read_bytes() for path in sorted(_PACKAGE.glob(pattern))))
+    paths = [
+        path for pattern in patterns or ("**/*.py", "**/*.html") for path in _PACKAGE.glob(pattern)
+    ]
+    return key_of(*(path.read_bytes() for path in sorted(paths)))
 
 
 @contextmanager

@@ -59,7 +59,7 @@ CODES = {
     "configs-settled": ("warning", "Correct the other file for loaders that read it."),
     "kv-scales-missing": (
         "warning",
-        "Check accuracy, export with a calibrated KV cache, or set precision.kv_cache: unquantized.",
+        "Check accuracy, export with KV scales, or set precision.kv_cache: unquantized.",
     ),
     "fused-row-order": ("warning", "Check a generated sample, or store q_proj, k_proj and v_proj."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),

@@ -13,7 +13,7 @@ FP8_SM = 89
 FP4_SM = 100
 
 BACKEND_MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
-BACKEND_SMS = {
+BACKEND_SMS: dict[str, tuple[int, ...]] = {
     "tensorrt-rtx": (80, 86, 89, 120, 121),
     "tensorrt": (80, 86, 87, 89, 90, 100, 103, 110, 120, 121),
 }

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trtq.bundle import MANIFEST, Bundle, Check, File, Manifest, is_bundle
 from trtq.errors import TrtqError
 from trtq.files import copy_file, digest, existing_parent, recover, require_space, staged
 from trtq.progress import Update
+from trtq.report import render
 from trtq.text import read_json
+
+REPORT = "report.html"
 
 
 def check_output(output: Path) -> None:
@@ -41,6 +45,7 @@ def package(
     output: Path,
     manifest: Manifest,
     sources: dict[str, Path],
+    overview: dict[str, Any],
     verify: Callable[[Bundle], Check],
     update: Update,
 ) -> Bundle:
@@ -51,13 +56,21 @@ def package(
         for done, (name, source) in enumerate(sources.items()):
             update(name, done, len(sources))
             copy_file(source, staging / name, link=name.endswith(".safetensors"))
-            files[name] = File(bytes=(staging / name).stat().st_size, digest=digest(staging / name))
+            files[name] = _describe(staging / name)
         manifest = manifest.model_copy(update={"files": files})
         update("verifying", 0, 0)
         manifest = manifest.model_copy(update={"verification": verify(Bundle(staging, manifest))})
+        (staging / REPORT).write_bytes(render(overview, Bundle(staging, manifest)))
+        manifest = manifest.model_copy(
+            update={"files": files | {REPORT: _describe(staging / REPORT)}}
+        )
         _keep_foreign_files(output, staging)
         (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return Bundle(output, manifest)
+
+
+def _describe(path: Path) -> File:
+    return File(bytes=path.stat().st_size, digest=digest(path))
 
 
 def _keep_foreign_files(old: Path, new: Path) -> None:

@@ -22,6 +22,7 @@ from trtq.bundle import (
     GpuMemory,
     Manifest,
     graph_path,
+    is_bundle,
 )
 from trtq.cache import cached, key_of, locked, source_key
 from trtq.checkpoint import quantize
@@ -32,7 +33,15 @@ from trtq.errors import TrtqError
 from trtq.gpus import CARDS, choose_target
 from trtq.lower import lower
 from trtq.models.layers import Decoder
-from trtq.planning import Source, collector_paused, is_on_hub, plan_checkpoint, read_source
+from trtq.planning import (
+    Source,
+    collector_paused,
+    config_for,
+    is_on_hub,
+    plan_checkpoint,
+    read_source,
+)
+from trtq.precision.folding import overview
 from trtq.precision.plan import Plan
 from trtq.progress import Progress, Update
 from trtq.verify import check_engines
@@ -67,11 +76,9 @@ class Outcome:
 def read_build_source(source: Source, settings: list[str]) -> BuildConfig:
     """A build YAML or mapping; or a bundle, to be finished or rebuilt in place."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        if not Path(source, "manifest.json").exists():
+        if not is_bundle(Path(source)):
             raise TrtqError(f"{source} is a folder. Give a YAML file that says `model: {source}`.")
-        bundle = Bundle.open(source)
-        place = str(bundle.folder.absolute())
-        source = bundle.manifest.config | {"model": place, "output": place}
+        return config_for(source, settings)
     return load_config(source, settings)
 
 
@@ -137,7 +144,7 @@ class _Build:
             **{name: path for engine in built for name, path in engine.files.items()},
             "plan.json": plan_folder / "plan.json",
         }
-        self._package(self._manifest(key, summary, contract, built), sources)
+        self._package(self._manifest(key, summary, contract, built), sources, summary)
         return self.outcome
 
     @contextmanager
@@ -261,7 +268,7 @@ class _Build:
             ),
             memory=GpuMemory(
                 weights_bytes=sum(uploaded.values()) + sum(engine.bytes for engine in engines),
-                cache_bytes=summary["cache_bytes"],
+                cache_bytes=summary["memory"]["cache_bytes"],
                 # The engines never run at once, so they share their scratch.
                 scratch_bytes=max((engine.scratch_bytes for engine in engines), default=None),
             ),
@@ -284,11 +291,15 @@ class _Build:
             )
         return check
 
-    def _package(self, manifest: Manifest, sources: dict[str, Path]) -> None:
+    def _package(
+        self, manifest: Manifest, sources: dict[str, Path], summary: dict[str, Any]
+    ) -> None:
         with self._stage("package") as (stage, update):
             bundle = package.unchanged(self.output, manifest.key)
             stage.status = "reused" if bundle else "done"
-            bundle = bundle or package.package(self.output, manifest, sources, self._verify, update)
+            bundle = bundle or package.package(
+                self.output, manifest, sources, summary, self._verify, update
+            )
         if "verify" in self.stages:
             check = bundle.manifest.verification
             status = stage.status if check.status == "passed" else check.status
@@ -297,13 +308,7 @@ class _Build:
 
 
 def _write_plan(plan: Plan, out: Path) -> None:
-    document = plan.to_dict()
-    (out / "plan.json").write_text(json.dumps(document))
+    with collector_paused():
+        (out / "plan.json").write_text(json.dumps(plan.to_dict()))
     # What later stages need, so that a rebuild does not parse a list of 80,000 experts.
-    summary = {
-        "architecture": plan.architecture,
-        "layers": plan.layers,
-        "cache_bytes": plan.memory.cache_bytes,
-        "findings": document["findings"],
-    }
-    (out / "summary.json").write_text(json.dumps(summary))
+    (out / "summary.json").write_text(json.dumps(overview(plan)))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trtq.bundle import CHECKPOINT, Bundle, is_bundle
 from trtq.checkpoint.folder import Checkpoint, read_folder, read_lone_config
 from trtq.config import BuildConfig, load_config
 from trtq.errors import TrtqError
@@ -32,9 +33,14 @@ def collector_paused() -> Iterator[None]:
 
 
 def config_for(source: Source, settings: list[str]) -> BuildConfig:
-    """A build config as it is, or the default one for any other source."""
+    """A build config as it is, the one that a bundle was built with, or else the default one."""
     if isinstance(source, Mapping) or Path(source).suffix.lower() in (".yaml", ".yml"):
         return load_config(source, settings)
+    if is_bundle(Path(source)):
+        place = str(Path(source).absolute())
+        return load_config(
+            Bundle.open(place).manifest.config | {"model": place, "output": place}, settings
+        )
     return load_config({"model": source}, settings)
 
 
@@ -60,9 +66,7 @@ def read_source(config: BuildConfig) -> Checkpoint:
         raise TrtqError(
             f"{path} does not exist. Give a checkpoint's folder, or a Hub id (org/name)."
         )
-    if (path / "manifest.json").is_file() and (path / "checkpoint").is_dir():
-        path /= "checkpoint"  # a bundle
-    checkpoint = read_folder(path)
+    checkpoint = read_folder(path / CHECKPOINT if is_bundle(path) else path)
     if checkpoint.config is None and not checkpoint.schemes and not checkpoint.findings.failed:
         checkpoint.findings.add("config-missing", f"{path.name} has no config.json.")
     return checkpoint

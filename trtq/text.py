@@ -51,14 +51,14 @@ def read_json(path: Path, findings: Findings | None = None) -> dict[str, Any]:
     pasted = not (text.lstrip().startswith("{") and text.rstrip().endswith("}"))
     too_deep = Fault("file-too-large", f"{path.name} nests deeper than {MAX_NESTING} levels.")
     try:
-        document = json.loads(_unframe(text) if pasted else text, object_hook=_special_float)
+        document = json.loads(_unframe(text) if pasted else text, object_pairs_hook=_object)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise Fault("file-unreadable", f"{path.name} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise Fault("file-unreadable", f"{path.name} must hold a JSON object.")
-    if _nests_too_deep(document):
+    if text.count("{") + text.count("[") > MAX_NESTING and _nests_too_deep(document):
         raise too_deep
     if pasted and findings is not None:
         findings.add(
@@ -81,9 +81,13 @@ def _unframe(text: str) -> str:
     return "\n".join(lines)
 
 
-def _special_float(value: dict[str, Any]) -> Any:
-    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
-    special = value.get("__float__")
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    value = dict(pairs)
+    if len(value) < len(pairs):  # json would keep the last without a word
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"it repeats the key {brief(key)} with another value")
+    special = value.get("__float__")  # how transformers 5 writes infinity
     return float(special) if isinstance(special, str) and len(value) == 1 else value
 
 

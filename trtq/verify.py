@@ -96,7 +96,7 @@ def judge(name: str, what: str, actual: Array, exact: Array, noise: Array) -> Ch
 
 
 def _errors(actual: Array, exact: Array) -> Array:
-    """Each token's relative L2 error. A shift of all its logits changes nothing, and is left out."""
+    """Each token's relative L2 error, but for a shift of all its logits, which changes nothing."""
     actual, exact = (x - x.mean(-1, keepdims=True) for x in (actual, exact))
     sizes = np.maximum(np.linalg.norm(exact, axis=-1), 1e-30)
     errors: Array = np.linalg.norm(actual - exact, axis=-1) / sizes
@@ -121,12 +121,15 @@ def _on_cpu(bundle: Bundle, mode: "Mode") -> "Executor":
     return ReferenceExecutor(bundle, mode)
 
 
+def noisy_mode(bundle: Bundle) -> "Mode":
+    return "rounded" if bundle.manifest.contract.dtype == "float32" else "as_typed"
+
+
 def _reference(bundle: Bundle) -> tuple[Array, Array]:
     """The logits in float32, and with 16-bit rounding."""
-    noisy: Mode = "rounded" if bundle.manifest.contract.dtype == "float32" else "as_typed"
     return (
         _logits(bundle, _on_cpu(bundle, "float32"), widen=True, decode=False),
-        _logits(bundle, _on_cpu(bundle, noisy), decode=False),
+        _logits(bundle, _on_cpu(bundle, noisy_mode(bundle)), decode=False),
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from trtq.backends.report import Kernel
-from trtq.contract import Contract, Phase, Product
+from trtq.contract import Contract, Phase
 from trtq.dtypes import DTYPES, UNQUANTIZED
 from trtq.schema import Schema
 
@@ -21,34 +21,43 @@ class Built(Schema):
 def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     """By each product's node."""
     covering, reading = defaultdict(list), defaultdict(list)
-    for kernel in kernels:
-        # A node of a fused op's body is named after the op, then a slash.
-        for node in {node.partition("/")[0] for node in kernel.nodes}:
+    for kernel in (kernel for kernel in kernels if kernel.is_launch):
+        for node in kernel.nodes:
             covering[node].append(kernel)
         for operand in kernel.inputs:
             reading[operand.name].append(kernel)
     shapes = {weight.name: weight.shape for weight in contract.weights}
-    return {
-        product.node: Built(
-            precision=_precision(product, covering[product.node], reading[product.weight]),
-            copied_by=_copier(shapes[product.weight], reading[product.weight]),
+
+    built = {}
+    for product in contract.products:
+        readers = reading[product.weight]
+        copier = _copier(shapes[product.weight], readers)
+        gemms = [k for k in readers if k.is_gemm] or [
+            k for k in covering[product.node] if k.is_gemm
+        ]
+        if copier and not gemms:
+            gemms = _gemms_after(copier, reading)
+        # With no GEMM, the kernel that reads the weight multiplies and sums it, in float32.
+        found = {_operand_precision(gemm) for gemm in gemms} or {
+            "float32" if readers else NOT_FOUND
+        }
+        worst = min(
+            found, key=lambda precision: (is_as_planned(product.planned, precision), precision)
         )
-        for product in contract.products
-    }
+        built[product.node] = Built(precision=worst, copied_by=copier and copier.name)
+    return built
 
 
-def _precision(product: Product, covering: list[Kernel], reading: list[Kernel]) -> str:
-    gemms = [k for k in reading if k.is_gemm] or [k for k in covering if k.is_gemm]
-    if product.planned in UNQUANTIZED and (product.stored not in UNQUANTIZED or not gemms):
-        # Unpacked in registers or into a temporary, so there is no one GEMM to look at. What could
-        # go wrong is that nothing reads the weight, or that it arrives in another type.
-        seen = {o.dtype for k in reading for o in k.inputs if o.name == product.weight}
-        expected = {"nvfp4": "fp4", "fp8": "fp8"}.get(product.stored, product.planned)
-        return product.planned if seen == {expected} else NOT_FOUND
-    if not gemms:  # a product that is too small for a GEMM becomes a sum in float32
-        return "float32" if covering or reading else NOT_FOUND
-    found = {_operand_precision(kernel) for kernel in gemms}
-    return min(found - {product.planned}, default=product.planned)
+def _gemms_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kernel]:
+    """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too."""
+    kernels = [copier]
+    for _ in range(3):
+        kernels = [
+            reader for k in kernels for output in k.outputs for reader in reading[output.name]
+        ]
+        if gemms := [kernel for kernel in kernels if kernel.is_gemm]:
+            return gemms
+    return []
 
 
 def _operand_precision(gemm: Kernel) -> str:
@@ -61,7 +70,7 @@ def _operand_precision(gemm: Kernel) -> str:
     return next((dtype for dtype in dtypes if dtype in UNQUANTIZED and dtype), NOT_FOUND)
 
 
-def _copier(shape: list[int], reading: list[Kernel]) -> str | None:
+def _copier(shape: list[int], reading: list[Kernel]) -> Kernel | None:
     """A kernel that reads the weight and writes a good part of a matrix of it."""
     rows, columns = shape[-2:]
     for kernel in reading:
@@ -72,7 +81,7 @@ def _copier(shape: list[int], reading: list[Kernel]) -> str | None:
             else:  # any other result has an axis of tokens, which the report shows as -1
                 copied = len(fixed) == len(output.shape) and math.prod(fixed) >= rows * columns / 4
             if copied:
-                return kernel.name
+                return kernel
     return None
 
 

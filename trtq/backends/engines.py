@@ -61,8 +61,7 @@ def build_engines(
     local = local_gpu() if target.backend == "tensorrt" else None
     version = backend_version(target.backend) or ""
     inputs = (
-        source_key("backends/tensorrt.py"),
-        source_key("graph/inline.py"),
+        source_key("backends/tensorrt.py", "graph/inline.py"),
         any(weight.embedded for weight in contract.weights) and fingerprint(checkpoint),
         (target.backend, version, target.gpu.sm, local and local.name),
     )

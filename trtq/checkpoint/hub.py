@@ -94,7 +94,7 @@ class Repository:
 
     def _range(self, shard: str, count: int) -> tuple[bytes, int]:
         url = hub.hf_hub_url(self.repo, shard, revision=self._revision)
-        headers = utils.build_hf_headers() | {"range": f"bytes=0-{count - 1}"}  # type: ignore[attr-defined]
+        headers = utils.build_hf_headers() | {"range": f"bytes=0-{count - 1}"}
         with hub.get_session().stream("GET", url, headers=headers, timeout=60) as response:
             hub.hf_raise_for_status(response)
             data = bytearray()

@@ -7,6 +7,7 @@ planning needs all three, so the header is read here.
 import json
 import math
 import mmap
+import operator
 import struct
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -36,6 +37,7 @@ _TYPES = {
     **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
 _FLOAT32 = struct.Struct("<f")
+_new = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
 
 class TensorInfo(NamedTuple):
@@ -102,7 +104,7 @@ def read_tensors(
 ) -> Tensors | None:
     """Read every shard's header. `folder` holds the index, and `files` lists the checkpoint."""
     shards, listed = list_shards(folder, files, findings)
-    if not shards:
+    if not any(shard in files for shard in shards):  # the configs were downloaded alone
         return None
     table: dict[str, TensorInfo] = {}
     read = set()
@@ -111,14 +113,14 @@ def read_tensors(
             if shard not in files:
                 raise Fault("shard-missing", f"{INDEX} lists {shard}, which is not there.")
             header = _read_header(shard, read_start)
-            if not table.keys().isdisjoint(header):
+            if not header.keys().isdisjoint(table.keys()):
                 name = min(table.keys() & header.keys())
                 raise Fault("shard-invalid", f"{name} is in both {table[name].shard} and {shard}.")
             table |= header
             read.add(shard)
-    for name in sorted(listed.keys() - table.keys()):
-        if listed[name] in read:
-            findings.add("tensor-missing", f"{INDEX} lists {name}, but {listed[name]} lacks it.")
+    for name, shard in listed.items():
+        if name not in table and shard in read:
+            findings.add("tensor-missing", f"{INDEX} lists {name}, but {shard} lacks it.")
     return Tensors(folder if local else None, table, shards)
 
 
@@ -134,7 +136,7 @@ def list_shards(
         for shard in shards:
             if Path(shard).name != shard or shard in ("", "..") or "\\" in shard:
                 raise Fault("index-escapes", f"{INDEX} points outside its folder: {brief(shard)}.")
-        # Quantizers leave the original's index beside their single file, which transformers prefers.
+        # A stale index may lie beside a single file. transformers, too, takes the file.
         if SINGLE not in files or SINGLE in shards:
             return shards, listed
     if SINGLE in files:
@@ -174,12 +176,12 @@ def _read_header(shard: str, read_start: ReadStart) -> dict[str, TensorInfo]:
             begin, end = entry["data_offsets"]
             if end - begin != size or type(begin) is not int or type(end) is not int:
                 raise ValueError
-            table[name] = TensorInfo(dtype, shape, shard, data_start + begin, end - begin)
+            table[name] = _new(TensorInfo, (dtype, shape, shard, data_start + begin, end - begin))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise Fault("shard-invalid", f"{shard}: {name[:200]} is malformed.") from None
 
     end = data_start
-    for offset, size in sorted(info[3:] for info in table.values()):
+    for offset, size in sorted(map(operator.itemgetter(3, 4), table.values())):
         if offset < end:
             raise Fault("shard-invalid", f"{shard}: tensors overlap at byte {offset:,}.")
         end = offset + size

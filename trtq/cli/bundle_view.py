@@ -9,7 +9,6 @@ from trtq.cli.output import print_findings, say, table
 from trtq.contract import each_expert
 from trtq.gpus import gpu_named
 from trtq.pipeline import Outcome
-from trtq.precision.folding import split_layer
 from trtq.precision.memory import shortfall
 from trtq.text import human_bytes
 
@@ -47,10 +46,11 @@ def show_bundle(bundle: Bundle) -> None:
     scratch = human_bytes(memory.scratch_bytes) if memory.scratch_bytes is not None else "unknown"
     engines = [
         (
-            f"{e.phase} engine",
-            f"{human_bytes(e.bytes)}, {e.kernels:,} kernels a step ({e.kernels / manifest.layers:.1f} a layer)",
+            f"{engine.phase} engine",
+            f"{human_bytes(engine.bytes)}, {engine.kernels:,} kernels a step "
+            f"({engine.kernels / manifest.layers:.1f} a layer)",
         )
-        for e in manifest.engines
+        for engine in manifest.engines
     ]
     table(
         [
@@ -73,15 +73,9 @@ def show_bundle(bundle: Bundle) -> None:
 
 
 def show_audit(bundle: Bundle) -> None:
-    rows: dict[tuple[str, ...], int] = {}
-    for entry in bundle.audit():
-        built = [entry["engines"].get(phase, "not built") for phase in ("prefill", "decode")]
-        copied = ", ".join(entry["weight_copied_in"]) or "never"
-        key = (split_layer(entry["name"])[1], entry["stored"], entry["planned"], *built, copied)
-        rows[key] = rows.get(key, 0) + 1
     say("\nGEMM operands, from the builder's layer reports:")
     headers = ("module", "count>", "stored", "planned", "prefill", "decode", "copied")
-    table(((key[0], f"{count:,}", *key[1:]) for key, count in rows.items()), *headers)
+    table(bundle.audit_by_role(), *headers)
     say("\nCache tensors:")
     table(
         (
@@ -109,7 +103,6 @@ def show_doctor(report: dict[str, Any]) -> None:
         "GPU: "
         + (f"{gpu['name']}, sm_{gpu['sm']}, {human_bytes(gpu['memory_bytes'])}" if gpu else "none")
     )
-    say(
-        f"Cache: {cache['path']}, {human_bytes(cache['bytes'])} ({human_bytes(cache['free_bytes'])} free)\n"
-    )
+    used, free = human_bytes(cache["bytes"]), human_bytes(cache["free_bytes"])
+    say(f"Cache: {cache['path']}, {used} ({free} free)\n")
     table((a["name"], "yes" if a["available"] else "no", a["detail"]) for a in report["abilities"])

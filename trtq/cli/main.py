@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 
 
-class Until(enum.StrEnum):
+class Until(enum.Enum):
     fetch = "fetch"
     quantize = "quantize"
     plan = "plan"
@@ -86,7 +86,7 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Quantized Hugging Face checkpoints to TensorRT engines, with each layer's precision audited."""
+    """Quantized Hugging Face checkpoints to TensorRT engines, with each precision audited."""
 
 
 @app.command()
@@ -131,11 +131,14 @@ def plan(
     source: Annotated[
         str,
         typer.Argument(
-            help="A checkpoint, a folder of configs, a Hub id, a build YAML or a quantization config."
+            help="A checkpoint, folder of configs, Hub id, build YAML or quantization config."
         ),
     ],
     gpu: Annotated[str | None, typer.Option(help="The target, such as sm_120 or h100.")] = None,
     settings: Settings = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write an HTML report.")
+    ] = None,
     explain: Annotated[
         str | None,
         typer.Option(metavar="MODULE", help="Show the pattern and tensors behind one module."),
@@ -156,6 +159,12 @@ def plan(
         )
         checkpoint = planning.read_source(config)
         result, _ = planning.plan_checkpoint(checkpoint, config)
+        if html:
+            from trtq.precision.folding import overview
+            from trtq.report import render
+
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_bytes(render(overview(result)))
         if explain is not None:
             document = plan_view.explain(result, checkpoint.tensors, explain)
             (print_json if as_json else plan_view.show_explanation)(document)

@@ -8,7 +8,7 @@ from trtq.checkpoint.stored import describe
 from trtq.checkpoint.tensors import Tensors
 from trtq.cli.output import print_findings, say, table
 from trtq.errors import TrtqError
-from trtq.precision.folding import fold, fold_patterns, spans, split_layer
+from trtq.precision.folding import fold, fold_rules, spans, split_layer
 from trtq.precision.plan import Plan
 from trtq.text import human_bytes
 
@@ -46,7 +46,7 @@ def show_plan(plan: Plan) -> None:
     if plan.modules:
         _show_modules(plan)
     elif scheme:
-        _show_rules(plan)
+        _clipped(fold_rules(scheme), "entry", "format", "layers")
     if plan.findings:
         say()
         print_findings(finding.to_dict() for finding in plan.findings)
@@ -67,23 +67,6 @@ def _show_modules(plan: Plan) -> None:
         ("norms", dtype, "", f"{n:,}", human_bytes(sizes[dtype]), "") for dtype, n in norms.items()
     ]
     _clipped(rows, "module", "weights", "input", "count>", "size>", "layers")
-
-
-def _show_rules(plan: Plan) -> None:
-    assert plan.scheme is not None
-    by_format: dict[str, list[str]] = {}
-    for rule in plan.scheme.rules:
-        by_format.setdefault(rule.formats.weights if rule.formats else "excluded", []).append(
-            rule.text
-        )
-    rows = [
-        (role, format_, spans(layers))
-        for format_, patterns in by_format.items()
-        for role, layers in fold_patterns(patterns).items()
-    ]
-    if default := plan.scheme.default:
-        rows.insert(0, ("any linear module not below", default.weights, ""))
-    _clipped(rows, "entry", "format", "layers")
 
 
 def _clipped(rows: list[Any], *headers: str) -> None:

@@ -1,4 +1,4 @@
-"""Routed experts. Each projection of a layer is one bank, so the graph is the same for any count."""
+"""Routed experts. Each projection of a layer is one bank, so any count gives the same graph."""
 
 from collections.abc import Callable
 from typing import Any

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtq.checkpoint.stored import Stored
-from trtq.contract import PHASES, Product
+from trtq.contract import PHASES, Phase, Product
 from trtq.dtypes import FP8_MAX, UNQUANTIZED
 from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
 from trtq.graph.step import Step
@@ -66,7 +66,7 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
 
 def _declare(stack: _Stack, modules: list[str], activations: str, *, unpacked: bool) -> None:
     """Tell the audit what to expect. An `unpacked` weight is expanded for all but a few tokens."""
-    phases = ["prefill"] if stack.step.max_batch <= FEW_TOKENS else PHASES
+    phases: Sequence[Phase] = ["prefill"] if stack.step.max_batch <= FEW_TOKENS else PHASES
     stack.step.products.append(
         Product(
             node=stack.name,

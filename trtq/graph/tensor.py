@@ -248,7 +248,7 @@ class Graph:
         types: Sequence[tuple[str, Shape]] = (),
         **attributes: Any,
     ) -> list[Tensor]:
-        """Record a node. ONNX's own inference gives the outputs' `types`, unless the caller does."""
+        """Record a node. ONNX's inference gives the outputs' `types`, unless the caller does."""
         names = [tensor.name if tensor else "" for tensor in inputs]
         key = (kind, name, *names, *attributes.items())
         if key not in self._recorded:

@@ -68,7 +68,7 @@ def check_coverage(
     used.update(n for cache in inventory.caches for p in "kv" for n in scale_names(cache.name, p))
 
     spare: dict[str, list[str]] = {}
-    for name in sorted(tensors.table.keys() - used):
+    for name in sorted(name for name in tensors.table if name not in used):
         if reason := _why_spare(name, inventory, stored):
             spare.setdefault(reason, []).append(name)
         else:

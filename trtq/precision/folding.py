@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from trtq.precision.plan import ModulePlan
+from trtq.checkpoint.scheme import Scheme
+from trtq.precision.plan import ModulePlan, Plan
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,6})(?:\.|(?=\*)|$)")
 _NUMBER = re.compile(r"\.\d+(?=\.|$)")
@@ -18,10 +20,10 @@ class Fold:
     weights: str
     activations: str
     kind: str
+    reason: str  # of the first
     count: int = 0
     size: int = 0
-    layers: dict[int, ModulePlan] = field(default_factory=dict)  # the first of each layer
-    first: ModulePlan | None = None
+    layers: dict[int, str] = field(default_factory=dict)  # each one's reason
 
 
 def split_layer(name: str) -> tuple[int | None, str]:
@@ -49,25 +51,38 @@ def fold(modules: Iterable[ModulePlan]) -> list[Fold]:
         layer, role = places[name]
         key = (role, module.weights, module.activations)
         if key not in folds:
-            folds[key] = Fold(*key, module.kind, first=module)
+            folds[key] = Fold(*key, module.kind, module.reason)
         entry = folds[key]
         entry.count += 1
         entry.size += module.size
         if layer is not None and layer not in entry.layers:
-            entry.layers[layer] = module
+            entry.layers[layer] = module.reason
     return sorted(folds.values(), key=lambda entry: (not entry.layers, entry.role))
 
 
-def fold_patterns(patterns: Iterable[str]) -> dict[str, list[int]]:
-    """Exclusions grouped by what they name in a layer: the layers for each."""
-    groups: dict[str, list[int]] = {}
-    for pattern in patterns:
-        layer, role = split_layer(pattern)
-        if layer is None:
-            groups.setdefault(pattern, [])
-        else:
-            groups.setdefault("the whole layer" if role in ("", "*") else role, []).append(layer)
-    return groups
+def fold_rules(scheme: Scheme) -> list[tuple[str, str, str]]:
+    """A config's entries, grouped by what they name in a layer: that, its format, the layers."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    if scheme.default:
+        groups["any linear module not below", scheme.default.weights] = []
+    for rule in scheme.rules:
+        layer, role = split_layer(rule.text)
+        entry = rule.text if layer is None else role if role.strip("*") else "the whole layer"
+        layers = groups.setdefault(
+            (entry, rule.formats.weights if rule.formats else "excluded"), []
+        )
+        layers += [] if layer is None else [layer]
+    return [(*key, spans(layers)) for key, layers in groups.items()]
+
+
+def overview(plan: Plan) -> dict[str, Any]:
+    """The plan's document, with its modules and rules folded."""
+    folds = [
+        vars(entry) | {"bytes": entry.size, "layers": list(entry.layers.items())}
+        for entry in fold(plan.modules.values())
+    ]
+    rules = fold_rules(plan.scheme) if plan.scheme else []
+    return replace(plan, modules={}, left_out=[]).to_dict() | {"folds": folds, "rules": rules}
 
 
 def spans(numbers: Iterable[int]) -> str:

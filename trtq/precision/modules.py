@@ -89,7 +89,7 @@ class Decider:
     def _explain_once(
         self, kind: str, weights: str, scaled: bool, blocked: bool, rule: Rule | None
     ) -> tuple[str, str, tuple[str, str] | None]:
-        """The activations' format, the reason, and any finding's code and the end of its message."""
+        """The activations' format, the reason, and any finding: its code and message's end."""
         scheme, expected = self.scheme, self._expected(kind, rule)
         entry = f"`{rule.text}` in {rule.key}" if rule else ""
         excluded = rule is not None and rule.formats is None
@@ -126,7 +126,10 @@ class Decider:
         dynamic = weights == "fp8" and expected is not None and expected.dynamic
         needs_scale = expected is not None and expected.activations == weights and not dynamic
         if needs_scale and not scaled and not blocked and weights not in self.weight_only:
-            problem = ("scale-missing", " has quantized activations, but no input scale.")
+            problem = (
+                "scale-missing",
+                ".input_scale is missing, though its activations are quantized.",
+            )
         why = self.weight_only.get(weights) or self._why_weight_only(
             kind, weights, expected, scaled or dynamic, blocked
         )

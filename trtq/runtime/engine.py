@@ -70,7 +70,7 @@ class EngineExecutor:
             self._engines[entry.phase] = engine
 
         # TensorRT synchronizes needlessly on the default stream.
-        self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(self.device)
         self._weights = upload_weights(bundle, self.device)
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=self.device)

@@ -30,7 +30,7 @@ _ACCUMULATING = frozenset(("Gemm", "MatMul", "Attention", "ReduceSum", "ReduceMe
 class TRT_FP4DynamicQuantize(OpRun):
     op_domain = "trt"
 
-    def _run(self, x: Array, scale: Array, axis: int, block_size: int, scale_type: int) -> Any:  # type: ignore[override]
+    def _run(self, x: Array, scale: Array, axis: int, block_size: int, scale_type: int) -> Any:
         blocks = x.astype(np.float32).reshape(*x.shape[:-1], -1, block_size)
         largest = np.abs(blocks).max(-1, keepdims=True)
         scales = np.minimum(largest / (np.float32(FP4_MAX) * scale), FP8_MAX).astype(

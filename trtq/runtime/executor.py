@@ -36,7 +36,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    raw = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    raw = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     dtype = TORCH_DTYPES[_NUMPY_NAMES[array.dtype]]
     if not raw.size:
         return torch.empty(array.shape, dtype=dtype)

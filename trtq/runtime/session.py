@@ -10,12 +10,21 @@ from trtq.bundle import CHECKPOINT, Bundle
 from trtq.dtypes import Array
 from trtq.errors import TrtqError
 from trtq.runtime.availability import why_no_engine
+from trtq.runtime.engine import EngineExecutor
 from trtq.runtime.executor import Executor
 from trtq.runtime.runner import Row, Runner
 from trtq.runtime.tokenizer import Prompt, Tokenizer
 from trtq.text import brief
 
 EXECUTORS = ("auto", "engine", "reference")
+
+
+def open_executor(bundle: Bundle, name: str) -> Executor:
+    if name == "engine":
+        return EngineExecutor(bundle)
+    from trtq.runtime.reference import ReferenceExecutor  # it loads all of ONNX's operators
+
+    return ReferenceExecutor(bundle)
 
 
 class Session:
@@ -32,20 +41,11 @@ class Session:
             )
         self.executor = "reference" if self.why_on_cpu else "engine"
         try:
-            self.runner = Runner(bundle.manifest.contract, self._load())
+            self.runner = Runner(bundle.manifest.contract, open_executor(bundle, self.executor))
         except torch.OutOfMemoryError:
             raise TrtqError(
                 "The GPU has no room for the caches. Free some memory, or lower limits.max_seq_len."
             ) from None
-
-    def _load(self) -> Executor:
-        if self.executor == "engine":
-            from trtq.runtime.engine import EngineExecutor
-
-            return EngineExecutor(self._bundle)
-        from trtq.runtime.reference import ReferenceExecutor
-
-        return ReferenceExecutor(self._bundle)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

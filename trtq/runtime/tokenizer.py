@@ -34,7 +34,8 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: object, **options: Any) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
 
 
 class Tokenizer:
@@ -44,7 +45,7 @@ class Tokenizer:
 
         if not (folder / "tokenizer.json").is_file():
             raise TrtqError(
-                "The bundle has no tokenizer. Put a tokenizer.json in the checkpoint and build again."
+                "The bundle has no tokenizer. Add tokenizer.json to the checkpoint and rebuild."
             )
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

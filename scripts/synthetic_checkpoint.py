@@ -1,0 +1,115 @@
+"""Write a checkpoint in ModelOpt's layout for a folder of configs, with made-up weights.
+
+    python scripts/synthetic_checkpoint.py CONFIGS OUT [--hollow]
+
+With --hollow the weights are holes in sparse files, so a 600 GB model takes a few megabytes of
+disk. That serves to measure planning and building. Neither kind says anything of accuracy.
+"""
+
+import argparse
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trtq.checkpoint.tensors import INDEX
+from trtq.dtypes import DTYPES, FP4_MAX, FP8_MAX, NVFP4_BLOCK, byte_size
+from trtq.planning import config_for, plan_checkpoint, read_source
+
+STORED_AS = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "fp8": "F8_E4M3",
+    "uint8": "U8",
+}
+SHARD_BYTES = 5 * 10**9
+LARGEST_INPUT = 16.0
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    mean: float = 0.0
+    deviation: float = 0.0
+
+    def random_bytes(self, generator: np.random.Generator) -> bytes:
+        if self.dtype == "uint8":
+            return generator.bytes(math.prod(self.shape))
+        values = np.asarray(generator.normal(self.mean, self.deviation, self.shape))
+        return values.clip(-FP8_MAX, FP8_MAX).astype(DTYPES[self.dtype].numpy).tobytes()
+
+
+def tensors_for(configs: Path) -> Iterator[Tensor]:
+    config = config_for(configs, [])
+    plan, model = plan_checkpoint(read_source(config), config)
+    plan.raise_errors()
+    assert model is not None
+    for name, (kind, shape) in model.inventory.modules.items():
+        weights, spread = plan.modules[name].weights, shape[-1] ** -0.5
+        if weights == "fp8":
+            yield Tensor(f"{name}.weight", "fp8", shape, 0, 100)
+            yield Tensor(f"{name}.weight_scale", "float32", (), spread / 100, spread / 1000)
+            yield Tensor(f"{name}.input_scale", "float32", (), LARGEST_INPUT / FP8_MAX)
+        elif weights == "nvfp4":  # a random code is about 3 in size
+            yield Tensor(f"{name}.weight", "uint8", (shape[0], shape[1] // 2))
+            yield Tensor(
+                f"{name}.weight_scale", "fp8", (shape[0], shape[1] // NVFP4_BLOCK), 200, 30
+            )
+            yield Tensor(f"{name}.weight_scale_2", "float32", (), spread / 600)
+            yield Tensor(f"{name}.input_scale", "float32", (), LARGEST_INPUT / FP8_MAX / FP4_MAX)
+        else:
+            mean, deviation = {"norm": (1, 0.1), "embedding": (0, 1)}.get(kind, (0, spread))
+            yield Tensor(f"{name}.weight", weights, shape, mean, deviation)
+    for name, shape in model.inventory.parameters.items():
+        yield Tensor(name, plan.dtype, shape, -2 * name.endswith("A_log"), 0.3)
+    for cache in model.inventory.caches if plan.kv_cache.dtype == "fp8" else ():
+        for part, largest in (("k", LARGEST_INPUT), ("v", LARGEST_INPUT / 2)):
+            yield Tensor(f"{cache.name}.{part}_proj.{part}_scale", "float32", (), largest / FP8_MAX)
+
+
+def write_checkpoint(configs: Path, out: Path, *, hollow: bool = False) -> None:
+    shards: list[list[Tensor]] = [[]]
+    used = 0
+    for tensor in tensors_for(configs):
+        if used > SHARD_BYTES:
+            shards.append([])
+            used = 0
+        shards[-1].append(tensor)
+        used += byte_size(tensor.dtype, tensor.shape)
+
+    out.mkdir(parents=True)
+    for path in configs.glob("*config.json"):
+        shutil.copyfile(path, out / path.name)
+    generator, index = np.random.default_rng(0), {}
+    for number, tensors in enumerate(shards, 1):
+        shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors.sort(
+            key=lambda t: (bool(t.shape), -DTYPES[t.dtype].bits)
+        )  # scales first, and aligned
+        header, end = {}, 0
+        for name, dtype, shape, _, _ in tensors:
+            start, end = end, end + byte_size(dtype, shape)
+            header[name] = {"dtype": STORED_AS[dtype], "shape": shape, "data_offsets": [start, end]}
+            index[name] = shard
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (out / shard).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.writelines(t.random_bytes(generator) for t in tensors if not (hollow and t.shape))
+            file.truncate(8 + len(text) + end)
+    (out / INDEX).write_text(json.dumps({"weight_map": index}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--hollow", action="store_true")
+    arguments = parser.parse_args()
+    write_checkpoint(arguments.configs, arguments.out, hollow=arguments.hollow)
