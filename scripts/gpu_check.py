@@ -4,7 +4,8 @@
 
 For each installed backend it builds a small model of each family and format, runs the engines
 against the reference executor, runs a ragged batch, and times decoding. It does the same for any
-bundle that is named. It needs no network. Exit status: 0 passed, 1 a check failed, 3 none could run.
+bundle that is named. It needs no network.
+Exit status: 0 passed, 1 a check failed, 3 none could run.
 
 `--executor reference` rehearses the script on the CPU, which says nothing about a GPU.
 """
@@ -182,9 +183,8 @@ def main() -> int:
             checks.append(check)
     gpu = gpus.local_gpu()
     where = f"{gpu.name}, sm_{gpu.sm}" if gpu else "No GPU"
-    print(
-        f"{where if arguments.executor == 'engine' else 'A rehearsal on the CPU'}; torch {torch.__version__}"
-    )
+    where = where if arguments.executor == "engine" else "A rehearsal on the CPU"
+    print(f"{where}; torch {torch.__version__}")
     show_checks(checks)
     statuses = {check.status for check in checks}
     return 1 if "failed" in statuses else 0 if "passed" in statuses else 3

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import onnx
 import torch
@@ -33,7 +34,7 @@ class PlainExecutor:
         self.weights = {w.name: w.array(tensors) for w in bundle.manifest.contract.weights}
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        outputs = self.evaluator.run(
+        outputs: Any = self.evaluator.run(
             None, self.weights | {n: to_numpy(x) for n, x in feeds.items()}
         )
         return dict(zip(self.evaluator.output_names, map(to_torch, outputs), strict=True))
@@ -57,9 +58,7 @@ def main() -> None:
     bundle = Bundle.open(sys.argv[1])
     plain = tokens_per_second(bundle, PlainExecutor(bundle), 5)
     ours = tokens_per_second(bundle, ReferenceExecutor(bundle), 30)
-    print(
-        f"plain evaluator {plain:.2f} tokens/s, reference executor {ours:.2f}: {ours / plain:.1f} times"
-    )
+    print(f"tokens/s: plain {plain:.2f}, reference {ours:.2f}, ratio {ours / plain:.1f}")
 
 
 if __name__ == "__main__":
