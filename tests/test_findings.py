@@ -8,10 +8,9 @@ import families
 import producers
 import pytest
 import torch
-from helpers import ROOT, build, cli, cli_json, editing_json, editing_tensors, findings, formats
+from helpers import build, cli, cli_json, editing_json, editing_tensors, findings, formats
 
 import trtq
-from trtq.findings import CODES
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 EXPERT = "backbone.layers.1.mixer.experts.7.up_proj"
@@ -436,12 +435,3 @@ def test_gptq_tensors_are_named_without_any_config(plain_llama, copy_of):
             }
         )
     assert f"{Q_PROJ} is stored as gptq" in error(folder, "format-unsupported")
-
-
-def test_the_docs_list_every_code_with_its_severity():
-    listed = re.findall(
-        r"^\| `([a-z-]+)` \| (error|warning|note) \|",
-        (ROOT / "docs" / "findings.md").read_text(),
-        re.M,
-    )
-    assert dict(listed) == {code: severity for code, (severity, _) in CODES.items()}

@@ -69,6 +69,11 @@ def run(
     """`plan` is the prediction for this section, and says which modules stay unquantized."""
     if not (source.folder / "tokenizer.json").is_file():
         raise TrtqError(f"Calibration needs a tokenizer, and {plan.model} has no tokenizer.json.")
+    if plan.architecture == "mimo_v2":
+        raise TrtqError(
+            "transformers has no class for mimo_v2, and trtq never runs a checkpoint's own code. "
+            "Quantize it with ModelOpt yourself, and build the export."
+        )
     require_space(out, plan.memory.weights_bytes or 0)
     excluded = [name for name, module in plan.modules.items() if module.weights != section.format]
     job = out / "job.json"

@@ -1,0 +1,52 @@
+"""The reference pages list what the code has."""
+
+import re
+
+import pytest
+import typer.main
+import yaml
+from helpers import ROOT
+
+from trtq.cli.main import app
+from trtq.config import known_keys, load_config
+from trtq.findings import CODES
+from trtq.models import FAMILIES
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_every_finding_is_listed_with_its_severity():
+    listed = re.findall(r"^\| `([a-z-]+)` \| (error|warning|note) \|", page("findings"), re.M)
+    assert dict(listed) == {code: severity for code, (severity, _) in CODES.items()}
+
+
+def test_every_yaml_key_is_listed_and_the_example_loads():
+    text = page("configuration")
+    leaves = [key for key in known_keys() if not any(k.startswith(f"{key}.") for k in known_keys())]
+    assert re.findall(r"^\| `([a-z_.]+)` \|", text.partition("## Backends")[0], re.M) == leaves
+    assert load_config(yaml.safe_load(re.search(r"```yaml\n(.*?)```", text, re.S)[1])).quantize
+
+
+def test_every_command_is_listed_with_its_options():
+    for name, command in typer.main.get_command(app).commands.items():
+        usage = re.search(rf"^\| `trtq {name}\b(.*?)`", page("commands"), re.M)[1]
+        options = {option for p in command.params for option in p.opts if option.startswith("--")}
+        assert set(re.findall(r"--[a-z-]+", usage)) == options
+
+
+def test_every_family_is_listed():
+    assert all(f"`{name.removesuffix('_text')}`" in page("models") for name in FAMILIES)
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
