@@ -28,7 +28,6 @@ from synthetic_checkpoint import write_checkpoint
 
 import trtq
 from trtq import gpus, verify
-from trtq.backends.engines import backend_version
 from trtq.bundle import Bundle, Check
 from trtq.cli.bundle_view import show_checks
 from trtq.runtime.availability import why_no_cuda
@@ -138,25 +137,27 @@ def run_checks(bundles: list[Path], only: str, executor: str, folder: Path) -> I
         yield Check(name="everything", status="not run", detail=obstacle)
         return
     sm = gpu.sm if gpu else gpus.DEFAULT_SM
-    # TensorRT-RTX does not list data-centre GPUs. Find out whether it runs on this one anyway.
+    # TensorRT-RTX does not list data-centre GPUs. Find out whether it runs on this one anyway:
+    # last, in case it takes the process down, and without counting a no as a failure.
+    unlisted = sm not in gpus.BACKEND_SMS["tensorrt-rtx"]
     gpus.BACKEND_SMS["tensorrt-rtx"] += (sm,)
 
-    for backend in gpus.BACKEND_MODULES:
-        if backend_version(backend) is None:
-            yield Check(name=backend, status="not run", detail="it is not installed")
+    for backend in ("tensorrt", "tensorrt-rtx"):
+        if obstacle := gpus.why_unusable(backend):
+            yield Check(name=backend, status="not run", detail=obstacle)
             continue
         for case in CASES:
             label = f"{backend} {case[0]} {case[1]}" + " weight-only" * (case[2] != "auto")
             if only not in label:
                 continue
-            if "NVFP4" in case[1] and backend == "tensorrt-rtx" and sm < gpus.FP4_SM:
-                yield Check(name=label, status="not run", detail=f"sm_{sm} has no FP4")
-                continue
             try:
                 bundle = Bundle.open(build_case(folder / label, backend, *case))
                 yield from check_bundle(label, bundle, executor)
             except (trtq.TrtqError, RuntimeError) as error:
-                yield Check(name=label, status="failed", detail=str(error))
+                lacking = "target-unsupported" in str(error) or (unlisted and "rtx" in backend)
+                yield Check(
+                    name=label, status="not run" if lacking else "failed", detail=str(error)
+                )
     for path in bundles:
         try:
             yield from check_bundle(path.name, Bundle.open(path), executor)
@@ -179,7 +180,7 @@ def main() -> int:
         for check in run_checks(
             arguments.bundles, arguments.only, arguments.executor, Path(folder)
         ):
-            print(f"{check.name}: {check.status}", file=sys.stderr)
+            print(f"{check.name}: {check.status}: {check.detail}", file=sys.stderr)
             checks.append(check)
     gpu = gpus.local_gpu()
     where = f"{gpu.name}, sm_{gpu.sm}" if gpu else "No GPU"

@@ -5,7 +5,7 @@ from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtq import TrtqError
+from trtq import TrtqError, gpus
 from trtq.config import known_keys, load_config
 
 
@@ -128,3 +128,22 @@ def test_any_text_gives_a_config_or_a_message(load, text):
 )
 def test_the_example_configs_load_and_build_into_models(path):
     assert load_config(path).output.startswith(str(ROOT / "models"))
+
+
+@pytest.mark.parametrize(
+    ("local_sm", "version", "gpu", "backend"),
+    [
+        (None, "11.4.0", None, "tensorrt-rtx"),
+        (None, None, "b200", "tensorrt"),
+        (89, "11.4.0", None, "tensorrt"),
+        (89, "11.4.0", "sm_120", "tensorrt-rtx"),
+        (89, "10.9.0", None, "tensorrt-rtx"),
+        (89, None, None, "tensorrt-rtx"),
+    ],
+)
+def test_auto_takes_tensorrt_where_it_is_needed_or_at_hand(
+    monkeypatch, local_sm, version, gpu, backend
+):
+    monkeypatch.setattr(gpus, "local_gpu", lambda: local_sm and gpus.Gpu("a stand-in", local_sm))
+    monkeypatch.setattr(gpus, "backend_version", lambda name: version)
+    assert gpus.choose_target(gpu, "auto").backend == backend

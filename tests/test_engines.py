@@ -7,6 +7,7 @@ import pytest
 from helpers import build, cli, cli_json, editing_tensors, write_yaml
 
 import trtq
+from trtq.backends.audit import audit
 from trtq.backends.engines import allocated_bytes
 from trtq.backends.report import parse_report
 from trtq.bundle import Bundle
@@ -193,3 +194,20 @@ def test_the_report_parser_reads_tensorrt_10s_spelling():
     (kernel,) = parse_report(f"Layers:\n{line}\n")
     assert kernel.inputs == [("x", (-1, 64), "fp8"), ("w", (64, 32), "float16")]
     assert (kernel.is_gemm, kernel.outputs[0].dtype, kernel.nodes) == (True, "float16", ["fc"])
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_other_batch_limits_keep_the_quantized_gemms(kind, batch, request, tmp_path):
+    folder = request.getfixturevalue(f"{kind}_llama")
+    bundle = build(folder, tmp_path / "bundle", limits={"max_batch_size": batch, "max_seq_len": 32})
+    assert {row["engines"]["decode"] for row in projections(bundle)} == {kind}
+
+
+def test_the_audit_finds_weights_whose_names_the_builder_rewrote(fp8_bundle):
+    bundle = Bundle.open(fp8_bundle)
+    report = (fp8_bundle / "engines" / "decode.layers.txt").read_text()
+    rewritten = re.sub(r"Metadata:.*", "", report).replace(".", "_")
+    assert (
+        audit(bundle.manifest.contract, parse_report(rewritten)) == bundle.manifest.engines[1].built
+    )

@@ -435,3 +435,10 @@ def test_gptq_tensors_are_named_without_any_config(plain_llama, copy_of):
             }
         )
     assert f"{Q_PROJ} is stored as gptq" in error(folder, "format-unsupported")
+
+
+def test_a_tensor_in_two_shards_is_named(sharded):
+    folder, shard = sharded
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / "old.safetensors").write_bytes(shard.read_bytes())
+    assert f"in both {shard.name} and old.safetensors" in error(folder, "shard-invalid")

@@ -71,6 +71,12 @@ def test_output_does_not_depend_on_neighbours_padding_chunks_or_earlier_requests
             runner.pools.release(lease)
 
 
+def test_every_cache_starts_256_bytes_apart(batched):
+    runner = batched[0]
+    for pool in runner.contract.pools:
+        assert len({runner.pools.feeds[name].data_ptr() % 256 for name in pool.inputs}) == 1
+
+
 def test_full_pools_refuse_a_request_and_lose_nothing(batched):
     pools = batched[0].pools
     for _ in range(2):

@@ -6,11 +6,10 @@ import shutil
 from typing import Any
 
 from trtq import __version__
-from trtq.backends.engines import backend_version
 from trtq.cache import cache_folder
 from trtq.errors import install_command, installed
 from trtq.files import existing_parent
-from trtq.gpus import BACKEND_SMS, local_gpu
+from trtq.gpus import BACKEND_SMS, backend_version, local_gpu, why_unusable
 from trtq.runtime.availability import why_no_cuda
 
 
@@ -18,7 +17,7 @@ def examine() -> dict[str, Any]:
     gpu = local_gpu()
     rtx, full = backend_version("tensorrt-rtx"), backend_version("tensorrt")
     no_gpu = None if gpu else "it needs an NVIDIA GPU and its driver"
-    no_full = None if full else f"run {install_command('tensorrt')}"
+    no_full = why_unusable("tensorrt")
     rtx_runs_here = rtx and gpu and gpu.sm in BACKEND_SMS["tensorrt-rtx"]
 
     def needs(extra: str, *modules: str) -> str | None:
@@ -38,7 +37,7 @@ def examine() -> dict[str, Any]:
         (
             "build with tensorrt-rtx",
             f"{rtx}: {rtx_targets}",
-            None if rtx else "run pip install tensorrt-rtx",
+            why_unusable("tensorrt-rtx"),
         ),
         (
             "build with tensorrt",

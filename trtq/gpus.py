@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import importlib.metadata
 import re
 from dataclasses import dataclass
 
-from trtq.errors import installed
+from trtq.errors import install_command, installed
 from trtq.text import brief, nearest
 
 DEFAULT_SM = 120
@@ -13,6 +14,7 @@ FP8_SM = 89
 FP4_SM = 100
 
 BACKEND_MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
+_OLDEST = {"tensorrt-rtx": (1, 7), "tensorrt": (10, 14)}  # 10.14 first parses ONNX's Attention
 BACKEND_SMS: dict[str, tuple[int, ...]] = {
     "tensorrt-rtx": (80, 86, 89, 120, 121),
     "tensorrt": (80, 86, 87, 89, 90, 100, 103, 110, 120, 121),
@@ -86,6 +88,29 @@ def local_gpu() -> Gpu | None:
     )
 
 
+def backend_version(backend: str) -> str | None:
+    """The installed version, found without loading the library."""
+    for name in (backend, f"{backend}-cu13", f"{backend}-cu12"):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "of unknown version" if installed(BACKEND_MODULES[backend]) else None
+
+
+def why_unusable(backend: str) -> str | None:
+    version = backend_version(backend)
+    command = (
+        install_command("tensorrt") if backend == "tensorrt" else "pip install -U tensorrt-rtx"
+    )
+    if version is None:
+        return f"{backend} is not installed: run {command}"
+    oldest = _OLDEST[backend]
+    if () < tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        return f"{backend} {version} is older than {oldest[0]}.{oldest[1]}: run {command}"
+    return None
+
+
 @dataclass(frozen=True)
 class Target:
     gpu: Gpu
@@ -102,6 +127,8 @@ def choose_target(gpu_name: str | None, backend: str) -> Target:
     if backend != "auto":
         return Target(gpu, backend)
     full = Target(gpu, "tensorrt")
-    if gpu.sm not in BACKEND_SMS["tensorrt-rtx"] or (full.is_local and installed("tensorrt")):
+    if gpu.sm not in BACKEND_SMS["tensorrt-rtx"] or (
+        full.is_local and not why_unusable("tensorrt")
+    ):
         return full
     return Target(gpu, "tensorrt-rtx")

@@ -1,6 +1,7 @@
 """The builder's layer report against the plan: was each product built as it was planned?"""
 
 import math
+import re
 from collections import defaultdict
 
 from trtq.backends.report import Kernel
@@ -25,12 +26,12 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
         for node in kernel.nodes:
             covering[node].append(kernel)
         for operand in kernel.inputs:
-            reading[operand.name].append(kernel)
+            reading[_plain(operand.name)].append(kernel)
     shapes = {weight.name: weight.shape for weight in contract.weights}
 
     built = {}
     for product in contract.products:
-        readers = reading[product.weight]
+        readers = reading[_plain(product.weight)]
         copier = _copier(shapes[product.weight], readers)
         gemms = [k for k in readers if k.is_gemm] or [
             k for k in covering[product.node] if k.is_gemm
@@ -48,12 +49,20 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     return built
 
 
+def _plain(name: str) -> str:
+    """TensorRT 10 reports `layers.0` as `layers_0`."""
+    return re.sub(r"\W", "_", name)
+
+
 def _gemms_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kernel]:
     """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too."""
     kernels = [copier]
     for _ in range(3):
         kernels = [
-            reader for k in kernels for output in k.outputs for reader in reading[output.name]
+            reader
+            for k in kernels
+            for output in k.outputs
+            for reader in reading[_plain(output.name)]
         ]
         if gemms := [kernel for kernel in kernels if kernel.is_gemm]:
             return gemms

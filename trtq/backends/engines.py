@@ -1,6 +1,5 @@
 """The `build` stage: each graph to an engine, in a child process, and then the audit."""
 
-import importlib.metadata
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from trtq.checkpoint.folder import fingerprint
 from trtq.child import Children
 from trtq.contract import PHASES, Contract, Phase
 from trtq.dtypes import byte_size
-from trtq.errors import TrtqError, install_command, installed
+from trtq.errors import TrtqError
 from trtq.files import digest
-from trtq.gpus import BACKEND_MODULES, Target, local_gpu
+from trtq.gpus import Target, backend_version, local_gpu, why_unusable
 from trtq.progress import Progress
 
 
@@ -29,16 +28,6 @@ class BuiltEngine:
     files: dict[str, Path]  # by their place in the bundle
 
 
-def backend_version(backend: str) -> str | None:
-    """The installed version, found without loading the library."""
-    for name in (backend, f"{backend}-cu13", f"{backend}-cu12"):
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return "of unknown version" if installed(BACKEND_MODULES[backend]) else None
-
-
 def obstacle(target: Target) -> str | None:
     """Why this machine cannot build engines for the target, if it cannot."""
     if target.backend == "tensorrt" and not target.is_local:
@@ -47,11 +36,7 @@ def obstacle(target: Target) -> str | None:
         return (
             f"tensorrt builds on the target GPU, an sm_{target.gpu.sm}, and this machine has {has}"
         )
-    if backend_version(target.backend) is None:
-        full = target.backend == "tensorrt"
-        command = install_command("tensorrt") if full else "pip install tensorrt-rtx"
-        return f"{target.backend} is not installed: run {command}"
-    return None
+    return why_unusable(target.backend)
 
 
 def build_engines(

@@ -48,7 +48,10 @@ class Repository:
             try:
                 info = hub.model_info(self.repo, revision=self._revision)
             except (errors.OfflineModeIsEnabled, errors.HTTPError, ConnectionError):
-                return {path.name for path in self.folder.iterdir()}
+                cached = {path.name for path in self.folder.iterdir()}
+                if not any(name.endswith(".safetensors") for name in cached):
+                    raise  # a config.json alone would pass for an unquantized model
+                return cached
         return {file.rfilename for file in info.siblings or () if "/" not in file.rfilename}
 
     def _download(self, names: Sequence[str]) -> None:

@@ -108,7 +108,7 @@ class Matcher:
                     )
                     break
         self._lengths = sorted({len(prefix) for prefix in self._prefixes})
-        self._under: dict[str, list[int]] = {}
+        self._stems: dict[str, tuple[list[int], bool]] = {}
 
     def _add(self, index: int, pattern: str, rule: Rule) -> None:
         how = rule.how
@@ -158,10 +158,13 @@ class Matcher:
     def match(self, name: str) -> Rule | None:
         # The experts of a layer share a long stem, whose prefixes are looked up once.
         stem = name[: name.find(".experts.") + 1]
-        if stem not in self._under:
-            self._under[stem] = self._prefix_hits(stem, -1)
-        hits = self._under[stem] + self._names.get(name, [])
-        if self._lengths and self._lengths[-1] > len(stem):
+        if stem not in self._stems:
+            inside = name[: len(stem) + 1] if stem else ""
+            reaches_in = any(prefix.startswith(inside) for prefix in self._prefixes)
+            self._stems[stem] = self._prefix_hits(stem, -1), reaches_in
+        above, reaches_in = self._stems[stem]
+        hits = above + self._names.get(name, [])
+        if reaches_in:
             hits += self._prefix_hits(name, len(stem))
         if self._patterns:
             self._check_deadline()

@@ -11,7 +11,7 @@ BUILDABLE = ("fp8", "nvfp4", *UNQUANTIZED)
 UNREAD = 1.0  # stands for a scale that is in error, or whose value is not at hand
 
 _WEIGHT_LEAVES = frozenset(("weight", "weight_packed", "qweight"))
-_SMALLEST_SCALE = 2.0**-126  # below this a float32 is subnormal, and its reciprocal overflows
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126  # a normal float32, and so is its reciprocal
 
 
 class Stored(NamedTuple):
@@ -58,12 +58,12 @@ def read_modules(
 def read_scale(tensors: Tensors, name: str) -> float:
     """A tensor that must hold one positive, finite number."""
     info = tensors.table[name]
-    if info.dtype not in UNQUANTIZED or math.prod(info.shape) != 1:
+    if info.dtype not in UNQUANTIZED or (info.shape and math.prod(info.shape) != 1):
         raise Fault("scale-shape", f"{name} is {describe(info)}, but must be one float.")
     if tensors.folder is None:
         return UNREAD
     value = tensors.scalar(name)
-    if not _SMALLEST_SCALE <= value <= 1 / _SMALLEST_SCALE:
+    if not _SMALLEST_SCALE <= value <= _LARGEST_SCALE:
         raise Fault(
             "scale-invalid", f"{name} is {value:g}, but a scale must be positive and finite."
         )

@@ -4,20 +4,21 @@ The safetensors library gives neither file offsets nor the headers of a remote o
 planning needs all three, so the header is read here.
 """
 
-import json
 import math
 import mmap
 import operator
 import struct
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic_core import from_json  # faster than json, on 70 MB of headers and index
 
 from trtq.dtypes import Array, from_bytes
 from trtq.findings import Fault, Findings
-from trtq.text import brief, read_json
+from trtq.text import MAX_JSON_BYTES, brief, read_json
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -107,17 +108,20 @@ def read_tensors(
     if not any(shard in files for shard in shards):  # the configs were downloaded alone
         return None
     table: dict[str, TensorInfo] = {}
-    read = set()
+    read: dict[str, dict[str, TensorInfo]] = {}
     for shard in shards:
         with findings.catching():
             if shard not in files:
                 raise Fault("shard-missing", f"{INDEX} lists {shard}, which is not there.")
             header = _read_header(shard, read_start)
-            if not header.keys().isdisjoint(table.keys()):
-                name = min(table.keys() & header.keys())
-                raise Fault("shard-invalid", f"{name} is in both {table[name].shard} and {shard}.")
+            expected = len(table) + len(header)
             table |= header
-            read.add(shard)
+            read[shard] = header
+            if len(table) < expected:
+                name, other = next(
+                    (n, s) for s in read for n in read[s] if table[n].shard == shard != s
+                )
+                raise Fault("shard-invalid", f"{name} is in both {other} and {shard}.")
     for name, shard in listed.items():
         if name not in table and shard in read:
             findings.add("tensor-missing", f"{INDEX} lists {name}, but {shard} lacks it.")
@@ -129,7 +133,7 @@ def list_shards(
 ) -> tuple[list[str], dict[str, str]]:
     """The files that hold the weights, and the index's tensor-to-file map if there is one."""
     if INDEX in files:
-        listed = read_json(folder / INDEX).get("weight_map")
+        listed = _read_index(folder / INDEX).get("weight_map")
         if not isinstance(listed, dict) or set(map(type, listed.values())) != {str}:
             raise Fault("file-unreadable", f"{INDEX} needs a `weight_map` of names to files.")
         shards = sorted(set(listed.values()))
@@ -146,6 +150,15 @@ def list_shards(
     if others and not shards:
         findings.add("weights-not-safetensors", f"The weights are in {others[0]}.")
     return shards, {}
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    with suppress(ValueError, OSError):
+        if path.stat().st_size <= MAX_JSON_BYTES and isinstance(
+            index := from_json(path.read_bytes()), dict
+        ):
+            return index
+    return read_json(path)  # it takes other encodings, and explains what is wrong
 
 
 def _read_header(shard: str, read_start: ReadStart) -> dict[str, TensorInfo]:
@@ -166,7 +179,7 @@ def _read_header(shard: str, read_start: ReadStart) -> dict[str, TensorInfo]:
     name = "the header"
     layouts: dict[object, tuple[str, tuple[int, ...], float]] = {}  # experts repeat a few shapes
     try:
-        entries = json.loads(read_start(shard, data_start)[0][8:])
+        entries = from_json(read_start(shard, data_start)[0][8:])
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
             key = (entry["dtype"], *entry["shape"])

@@ -7,7 +7,8 @@ import numpy as np
 
 from trtq.checkpoint.stored import Stored
 from trtq.contract import PHASES, Phase, Product
-from trtq.dtypes import FP8_MAX, UNQUANTIZED
+from trtq.dtypes import FP8_MAX, UNQUANTIZED, Array
+from trtq.findings import Fault
 from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
@@ -120,8 +121,9 @@ def _fp8(x: Tensor, stack: _Stack) -> Tensor:
     step, first = stack.step, stack.parts[0]
     weight_scale = stack.scale()
     if first.scales:
-        rows = [step.values(part.scales or "").reshape(-1) for part in stack.parts]
-        weight_scale = step.floats(np.concatenate(rows))
+        weight_scale = step.floats(
+            np.concatenate([_row_scales(step, p.scales) for p in stack.parts if p.scales])
+        )
     codes = packed(step, stack.name, [p._replace(block=None) for p in stack.parts], x.dtype).codes
     if first.input_scale is not None:
         scale = step.floats(first.input_scale)
@@ -133,6 +135,13 @@ def _fp8(x: Tensor, stack: _Stack) -> Tensor:
     rounded = dequantize(quantize(wide / scale, one), one, "float32")
     y = stack.gemm(rounded, dequantize(codes, one, "float32"))
     return (y * scale * weight_scale).to(x.dtype)
+
+
+def _row_scales(step: Step, name: str) -> Array:
+    scales = step.values(name).reshape(-1)
+    if not (np.isfinite(scales) & (scales >= 0)).all():
+        raise Fault("scale-invalid", f"{name} holds a scale that is negative or not finite.")
+    return np.maximum(scales, 2.0**-126)  # a row of zeros may have scale 0, which TensorRT refuses
 
 
 def _nvfp4(x: Tensor, stack: _Stack) -> Tensor:

@@ -1,9 +1,8 @@
 """Whether this machine can run a bundle's engines. Loads torch only once a GPU is found."""
 
-from trtq.backends.engines import backend_version
 from trtq.bundle import Bundle
 from trtq.errors import install_command, installed
-from trtq.gpus import local_gpu
+from trtq.gpus import backend_version, local_gpu
 
 
 def why_no_engine(bundle: Bundle) -> str | None:

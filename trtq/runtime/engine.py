@@ -1,5 +1,6 @@
 """The `engine` executor: the bundle's TensorRT engines, on the GPU."""
 
+import functools
 import importlib
 import warnings
 from collections.abc import Mapping
@@ -41,6 +42,12 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
+@functools.cache
+def _logger(kind: Any) -> Any:
+    """TensorRT keeps the first logger that it is given for the life of the process."""
+    return kind(kind.WARNING)
+
+
 class EngineExecutor:
     device = torch.device("cuda", 0)
 
@@ -55,8 +62,7 @@ class EngineExecutor:
                 f"scratch, and {human_bytes(free)} are free. Free some, or use a larger GPU."
             )
 
-        self._logger = trt.Logger(trt.Logger.WARNING)
-        self._runtime = trt.Runtime(self._logger)
+        self._runtime = trt.Runtime(_logger(trt.Logger))
         self._engines: dict[Phase, Any] = {}
         for entry in manifest.engines:
             engine = self._runtime.deserialize_cuda_engine(

@@ -1,11 +1,13 @@
 """The KV pages and state slots, as torch tensors on either device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from trtq.contract import RESERVED, Contract, Pool
+from trtq.dtypes import byte_size
 from trtq.errors import TrtqError
 from trtq.runtime.executor import TORCH_DTYPES
 
@@ -38,12 +40,15 @@ class Pools:
         for pool in contract.pools:
             page = [contract.page_size] if pool.role == "kv_cache" else []
             dtype = "float32" if widen and pool.dtype != "fp8" else pool.dtype
-            shape = (len(pool.inputs), sizes[pool.table], *page, *pool.row)
+            # TensorRT wants each input to start at a multiple of 256 bytes.
+            multiple = 256 // math.gcd(byte_size(dtype, [*page, *pool.row]), 256)
+            size = sizes[pool.table]
+            shape = (len(pool.inputs), size + -size % multiple, *page, *pool.row)
             data = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device)
             raw = data.view(torch.uint8).view(*shape[:2], page[0] if page else 1, -1)
             raw[:, :RESERVED] = 0
             self._bytes[pool.name] = raw
-            self.feeds.update(zip(pool.inputs, data, strict=True))
+            self.feeds.update(zip(pool.inputs, data[:, :size], strict=True))
 
     def reserve(self, tokens: int) -> Lease:
         """Take all that a sequence of this length will need, so that it cannot run out later."""
