@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The versions that the tests are run with. Override them to try others: make test PINS='numpy>=2'
-PINS ?= torch==2.13.0 numpy<2
+PINS ?= torch==2.13.0 triton==3.6.0 numpy<2
 
 .PHONY: install quickstart quickstart-nvfp4 test lint format check-install gpu-check
 
@@ -17,7 +17,7 @@ quickstart quickstart-nvfp4: install
 	$(BIN)/trtq build build_configs/$@.yaml
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
     python scripts/gpu_check.py [--only TEXT] [--executor reference] [BUNDLE...]
 
+It checks and times every kernel through its plugin, as scripts/kernel_check.py does.
 For each installed backend it builds a small model of each family and format, runs the engines
 against the reference executor, runs a ragged batch, and times decoding. It does the same for any
 bundle that is named. It needs no network.
@@ -22,6 +23,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # runs from a checkout, installed or not
 
+import kernel_check
 import numpy as np
 import torch
 from synthetic_checkpoint import write_checkpoint
@@ -30,6 +32,7 @@ import trtq
 from trtq import gpus, verify
 from trtq.bundle import Bundle, Check
 from trtq.cli.bundle_view import show_checks
+from trtq.errors import installed
 from trtq.runtime.availability import why_no_cuda
 from trtq.runtime.executor import Executor
 from trtq.runtime.reference import ReferenceExecutor
@@ -130,12 +133,22 @@ def check_bundle(label: str, bundle: Bundle, executor_name: str) -> Iterator[Che
     yield Check(name=label, status="passed", detail=f"{speed} on the {executor_name} executor")
 
 
+def check_kernels(only: str) -> Iterator[Check]:
+    if not (installed("triton") and installed("cuda")):
+        yield Check(name="kernels", status="not run", detail="install triton and cuda-bindings")
+        return
+    for name, status, detail in kernel_check.check_kernels(only):
+        yield Check.model_validate({"name": name, "status": status, "detail": detail})
+
+
 def run_checks(bundles: list[Path], only: str, executor: str, folder: Path) -> Iterator[Check]:
     gpu = gpus.local_gpu()
     obstacle = why_no_cuda() if gpu else "this machine has no NVIDIA GPU"
     if obstacle and executor == "engine":
         yield Check(name="everything", status="not run", detail=obstacle)
         return
+    if executor == "engine":
+        yield from check_kernels(only)
     sm = gpu.sm if gpu else gpus.DEFAULT_SM
     # TensorRT-RTX does not list data-centre GPUs. Find out whether it runs on this one anyway:
     # last, in case it takes the process down, and without counting a no as a failure.

@@ -8,7 +8,6 @@ disk. That serves to measure planning and building. Neither kind says anything o
 
 import argparse
 import json
-import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,16 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.checkpoint.tensors import INDEX
-from trtq.dtypes import DTYPES, FP4_MAX, FP8_MAX, NVFP4_BLOCK, byte_size
+from trtq.checkpoint.writer import Entry, write_tensors
+from trtq.dtypes import DTYPES, FP4_MAX, FP8_MAX, NVFP4_BLOCK, Array, byte_size
 from trtq.planning import config_for, plan_checkpoint, read_source
 
-STORED_AS = {
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "fp8": "F8_E4M3",
-    "uint8": "U8",
-}
 SHARD_BYTES = 5 * 10**9
 LARGEST_INPUT = 16.0
 
@@ -38,11 +31,14 @@ class Tensor(NamedTuple):
     mean: float = 0.0
     deviation: float = 0.0
 
-    def random_bytes(self, generator: np.random.Generator) -> bytes:
-        if self.dtype == "uint8":
-            return generator.bytes(math.prod(self.shape))
-        values = np.asarray(generator.normal(self.mean, self.deviation, self.shape))
-        return values.clip(-FP8_MAX, FP8_MAX).astype(DTYPES[self.dtype].numpy).tobytes()
+    def entry(self, generator: np.random.Generator, *, hollow: bool) -> Entry:
+        def pieces() -> list[Array]:
+            if self.dtype == "uint8":
+                return [generator.integers(256, size=self.shape, dtype=np.uint8)]
+            values = np.asarray(generator.normal(self.mean, self.deviation, self.shape))
+            return [values.clip(-FP8_MAX, FP8_MAX).astype(DTYPES[self.dtype].numpy)]
+
+        return Entry(self.name, self.dtype, self.shape, None if hollow and self.shape else pieces)
 
 
 def tensors_for(configs: Path) -> Iterator[Tensor]:
@@ -86,23 +82,11 @@ def write_checkpoint(configs: Path, out: Path, *, hollow: bool = False) -> None:
     out.mkdir(parents=True)
     for path in configs.glob("*config.json"):
         shutil.copyfile(path, out / path.name)
-    generator, index = np.random.default_rng(0), {}
+    generator, index = np.random.default_rng(0), dict[str, str]()
     for number, tensors in enumerate(shards, 1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors.sort(
-            key=lambda t: (bool(t.shape), -DTYPES[t.dtype].bits)
-        )  # scales first, and aligned
-        header, end = {}, 0
-        for name, dtype, shape, _, _ in tensors:
-            start, end = end, end + byte_size(dtype, shape)
-            header[name] = {"dtype": STORED_AS[dtype], "shape": shape, "data_offsets": [start, end]}
-            index[name] = shard
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        with (out / shard).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.writelines(t.random_bytes(generator) for t in tensors if not (hollow and t.shape))
-            file.truncate(8 + len(text) + end)
+        index |= {tensor.name: shard for tensor in tensors}
+        write_tensors(out / shard, (t.entry(generator, hollow=hollow) for t in tensors))
     (out / INDEX).write_text(json.dumps({"weight_map": index}))
 
 

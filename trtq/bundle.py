@@ -15,6 +15,8 @@ from trtq.contract import PHASES, Contract, Phase, Product, each_expert
 from trtq.errors import TrtqError
 from trtq.files import digest
 from trtq.findings import Findings
+from trtq.gpus import Target, gpu_named
+from trtq.precision.convert import CONVERTED, Conversion
 from trtq.precision.folding import split_layer
 from trtq.schema import Schema, describe
 from trtq.text import read_json
@@ -43,6 +45,10 @@ class BuiltFor(Schema):
     sm: int
     backend: str
     version: str | None  # of the backend; None without engines
+
+    @property
+    def has_plugins(self) -> bool:
+        return Target(gpu_named(self.gpu), self.backend).has_plugins
 
 
 class GpuMemory(Schema):
@@ -74,6 +80,7 @@ class Manifest(Schema):
     memory: GpuMemory
     verification: Check
     engines: list[Engine]
+    conversions: list[Conversion]
     contract: Contract
     files: dict[str, File]
 
@@ -147,7 +154,7 @@ class Bundle:
     def tensors(self) -> Tensors:
         tensors = open_tensors(self.folder / CHECKPOINT, Findings())
         assert tensors is not None
-        return tensors
+        return tensors.with_file(self.folder / CONVERTED) if self.manifest.conversions else tensors
 
     def _audited(self, product: Product) -> dict[str, Any]:
         results = {engine.phase: engine.built[product.node] for engine in self.manifest.engines}
@@ -160,6 +167,7 @@ class Bundle:
             "stored": product.stored,
             "engines": {phase: result.precision for phase, result in results.items()},
             "weight_copied_in": [phase for phase, result in results.items() if result.copied_by],
+            "plugin": product.plugin,
             "node": product.node,
         }
 
@@ -197,9 +205,14 @@ class Bundle:
             *((w.name, w.dtype, "weight") for w in contract.weights if not w.embedded),
             *((name, pool.dtype, pool.role) for pool in contract.pools for name in pool.inputs),
         ]
+        in_place = self.manifest.target.has_plugins
         outputs = [
             ("logits", "float32", "logits"),
-            *((p.name, p.dtype, p.role) for p in contract.pools),
+            *(
+                (p.name, p.dtype, p.role)
+                for p in contract.pools
+                if not (in_place and p.role == "state")
+            ),
         ]
         return [
             {"name": name, "dtype": dtype, "role": role, "direction": direction}

@@ -89,6 +89,7 @@ class Product(Schema):
     stored: str
     planned: str  # the precision of its operands
     expands_in: list[Phase] = []  # noqa: RUF012  # where the plan accepts a copy of the weight
+    plugin: bool = False
 
 
 class Contract(Schema):

@@ -39,6 +39,7 @@ def examine() -> dict[str, Any]:
             f"{rtx}: {rtx_targets}",
             why_unusable("tensorrt-rtx"),
         ),
+        ("compile plugins", versions("triton"), needs("plugins", "triton")),
         (
             "build with tensorrt",
             f"{full}: this GPU",

@@ -45,7 +45,7 @@ CODES = {
     "target-unsupported": ("error", "Change the target, or the checkpoint."),
     "already-quantized": ("error", "Remove the `quantize` section, or name the unquantized model."),
     "exclude-unmatched": ("error", "Write a glob over whole names, such as '*.self_attn.k_proj'."),
-    "override-unsupported": ("error", "Remove the override, or export the module in that format."),
+    "override-unsupported": ("error", "Narrow the glob, or export the module in that format."),
     "pattern-unmatched": ("warning", "Check its spelling against the tensor names, or remove it."),
     "pattern-invalid": ("warning", "Correct or remove it."),
     "excluded-but-quantized": (

@@ -117,6 +117,11 @@ class Target:
     backend: str
 
     @property
+    def has_plugins(self) -> bool:
+        """Whether fused ops become kernels of trtq's own, and not their portable bodies."""
+        return self.backend == "tensorrt"
+
+    @property
     def is_local(self) -> bool:
         local = local_gpu()
         return local is not None and local.sm == self.gpu.sm

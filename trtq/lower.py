@@ -20,10 +20,10 @@ class Lowered:
 
 
 def lower(model: Decoder, plan: Plan, tensors: Tensors, limits: LimitsSection) -> Lowered:
-    # The builder reserves scratch for the largest prefill step. Experts need it for every token
-    # times every expert, and recurrences for every pair of tokens, so those get smaller steps.
-    costly = model.inventory.states or any(
-        m.kind == "expert" for m in model.inventory.modules.values()
+    # The builder reserves scratch for the largest prefill step. Portable experts need it for every
+    # token times every expert, and recurrences for every pair of tokens, so they get less.
+    costly = not plan.target.has_plugins and (
+        model.inventory.states or any(m.kind == "expert" for m in model.inventory.modules.values())
     )
     max_chunk = max(2, min(limits.max_seq_len, 256 if costly else 512))
     graphs = {}

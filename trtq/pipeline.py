@@ -13,6 +13,7 @@ from typing import Any
 
 from trtq import __version__, package
 from trtq.backends import engines as engine_stage
+from trtq.backends.kernels import KERNELS, compile_kernels
 from trtq.bundle import (
     CHECKPOINT,
     BuiltFor,
@@ -41,6 +42,7 @@ from trtq.planning import (
     plan_checkpoint,
     read_source,
 )
+from trtq.precision.convert import CONVERTED, Conversion, convert
 from trtq.precision.folding import overview
 from trtq.precision.plan import Plan
 from trtq.progress import Progress, Update
@@ -132,9 +134,8 @@ class _Build:
             "lower", key, lambda out, _: self._lower(*planned(), checkpoint, out)
         )
         contract = Contract.model_validate_json((lowered / "contract.json").read_bytes())
-        if "compile" in self.stages:
-            self._skip("compile", "not needed", "every fused op uses its portable body")
-        built = self._build(lowered, contract, checkpoint) if "build" in self.stages else []
+        cubins = self._compile(lowered, contract) if "compile" in self.stages else None
+        built = self._build(lowered, contract, checkpoint, cubins) if "build" in self.stages else []
 
         sources = {
             **{
@@ -142,9 +143,15 @@ class _Build:
             },
             **{graph_path(phase): lowered / f"{phase}.onnx" for phase in PHASES},
             **{name: path for engine in built for name, path in engine.files.items()},
+            **{path.name: path for path in lowered.glob(CONVERTED)},
+            **{f"{KERNELS}/{p.name}": p for p in sorted(cubins.glob("[!.]*") if cubins else ())},
             "plan.json": plan_folder / "plan.json",
         }
-        self._package(self._manifest(key, summary, contract, built), sources, summary)
+        conversions = json.loads((lowered / "conversions.json").read_bytes())
+        manifest = self._manifest(
+            key_of(key, cubins and cubins.name), summary, contract, conversions, built
+        )
+        self._package(manifest, sources, summary)
         return self.outcome
 
     @contextmanager
@@ -211,13 +218,26 @@ class _Build:
     def _lower(self, plan: Plan, model: Decoder, checkpoint: Checkpoint, out: Path) -> None:
         assert checkpoint.tensors is not None
         with collector_paused():
-            lowered = lower(model, plan, checkpoint.tensors, self.config.limits)
+            plan, tensors, conversions = convert(plan, checkpoint.tensors, out)
+            lowered = lower(model, plan, tensors, self.config.limits)
+        (out / "conversions.json").write_text(json.dumps([c.model_dump() for c in conversions]))
         for phase, graph in lowered.graphs.items():
             (out / f"{phase}.onnx").write_bytes(graph.SerializeToString(deterministic=True))
         (out / "contract.json").write_text(lowered.contract.model_dump_json())
 
+    def _compile(self, lowered: Path, contract: Contract) -> Path | None:
+        if not self.target.has_plugins:
+            self._skip("compile", "not needed", "every fused op uses its portable body")
+            return None
+        sm = self.target.gpu.sm
+        with self._stage("compile") as (stage, update):
+            folder, reused = compile_kernels(lowered, contract, sm, Path(self.config.model), update)
+            stage.status = "reused" if reused else "done"
+            stage.detail = f"{len(list(folder.glob('*.cubin')))} kernels for sm_{sm}"
+        return folder
+
     def _build(
-        self, lowered: Path, contract: Contract, checkpoint: Checkpoint
+        self, lowered: Path, contract: Contract, checkpoint: Checkpoint, cubins: Path | None
     ) -> list[engine_stage.BuiltEngine]:
         if obstacle := engine_stage.obstacle(self.target):
             self._skip("build", "not run", obstacle)
@@ -225,7 +245,7 @@ class _Build:
             return []
         start = time.perf_counter()
         built = engine_stage.build_engines(
-            self.target, lowered, contract, checkpoint.folder, self.progress
+            self.target, lowered, contract, checkpoint.folder, cubins, self.progress
         )
         status = "reused" if all(engine.reused for engine in built) else "done"
         detail = f"{self.target.backend} {built[0].version}; audit passed"
@@ -237,6 +257,7 @@ class _Build:
         key: str,
         summary: dict[str, Any],
         contract: Contract,
+        conversions: list[Conversion],
         built: list[engine_stage.BuiltEngine],
     ) -> Manifest:
         gpu = self.target.gpu
@@ -276,6 +297,7 @@ class _Build:
                 name="engine", status="not run", detail="the build stopped before it"
             ),
             engines=engines,
+            conversions=conversions,
             contract=contract,
             files={},
         )

@@ -32,6 +32,11 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     built = {}
     for product in contract.products:
         readers = reading[_plain(product.weight)]
+        if product.plugin:  # its kernel was compiled for the plan, so it has only to be there
+            others = [kernel.name for kernel in readers if not kernel.is_plugin]
+            precision = product.planned if readers else NOT_FOUND
+            built[product.node] = Built(precision=precision, copied_by=next(iter(others), None))
+            continue
         copier = _copier(shapes[product.weight], readers)
         gemms = [k for k in readers if k.is_gemm] or [
             k for k in covering[product.node] if k.is_gemm
@@ -47,6 +52,17 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
         )
         built[product.node] = Built(precision=worst, copied_by=copier and copier.name)
     return built
+
+
+def copied_state(contract: Contract, kernels: list[Kernel]) -> list[str]:
+    """Plugins update state in place. Given a copy of it, they would forget every step."""
+    pools = {_plain(n) for pool in contract.pools if pool.role == "state" for n in pool.inputs}
+    return [
+        f"{operand.name}: {kernel.name} stands between the state and its plugin"
+        for kernel in kernels
+        for operand in kernel.inputs
+        if kernel.is_launch and not kernel.is_plugin and _plain(operand.name) in pools
+    ]
 
 
 def _plain(name: str) -> str:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq.backends.audit import audit, faults
+from trtq.backends.audit import audit, copied_state, faults
 from trtq.backends.report import Kernel, parse_report
 from trtq.bundle import Engine
 from trtq.cache import cache_folder, cached, key_of, source_key
@@ -40,13 +40,19 @@ def obstacle(target: Target) -> str | None:
 
 
 def build_engines(
-    target: Target, lowered: Path, contract: Contract, checkpoint: Path, progress: Progress
+    target: Target,
+    lowered: Path,
+    contract: Contract,
+    checkpoint: Path,
+    cubins: Path | None,
+    progress: Progress,
 ) -> list[BuiltEngine]:
     """Both engines, audited."""
     local = local_gpu() if target.backend == "tensorrt" else None
     version = backend_version(target.backend) or ""
     inputs = (
-        source_key("backends/tensorrt.py", "graph/inline.py"),
+        source_key("backends/tensorrt.py", "graph/inline.py", "graph/plugins.py"),
+        cubins and cubins.name,
         any(weight.embedded for weight in contract.weights) and fingerprint(checkpoint),
         (target.backend, version, target.gpu.sm, local and local.name),
     )
@@ -55,6 +61,7 @@ def build_engines(
         "sm": target.gpu.sm,
         "lowered": str(lowered),
         "checkpoint": str(checkpoint),
+        "cubins": cubins and str(cubins),
     }
 
     def build(phase: Phase) -> BuiltEngine:
@@ -81,7 +88,7 @@ def build_engines(
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
     with ThreadPoolExecutor(1 if local else 2) as pool, Children() as children:
         built = list(pool.map(build, PHASES))
-    _require_as_planned(contract, built)
+    _require_as_planned(contract, built, in_place=cubins is not None)
     return built
 
 
@@ -117,14 +124,17 @@ def allocated_bytes(kernels: list[Kernel], contract: Contract, phase: Phase) -> 
     return peak
 
 
-def _require_as_planned(contract: Contract, built: list[BuiltEngine]) -> None:
+def _require_as_planned(contract: Contract, built: list[BuiltEngine], *, in_place: bool) -> None:
     found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
+    reports = [path for e in built for path in e.files.values() if path.suffix == ".txt"]
+    for path in reports if in_place else ():
+        found += copied_state(contract, parse_report(path.read_text()))
     if found:
         lines = "".join(f"\n  {fault}" for fault in found[:8])
         more = f"\n  and {len(found) - 8} more" if len(found) > 8 else ""
-        reports = [str(path) for e in built for path in e.files.values() if path.suffix == ".txt"]
         raise TrtqError(
             f"The audit failed, so no bundle was written. The builder departed from the plan:"
             f"{lines}{more}\nExport those modules unquantized, or set precision.activations: "
-            f"unquantized to accept 16-bit GEMMs. The layer reports are {' and '.join(reports)}"
+            f"unquantized to accept 16-bit GEMMs. The layer reports are "
+            + " and ".join(map(str, reports))
         )

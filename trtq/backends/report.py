@@ -41,6 +41,10 @@ class Kernel(NamedTuple):
         return self.kind not in ("allocate", "deallocate")
 
     @property
+    def is_plugin(self) -> bool:
+        return "plugin" in self.kind.lower() or self.kind == "custom_layer"
+
+    @property
     def is_gemm(self) -> bool:
         """A matrix product, alone or with an epilogue, and not an elementwise kernel."""
         return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None

@@ -17,13 +17,20 @@ from trtq.errors import TrtqError
 from trtq.findings import Findings
 from trtq.gpus import BACKEND_MODULES
 from trtq.graph.inline import inline_bodies
+from trtq.graph.plugins import with_plugins
+from trtq_plugins.registry import register
 
 
-def build(backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, out: str) -> None:
+def build(
+    backend: str, sm: int, phase: Phase, lowered: str, checkpoint: str, cubins: str | None, out: str
+) -> None:
     """Write `engine`, the builder's layer report `layers.txt`, and `facts.json` into `out`."""
     trt = importlib.import_module(BACKEND_MODULES[backend])
     contract = Contract.model_validate_json(Path(lowered, "contract.json").read_bytes())
-    model = inline_bodies(onnx.load(Path(lowered, f"{phase}.onnx")))
+    model = onnx.load(Path(lowered, f"{phase}.onnx"))
+    if cubins:
+        register(trt, Path(cubins))
+    model = with_plugins(model, contract, phase)[0] if cubins else inline_bodies(model)
     embedded = _embed_weights(model, contract, Path(checkpoint))
     serialized = model.SerializeToString()
     logger = _logger(trt)

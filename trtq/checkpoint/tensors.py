@@ -4,6 +4,7 @@ The safetensors library gives neither file offsets nor the headers of a remote o
 planning needs all three, so the header is read here.
 """
 
+import functools
 import math
 import mmap
 import operator
@@ -24,7 +25,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_TYPES = {
+STORED_TYPES = {
     "F64": ("float64", 64),
     "F32": ("float32", 32),
     "F16": ("float16", 16),
@@ -62,6 +63,11 @@ class Tensors:
         self.shards = shards
         self._maps: dict[str, mmap.mmap] = {}
 
+    def with_file(self, path: Path) -> "Tensors":
+        """These tensors, and those of a file that lies elsewhere."""
+        header = _read_header(str(path.absolute()), functools.partial(_read_start, Path()))
+        return Tensors(self.folder, self.table | header, self.shards)
+
     def _map(self, shard: str) -> mmap.mmap:
         if shard not in self._maps:
             assert self.folder is not None
@@ -86,18 +92,18 @@ class Tensors:
         return float(self.array(name).astype(np.float32).item())
 
 
+def _read_start(folder: Path, shard: str, count: int) -> tuple[bytes, int]:
+    try:
+        with (folder / shard).open("rb") as file:
+            return file.read(count), file.seek(0, 2)
+    except OSError as error:
+        raise Fault("file-unreadable", f"Cannot read {shard}: {error.strerror}.") from None
+
+
 def open_tensors(folder: Path, findings: Findings) -> Tensors | None:
     """The tensors of a local checkpoint, or None if it has no weights."""
-
-    def read_start(shard: str, count: int) -> tuple[bytes, int]:
-        try:
-            with (folder / shard).open("rb") as file:
-                return file.read(count), file.seek(0, 2)
-        except OSError as error:
-            raise Fault("file-unreadable", f"Cannot read {shard}: {error.strerror}.") from None
-
     files = {path.name for path in folder.iterdir() if path.is_file()}
-    return read_tensors(folder, files, read_start, findings, local=True)
+    return read_tensors(folder, files, functools.partial(_read_start, folder), findings, local=True)
 
 
 def read_tensors(
@@ -204,7 +210,7 @@ def _read_header(shard: str, read_start: ReadStart) -> dict[str, TensorInfo]:
 
 
 def _layout(stored_type: str, *shape: int) -> tuple[str, tuple[int, ...], float]:
-    dtype, bits = _TYPES[stored_type]
+    dtype, bits = STORED_TYPES[stored_type]
     if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 2**48 for n in shape):
         raise ValueError
     return dtype, shape, math.prod(shape) * bits / 8

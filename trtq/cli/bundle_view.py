@@ -1,7 +1,7 @@
 """Builds, bundles and checks on a terminal."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trtq.bundle import Bundle, Check
@@ -9,6 +9,8 @@ from trtq.cli.output import print_findings, say, table
 from trtq.contract import each_expert
 from trtq.gpus import gpu_named
 from trtq.pipeline import Outcome
+from trtq.precision.convert import Conversion
+from trtq.precision.folding import split_layer
 from trtq.precision.memory import shortfall
 from trtq.text import human_bytes
 
@@ -58,6 +60,7 @@ def show_bundle(bundle: Bundle) -> None:
             ("target", f"{target.gpu}, {target.backend} {target.version or ''}"),
             ("limits", f"batch {contract.max_batch_size}, {contract.max_seq_len:,} tokens"),
             ("linear modules", "; ".join(f"{count:,} {label}" for label, count in counts.items())),
+            *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
             *(engines or [("engines", "not built")]),
             (
@@ -70,6 +73,15 @@ def show_bundle(bundle: Bundle) -> None:
     )
     if message := shortfall(memory.total, gpu_named(target.gpu)):
         say(message, "yellow")
+
+
+def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:
+    errors: dict[str, list[float]] = {}
+    for entry in conversions:
+        label = f"{split_layer(entry.name)[1]} from {entry.stored} to {entry.built}"
+        errors.setdefault(label, []).append(entry.error)
+    for label, found in errors.items():
+        yield "converted", f"{len(found):,} {label}: weights change by up to {max(found):.2%}"
 
 
 def show_audit(bundle: Bundle) -> None:

@@ -53,9 +53,12 @@ def show_plan(plan: Plan) -> None:
 
 
 def _show_modules(plan: Plan) -> None:
-    folds = fold(plan.modules.values())
+    folds = fold(plan)
     rows = [
-        (f.role, f.weights, f.activations, f"{f.count:,}", human_bytes(f.size), spans(f.layers))
+        (
+            *(f.role, f.weights, f.activations, f.implementation),
+            *(f"{f.count:,}", human_bytes(f.size), spans(f.layers)),
+        )
         for f in folds
         if f.kind != "norm"
     ]
@@ -64,9 +67,10 @@ def _show_modules(plan: Plan) -> None:
         norms[entry.weights] += entry.count
         sizes[entry.weights] += entry.size
     rows += [
-        ("norms", dtype, "", f"{n:,}", human_bytes(sizes[dtype]), "") for dtype, n in norms.items()
+        ("norms", dtype, "", "native", f"{n:,}", human_bytes(sizes[dtype]), "")
+        for dtype, n in norms.items()
     ]
-    _clipped(rows, "module", "weights", "input", "count>", "size>", "layers")
+    _clipped(rows, "module", "weights", "input", "runs as", "count>", "size>", "layers")
 
 
 def _clipped(rows: list[Any], *headers: str) -> None:
@@ -108,7 +112,7 @@ def explain(plan: Plan, tensors: Tensors | None, name: str) -> dict[str, Any]:
                 "value": f"{tensors.scalar(part):.6g}" if is_number else None,
             }
         )
-    return module.to_dict() | {
+    return module.to_dict(plan.target) | {
         "pattern": rule
         and plan.scheme
         and {"text": rule.text, "key": rule.key, "file": plan.scheme.file},
@@ -123,6 +127,7 @@ def show_explanation(document: dict[str, Any]) -> None:
         [
             ("weights", document["weights"]),
             ("input", document["activations"]),
+            ("runs as", document["implementation"]),
             ("reason", document["reason"]),
             (
                 "pattern",

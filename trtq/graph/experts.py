@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trtq.contract import Product, each_expert
-from trtq.graph.formats import Packed, packed
+from trtq.graph.formats import Packed, packed, round_to_fp8
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 
@@ -29,11 +29,13 @@ def routed_experts(
     without it is a bank that the checkpoint stores whole, and its `up` may have gate rows first.
     """
     step = Step.of(x)
+    plugin = step.plan.target.has_plugins
     inputs: dict[str, Tensor | None] = {"x": x, "chosen": chosen, "shares": shares}
-    blocks = {}
+    layouts = {}
     for role, bank in banks.items():
         experts = count if "{}" in bank else 0
-        parts = [step.plan.modules[module].stored for module in each_expert([bank], experts)]
+        modules = [step.plan.modules[module] for module in each_expert([bank], experts)]
+        parts = [module.stored for module in modules]
         first = parts[0]
         assert first is not None
         if experts:
@@ -45,12 +47,17 @@ def routed_experts(
         label = bank.replace(".{}", "")
         codes, scales, block = packed(step, label, [first], x.dtype, experts=experts)
         global_scales = [part.weight_scale for part in parts if part] * (1 if experts else count)
+        fp8_input = all(module.activations == "fp8" for module in modules)
+        input_scales = [part.input_scale for part in parts if part and part.input_scale]
+        static = fp8_input and len(input_scales) == count
         inputs |= {
             role: codes,
             f"{role}_scales": scales,
             f"{role}_scale": step.floats(global_scales),
+            f"{role}_input_scale": step.floats(input_scales) if static else None,
         }
-        blocks[f"{role}_block_rows"], blocks[f"{role}_block_columns"] = block or (0, 0)
+        layouts[f"{role}_block_rows"], layouts[f"{role}_block_columns"] = block or (0, 0)
+        layouts[f"{role}_fp8_input"] = int(fp8_input)
         step.products.append(
             Product(
                 node=label,
@@ -58,17 +65,27 @@ def routed_experts(
                 experts=experts,
                 weight=codes.name,
                 stored=first.format,
-                planned=x.dtype,
-                expands_in=["prefill"],
+                planned="fp8" if fp8_input else x.dtype,
+                expands_in=[] if plugin else ["prefill"],
+                plugin=plugin,
             )
         )
     body = _few_tokens if step.decoding else _many_tokens
-    return step.fused("RoutedExperts", name, body, inputs, activation=activation, **blocks)[0]
+    return step.fused("RoutedExperts", name, body, inputs, activation=activation, **layouts)[0]
 
 
 def _bank(role: str, given: dict[str, Any]) -> tuple[Packed, Tensor]:
     block = given[f"{role}_block_rows"], given[f"{role}_block_columns"]
     return Packed(given[role], given.get(f"{role}_scales"), block), given[f"{role}_scale"]
+
+
+def _rounded(role: str, rows: Tensor, experts: Tensor, given: dict[str, Any]) -> Tensor:
+    """The input of a projection. `experts` broadcasts over the rows, and says whose each is."""
+    if not given[f"{role}_fp8_input"]:
+        return rows
+    scales = given.get(f"{role}_input_scale")
+    codes, scale = round_to_fp8(rows.float(), scales and scales.take(experts))
+    return (codes * scale).to(rows.dtype)
 
 
 def _hidden(project: Callable[[str], Tensor], activation: str, given: dict[str, Any]) -> Tensor:
@@ -88,6 +105,7 @@ def _few_tokens(
 
     def project(role: str, rows: Tensor) -> Tensor:  # [tokens, 1 or top_k, inputs]
         bank, scale = _bank(role, given)
+        rows = _rounded(role, rows, chosen.unsqueeze(2), given)
         products = bank.unpack(chosen).float() * rows.unsqueeze(2)
         return products.sum(-1) * scale.take(chosen).unsqueeze(2)
 
@@ -115,12 +133,11 @@ def _many_tokens(
             return values
         return (values * scale.take(used).reshape(-1, 1, 1)).to(x.dtype)
 
-    def project(role: str) -> Tensor:
-        return x.unsqueeze(0) @ weight(role).permute(0, 2, 1)
+    def project(role: str, rows: Tensor) -> Tensor:
+        return _rounded(role, rows, used.reshape(-1, 1, 1), given) @ weight(role).permute(0, 2, 1)
 
     # An expert that a token did not choose could overflow on it, and zero times that is NaN.
     shares = shares.permute(1, 0).unsqueeze(2)
-    hidden = _hidden(project, activation, given)
+    hidden = _hidden(lambda role: project(role, x.unsqueeze(0)), activation, given)
     hidden = hidden.like(0).where(shares.equals(0), hidden)
-    results = hidden @ weight("down").permute(0, 2, 1)
-    return [(results.float() * shares).sum(0).to(x.dtype)]
+    return [(project("down", hidden).float() * shares).sum(0).to(x.dtype)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.checkpoint.stored import Stored
-from trtq.dtypes import DTYPES, NVFP4_BLOCK
+from trtq.dtypes import DTYPES, FP8_MAX, NVFP4_BLOCK
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 
@@ -19,6 +19,16 @@ def dequantize(codes: Tensor, scale: Tensor, dtype: str) -> Tensor:
     """FP8 with one scale, or one for each row. Scales stay float32 whatever `dtype` is."""
     per_row = {"axis": 0} if scale.shape else {}
     return codes.op("DequantizeLinear", scale, output_dtype=DTYPES[dtype].onnx, **per_row)
+
+
+def round_to_fp8(x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Float32 rows over their scales, rounded to FP8; and those scales, by default each row's own.
+
+    Q and DQ take only constant scales, so one that varies goes around them.
+    """
+    scale = scale or (x.op("Abs").max(-1, keep=True) / FP8_MAX).at_least(2.0**-100)
+    one = x.like(1.0)
+    return dequantize(quantize(x / scale, one), one, "float32"), scale
 
 
 def dequantize_fp4(codes: Tensor, block_scales: Tensor, scale: Tensor) -> Tensor:

@@ -7,11 +7,20 @@ import numpy as np
 
 from trtq.checkpoint.stored import Stored
 from trtq.contract import PHASES, Phase, Product
-from trtq.dtypes import FP8_MAX, UNQUANTIZED, Array
+from trtq.dtypes import UNQUANTIZED, Array
 from trtq.findings import Fault
-from trtq.graph.formats import Packed, dequantize, dequantize_fp4, packed, quantize, round_to_fp4
+from trtq.graph.formats import (
+    Packed,
+    dequantize,
+    dequantize_fp4,
+    packed,
+    quantize,
+    round_to_fp4,
+    round_to_fp8,
+)
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
+from trtq.precision.plan import ModulePlan
 
 # Up to this batch, a weight-only decode step multiplies and sums without tensor cores, which
 # reads the packed weight once and expands nothing. Past it the arithmetic would dominate.
@@ -50,7 +59,7 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
         assert stored is not None
         quantizer = None if module.activations in UNQUANTIZED else stored.input_scale
         alone = name if stored.block and stored.shape[0] % stored.block[0] else None
-        key = (module.activations, stored.format, stored.block, quantizer, alone)
+        key = (module.activations, module.kind, stored.format, stored.block, quantizer, alone)
         groups.setdefault(key, []).append((name, stored))
 
     results: dict[str, Tensor] = {}
@@ -58,14 +67,16 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
         members, parts = [name for name, _ in group], [stored for _, stored in group]
         leaves = [name.rpartition(".")[2] for name in members[1:]]
         stack = _Stack(step, "+".join([members[0], *leaves]), parts)
-        y = _product(x, stack, members, step.plan.modules[tied or members[0]].activations)
+        y = _product(x, stack, members, step.plan.modules[tied or members[0]])
         if bias:
             y += step.constant(np.concatenate([step.values(f"{n}.bias") for n in members]), y.dtype)
         results.update(zip(members, y.split(*(part.shape[0] for part in parts)), strict=True))
     return [results[name] for name in names]
 
 
-def _declare(stack: _Stack, modules: list[str], activations: str, *, unpacked: bool) -> None:
+def _declare(
+    stack: _Stack, modules: list[str], activations: str, *, unpacked: bool, plugin: bool = False
+) -> None:
     """Tell the audit what to expect. An `unpacked` weight is expanded for all but a few tokens."""
     phases: Sequence[Phase] = ["prefill"] if stack.step.max_batch <= FEW_TOKENS else PHASES
     stack.step.products.append(
@@ -75,7 +86,8 @@ def _declare(stack: _Stack, modules: list[str], activations: str, *, unpacked: b
             weight=f"{stack.name}.weight",
             stored=stack.parts[0].format,
             planned=activations,
-            expands_in=list(phases) if unpacked else [],
+            expands_in=list(phases) if unpacked and not plugin else [],
+            plugin=plugin,
         )
     )
 
@@ -105,9 +117,10 @@ def per_head(x: Tensor, name: str, rows: range, *, transposed: bool) -> Tensor:
     )
 
 
-def _product(x: Tensor, stack: _Stack, modules: list[str], activations: str) -> Tensor:
-    weight_only = activations in UNQUANTIZED and stack.parts[0].format not in UNQUANTIZED
-    _declare(stack, modules, activations, unpacked=weight_only)
+def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> Tensor:
+    activations, implementation = plan.activations, plan.implementation(stack.step.plan.target)
+    weight_only = implementation != "native"
+    _declare(stack, modules, activations, unpacked=weight_only, plugin=implementation == "plugin")
     if weight_only:
         return _weight_only(x.to(activations), stack, reduce=_has_few_tokens(stack.step))
     if activations == "nvfp4":
@@ -129,11 +142,8 @@ def _fp8(x: Tensor, stack: _Stack) -> Tensor:
         scale = step.floats(first.input_scale)
         rounded = dequantize(quantize(x, scale), scale, x.dtype)
         return stack.gemm(rounded, dequantize(codes, weight_scale, x.dtype))
-    # Each token has its own scale. Q and DQ take only constants, so it goes around the GEMM.
-    wide, one = x.float(), step.floats(1.0)
-    scale = (wide.op("Abs").max(-1, keep=True) / FP8_MAX).at_least(2.0**-100)
-    rounded = dequantize(quantize(wide / scale, one), one, "float32")
-    y = stack.gemm(rounded, dequantize(codes, one, "float32"))
+    rounded, scale = round_to_fp8(x.float(), None)
+    y = stack.gemm(rounded, dequantize(codes, step.floats(1.0), "float32"))
     return (y * scale * weight_scale).to(x.dtype)
 
 
@@ -183,7 +193,7 @@ def _weight_only_body(
     block_columns: int,
     reduce: int,
 ) -> list[Tensor]:
-    weight = Packed(codes, scales, (block_rows, block_columns)).unpack()
+    weight = Packed(codes, scales, (block_rows, block_columns)).unpack().float()
     if reduce:
         return [((x.float().unsqueeze(1) * weight).sum(-1) * scale).to(x.dtype)]
     return [x.op("Gemm", (weight * scale.reshape(-1, 1)).to(x.dtype), transB=1)]

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from trtq.dtypes import from_bytes
+from trtq.graph.formats import Packed
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 from trtq.precision.inventory import State
@@ -41,36 +43,50 @@ def _recur(
     return y.reshape(-1, *(first.width(axis) for axis in range(1, len(first.shape))))
 
 
-def causal_conv1d(state: State, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Depthwise, then SiLU. x is [tokens, channels], and weight [taps, channels]."""
-    bodies = (_conv_token, _conv_chunk)
-    return _recur("CausalConv1d", state, bodies, {"x": x}, {"weight": weight, "bias": bias})
+def causal_conv1d(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
+    """Depthwise, then SiLU. x is [tokens, channels]; the weight is that of the state's module."""
+    step = Step.of(x)
+    stored = step.plan.modules[state.name].stored
+    assert stored is not None
+    codes, dtype = step.tensors.array(stored.weight), stored.format
+    if dtype == "nvfp4":
+        codes, dtype = from_bytes(codes, "fp4", stored.shape), "fp4"
+    scale_type = "fp8" if dtype == "fp4" else "float32"
+    weight = {
+        "codes": step.constant(codes.reshape(len(codes), -1), dtype),
+        "scales": step.constant(step.values(stored.scales), scale_type) if stored.scales else None,
+        "scale": step.floats(stored.weight_scale) if dtype == "fp4" else None,
+    }
+    return _recur(
+        "CausalConv1d", state, (_conv_token, _conv_chunk), {"x": x}, weight | {"bias": bias}
+    )
 
 
-def _conv_token(
-    x: Tensor, weight: Tensor, pool: Tensor, slots: Tensor, bias: Tensor | None = None
-) -> list[Tensor]:
+def _conv_token(x: Tensor, pool: Tensor, slots: Tensor, **weight: Tensor) -> list[Tensor]:
     window = concat([pool.take(slots), x.float().unsqueeze(1)], 1)
-    y = _convolve(window, weight, bias)
-    return [y.to(x.dtype), window.slice(1, weight.width(0), axis=1)]
+    return [_convolve(window, **weight).to(x.dtype), window.slice(1, window.width(1), axis=1)]
 
 
 def _conv_chunk(
-    x: Tensor,
-    weight: Tensor,
-    pool: Tensor,
-    slots: Tensor,
-    lengths: Tensor,
-    bias: Tensor | None = None,
+    x: Tensor, pool: Tensor, slots: Tensor, lengths: Tensor, **weight: Tensor
 ) -> list[Tensor]:
     history = concat([pool.take(slots), x.float()], 1)
     # The new state is the inputs that end with each row's last real token.
     last = lengths.reshape(-1, 1, 1) + pool.arange(1).unsqueeze(1)
     state = history.op("GatherElements", last.expand(1, 1, x.width()), axis=1)
-    return [_convolve(history, weight, bias).to(x.dtype), state]
+    return [_convolve(history, **weight).to(x.dtype), state]
 
 
-def _convolve(history: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(
+    history: Tensor,
+    codes: Tensor,
+    scales: Tensor | None = None,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`codes` is [channels, taps], or in NVFP4 the same values with one block to a row."""
+    weight = Packed(codes, scales, (1, codes.width())).unpack().float()
+    weight = (weight * scale if scale else weight).reshape(history.width(), -1).permute(1, 0)
     taps = weight.width(0)
     for tap in range(taps):
         term = history.slice(tap, tap + 1 - taps or _END, axis=1) * weight.slice(

@@ -194,6 +194,23 @@ Size = Tensor | int
 Layer = Callable[[Tensor], Tensor]
 
 
+def described(kind: onnx.TypeProto) -> tuple[str, Shape]:
+    tensor = kind.tensor_type
+    return _DTYPE_NAMES[tensor.elem_type], tuple(dim.dim_value or None for dim in tensor.shape.dim)
+
+
+def keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Give a graph those of the nodes that its outputs depend on."""
+    needed = {value.name for value in graph.output}
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else parts[0].op("Concat", *parts[1:], axis=axis)
 
@@ -275,11 +292,7 @@ class Graph:
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             operands = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs)
             raise TypeError(f"{node.op_type}({operands}): {error}") from None
-        kinds = [inferred[name].tensor_type for name in node.output]
-        return [
-            (_DTYPE_NAMES[kind.elem_type], tuple(dim.dim_value or None for dim in kind.shape.dim))
-            for kind in kinds
-        ]
+        return [described(inferred[name]) for name in node.output]
 
     def fused(
         self,
@@ -314,6 +327,7 @@ class Graph:
                 ],
                 _OPSETS[:2],
                 list(attributes),
+                value_info=[helper.make_value_info(role, t.type) for role, t in formal.items()],
             )
             self._bodies[key] = function, [(result.dtype, result.shape) for result in results]
         function, types = self._bodies[key]

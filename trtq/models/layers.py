@@ -135,16 +135,14 @@ class CausalConv1d:
 
     def __init__(self, at: Scope, channels: int, taps: int, bias: bool) -> None:
         check(taps > 1, "a convolution needs at least 2 taps")
-        self.name = at.declare("conv", channels, 1, taps)
+        at.declare("conv", channels, 1, taps)
         self.bias = Parameter(at / "bias", channels) if bias else None
         self.state = at.state(taps - 1, channels)
 
     def __call__(self, x: Tensor) -> Tensor:
         step = Step.of(x)
-        weight = step.floats(step.values(f"{self.name}.weight")[:, 0].T)
-        return causal_conv1d(
-            self.state, x, weight, step.floats(self.bias.values(step)) if self.bias else None
-        )
+        bias = step.floats(self.bias.values(step)) if self.bias else None
+        return causal_conv1d(self.state, x, bias)
 
 
 class Attention:

@@ -139,8 +139,9 @@ class MoE:
         self.narrow: Layer = lambda x: x
         self.widen: Layer = lambda x: x
         if latent:
-            self.narrow = Linear(at / "fc1_latent_proj", width, latent, bias=config.mlp_bias)
-            self.widen = Linear(at / "fc2_latent_proj", latent, width, bias=config.mlp_bias)
+            bias = config.mlp_bias
+            self.narrow = Linear(at / "fc1_latent_proj", width, latent, bias=bias, kind="latent")
+            self.widen = Linear(at / "fc2_latent_proj", latent, width, bias=bias, kind="latent")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.widen(self.experts(self.narrow(x), *self.router(x))) + self.shared(x)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtq.checkpoint.scheme import Scheme
-from trtq.precision.plan import ModulePlan, Plan
+from trtq.precision.plan import Plan
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,6})(?:\.|(?=\*)|$)")
 _NUMBER = re.compile(r"\.\d+(?=\.|$)")
@@ -20,6 +20,7 @@ class Fold:
     weights: str
     activations: str
     kind: str
+    implementation: str
     reason: str  # of the first
     count: int = 0
     size: int = 0
@@ -34,10 +35,10 @@ def split_layer(name: str) -> tuple[int | None, str]:
     return int(found[1]), _NUMBER.sub(".*", name[found.end() :])
 
 
-def fold(modules: Iterable[ModulePlan]) -> list[Fold]:
+def fold(plan: Plan) -> list[Fold]:
     folds: dict[tuple[str, str, str], Fold] = {}
     places: dict[str, tuple[int | None, str]] = {}
-    for module in modules:
+    for module in plan.modules.values():
         if module.left_out:
             continue
         stem, found, rest = module.name.partition(".experts.")
@@ -51,7 +52,7 @@ def fold(modules: Iterable[ModulePlan]) -> list[Fold]:
         layer, role = places[name]
         key = (role, module.weights, module.activations)
         if key not in folds:
-            folds[key] = Fold(*key, module.kind, module.reason)
+            folds[key] = Fold(*key, module.kind, module.implementation(plan.target), module.reason)
         entry = folds[key]
         entry.count += 1
         entry.size += module.size
@@ -79,7 +80,7 @@ def overview(plan: Plan) -> dict[str, Any]:
     """The plan's document, with its modules and rules folded."""
     folds = [
         vars(entry) | {"bytes": entry.size, "layers": list(entry.layers.items())}
-        for entry in fold(plan.modules.values())
+        for entry in fold(plan)
     ]
     rules = fold_rules(plan.scheme) if plan.scheme else []
     return replace(plan, modules={}, left_out=[]).to_dict() | {"folds": folds, "rules": rules}

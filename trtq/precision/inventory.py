@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple
 from trtq.findings import Finding
 
 # absorbed: a linear module that attention multiplies by in parts, so it is never one GEMM.
-Kind = Literal["linear", "head", "expert", "absorbed", "router", "embedding", "norm", "conv"]
+# latent: a projection into or out of the narrow space that routed experts work in.
+Kind = Literal[
+    "linear", "latent", "head", "expert", "absorbed", "router", "embedding", "norm", "conv"
+]
 
 
 class Declared(NamedTuple):

@@ -12,7 +12,7 @@ from trtq.findings import Findings
 from trtq.precision.inventory import Declared, Kind
 from trtq.precision.plan import ModulePlan
 
-LINEAR_KINDS = frozenset(("linear", "head", "expert", "absorbed"))
+LINEAR_KINDS = frozenset(("linear", "latent", "head", "expert", "absorbed"))
 _NEVER_QUANTIZED = {
     "norm": "a norm, which producers do not quantize",
     "embedding": "an embedding, which producers do not quantize",
@@ -43,6 +43,7 @@ class Decider:
     matcher: Matcher
     dtype: str
     weight_only: dict[str, str]  # format: why its activations stay unquantized
+    has_plugins: bool
     findings: Findings
 
     def __post_init__(self) -> None:
@@ -138,7 +139,7 @@ class Decider:
     def _why_weight_only(
         self, kind: str, weights: str, expected: Formats | None, scaled: bool, blocked: bool
     ) -> str | None:
-        if kind == "expert":
+        if kind == "expert" and not (self.has_plugins and weights == "fp8"):
             return f"experts stay packed and compute in {self.dtype}"
         if kind == "absorbed":
             return f"absorbed into attention, which computes in {self.dtype}"

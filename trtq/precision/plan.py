@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from trtq.checkpoint.scheme import Rule, Scheme
 from trtq.checkpoint.stored import Stored
+from trtq.dtypes import UNQUANTIZED
 from trtq.errors import TrtqError
 from trtq.findings import Finding
 from trtq.gpus import Target
@@ -13,7 +14,7 @@ from trtq.precision.memory import Memory
 
 class ModulePlan(NamedTuple):
     name: str
-    weights: str  # the stored format
+    weights: str  # its format in GPU memory: as stored, unless an override converts it
     activations: str  # what its input is rounded to, which is also the precision of its GEMM
     reason: str
     kind: str
@@ -22,11 +23,22 @@ class ModulePlan(NamedTuple):
     stored: Stored | None  # None if predicted from configs
     rule: Rule | None
 
-    def to_dict(self) -> dict[str, Any]:
+    def implementation(self, target: Target) -> str:
+        """`native` for TensorRT's own layers. A fused op is a `plugin`, or its `portable` body."""
+        if self.kind in ("conv", "expert"):
+            is_fused = True
+        elif self.weights in UNQUANTIZED:
+            is_fused = self.kind == "latent" and target.has_plugins
+        else:
+            is_fused = self.activations in UNQUANTIZED and self.kind != "absorbed"
+        return "native" if not is_fused else "plugin" if target.has_plugins else "portable"
+
+    def to_dict(self, target: Target) -> dict[str, Any]:
         return {
             "name": self.name,
             "weights": self.weights,
             "activations": self.activations,
+            "implementation": self.implementation(target),
             "reason": self.reason,
             "kind": self.kind,
             "bytes": self.size,
@@ -85,6 +97,7 @@ class Plan:
                 "gpu": self.target.gpu.name,
                 "sm": self.target.gpu.sm,
                 "backend": self.target.backend,
+                "fused_ops": "plugin" if self.target.has_plugins else "portable",
             },
             "dtype": self.dtype,
             "quantization": {
@@ -94,7 +107,7 @@ class Plan:
                 "file": scheme.file if scheme else None,
                 "exclusions": [r.text for r in scheme.rules if not r.formats] if scheme else [],
             },
-            "modules": [module.to_dict() for module in self.modules.values()],
+            "modules": [module.to_dict(self.target) for module in self.modules.values()],
             "kv_cache": {
                 "dtype": self.kv_cache.dtype,
                 "reason": self.kv_cache.reason,

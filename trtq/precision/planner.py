@@ -1,6 +1,5 @@
 """Checkpoint + declarations + build config -> plan. A pure function that reads headers only."""
 
-import fnmatch
 import functools
 from collections import Counter
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from trtq.precision.inventory import Inventory
 from trtq.precision.kv_cache import plan_kv_cache
 from trtq.precision.memory import estimate, shortfall
 from trtq.precision.modules import LINEAR_KINDS, Decider, guess_kind
+from trtq.precision.overrides import apply_overrides
 from trtq.precision.plan import LeftOut, ModulePlan, Plan
 from trtq.precision.reconcile import reconcile
 from trtq.text import brief
@@ -57,6 +57,7 @@ def make_plan(
     except Fault as fault:  # a pattern that cannot be run explains nothing, but the tensors stand
         findings.add(fault.finding.code, fault.finding.message)
         scheme, modules = decide([], Findings())
+    apply_overrides(modules, config.precision.overrides, inventory, target, dtype, findings)
     used = [module for module in modules.values() if not module.left_out]
     formats = {module.weights for module in used}.difference(UNQUANTIZED)
     if scheme and not stored:
@@ -74,7 +75,7 @@ def make_plan(
     )
 
     _check_formats(scheme, formats, target, kv_cache.dtype, findings)
-    _check_config(config, inventory, used, findings)
+    _check_context(config, inventory, findings)
     if inventory:
         _check_banks(inventory, modules, dtype, findings)
     if memory.total_bytes and (message := shortfall(memory.total_bytes, target.gpu)):
@@ -131,7 +132,7 @@ def _decide(
     if config.precision.activations == "unquantized":
         weight_only = dict.fromkeys(("fp8", "nvfp4"), "precision.activations is unquantized")
     matcher = Matcher(scheme.rules if scheme else (), root, findings)
-    decider = Decider(scheme, matcher, dtype, weight_only, findings)
+    decider = Decider(scheme, matcher, dtype, weight_only, target.has_plugins, findings)
     if stored is None:
         modules = {name: decider.predicted(name, module) for name, module in declared.items()}
     else:
@@ -255,12 +256,7 @@ def _check_formats(
         )
 
 
-def _check_config(
-    config: BuildConfig,
-    inventory: Inventory | None,
-    used: list[ModulePlan],
-    findings: Findings,
-) -> None:
+def _check_context(config: BuildConfig, inventory: Inventory | None, findings: Findings) -> None:
     trained = inventory.trained_context if inventory else None
     if (
         trained
@@ -272,19 +268,6 @@ def _check_config(
             f"limits.max_seq_len is {config.limits.max_seq_len:,}, but the model is made for "
             f"{trained:,} positions, and its output degrades past them.",
         )
-    for glob, wanted in config.precision.overrides.items():
-        matched = [module for module in used if fnmatch.fnmatchcase(module.name, glob)]
-        if used and not matched:
-            findings.add(
-                "pattern-unmatched", f"{brief(glob)} in precision.overrides matches nothing."
-            )
-        for module in matched:
-            if wanted != ("unquantized" if module.weights in UNQUANTIZED else module.weights):
-                findings.add(
-                    "override-unsupported",
-                    f"precision.overrides asks for {module.name} in {wanted}, but it is stored as "
-                    f"{module.weights}, and trtq builds each module as stored.",
-                )
 
 
 def _check_banks(
@@ -296,7 +279,9 @@ def _check_banks(
         before, _, after = bank.partition("{}")
         experts = [modules.get(f"{before}{index}{after}") for index in range(count)]
         layouts = {(e.weights, e.stored and e.stored.block): e for e in experts if e}
-        packed = packed or any(weights not in UNQUANTIZED for weights, _ in layouts)
+        packed = packed or any(
+            e.weights != e.activations for e in layouts.values() if e.weights not in UNQUANTIZED
+        )
         if len(layouts) > 1 and not findings.has("scale-shape", "scale-missing"):
             one, other, *_ = layouts.values()
             findings.add(

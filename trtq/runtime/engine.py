@@ -10,10 +10,11 @@ import torch
 
 from trtq.bundle import Bundle
 from trtq.contract import Phase
-from trtq.errors import TrtqError
+from trtq.errors import TrtqError, require
 from trtq.gpus import BACKEND_MODULES
 from trtq.runtime.executor import TORCH_DTYPES
 from trtq.text import human_bytes
+from trtq_plugins.registry import register
 
 
 def upload_weights(bundle: Bundle, device: torch.device) -> dict[str, torch.Tensor]:
@@ -62,6 +63,9 @@ class EngineExecutor:
                 f"scratch, and {human_bytes(free)} are free. Free some, or use a larger GPU."
             )
 
+        if manifest.target.has_plugins:
+            require("Running plugins", "tensorrt", "cuda")
+            register(trt)
         self._runtime = trt.Runtime(_logger(trt.Logger))
         self._engines: dict[Phase, Any] = {}
         for entry in manifest.engines:
@@ -80,7 +84,7 @@ class EngineExecutor:
         self._weights = upload_weights(bundle, self.device)
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=self.device)
-        self._outputs = {"logits": "float32"} | {p.name: p.dtype for p in manifest.contract.pools}
+        self._outputs = {t["name"]: t["dtype"] for t in bundle.io() if t["direction"] == "output"}
         self._contexts: dict[Phase, Any] = {}
         self._inputs: dict[Phase, list[str]] = {}
         self._bound: dict[tuple[Phase, str], tuple[int, torch.Size]] = {}

@@ -6,7 +6,7 @@ sums accumulate in float32, as they do on a GPU.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ from onnx.reference.op_run import OpRun
 
 from trtq.dtypes import DTYPES, FP4_MAX, FP8_MAX, Array
 from trtq.graph.inline import inline_bodies
+from trtq.graph.tensor import keep_needed
 
 # as_typed: the graph's own types. float32: no 16-bit rounding anywhere.
 # rounded: float32, with every product rounded to bfloat16, to give a float32 graph some noise.
@@ -70,6 +71,7 @@ class Program:
         weights: Mapping[str, Source],
         constants: Constants,
         mode: Mode,
+        extra_ops: Sequence[type[OpRun]] = (),
     ) -> None:
         model = inline_bodies(model)
         _gather_first(model.graph)
@@ -87,7 +89,7 @@ class Program:
         self._keys = {name: key for name, (key, _) in self._sources.items()}
         self._folded: dict[str, OpRun] = {}
         self._steps: list[OpRun] = []
-        for op in ReferenceEvaluator(model, new_ops=[TRT_FP4DynamicQuantize]).rt_nodes_:
+        for op in ReferenceEvaluator(model, new_ops=[TRT_FP4DynamicQuantize, *extra_ops]).rt_nodes_:
             node = op.onnx_node
             if len(node.output) == 1 and all(name in self._keys for name in node.input):
                 attributes = [attribute.SerializeToString() for attribute in node.attribute]
@@ -178,12 +180,4 @@ def _gather_first(graph: onnx.GraphProto) -> None:
             gather(node.input[0], node.input[1], node.output[0])
         else:
             nodes.append(node)
-
-    needed = {value.name for value in graph.output}
-    kept = []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.output):
-            needed.update(node.input)
-            kept.append(node)
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
+    keep_needed(graph, nodes)

@@ -71,6 +71,8 @@ class Pools:
     ) -> None:
         """Scatter a step's new rows. `places` gives, by table, each row's index in its pool."""
         for pool in self._contract.pools:
+            if pool.role == "state" and pool.name not in outputs:  # a plugin updated it in place
+                continue
             target = self._bytes[pool.name].flatten(1, 2)
             rows = outputs[pool.name].view(torch.uint8).flatten(2)
             if rows.shape[-1] % 8 == 0:  # a scatter moves one element a thread

@@ -1,0 +1,111 @@
+"""Kernels to cubins, for any GPU and with none at hand."""
+
+import importlib
+import re
+import subprocess
+import tempfile
+from linecache import getline
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from trtq_plugins.cubin import Cubin, KernelError
+from trtq_plugins.program import Kernel
+
+TRITON_TYPES = {
+    **{"*float32": "*fp32", "*float16": "*fp16", "*bfloat16": "*bf16", "*fp8": "*fp8e4nv"},
+    **{"*fp4": "*i32", "*int32": "*i32", "int32": "i32"},
+}
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # a block's; else 99
+_KERNELS = Path(__file__).parent / "kernels"
+_TENSOR_CORES = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
+
+
+def function_of(kernel: Kernel) -> Any:
+    module, _, name = kernel.function.partition(".")
+    return getattr(importlib.import_module(f"trtq_plugins.kernels.{module}"), name)
+
+
+def compile_kernel(kernel: Kernel, sm: int) -> Cubin:
+    """The first choice of warps and pipeline depth that fits the GPU and spills no register."""
+    fitting = []
+    for warps, stages in dict.fromkeys(
+        (warps, stages) for stages in (3, 2, 1) for warps in (kernel.warps, 8)
+    ):
+        cubin = _compile(kernel, sm, warps, stages)
+        if cubin.shared_bytes <= _SHARED_KIB.get(sm, 99) * 1024:
+            if not cubin.report["spilled_bytes"]:
+                return cubin
+            fitting.append(cubin)
+    if not fitting:
+        raise KernelError(f"{kernel.name} needs more shared memory than sm_{sm} has")
+    return min(fitting, key=lambda cubin: cubin.report["spilled_bytes"])
+
+
+def _compile(kernel: Kernel, sm: int, warps: int, stages: int) -> Cubin:
+    function = function_of(kernel)
+    names = function.arg_names
+    signature = {
+        n: TRITON_TYPES[kernel.types[n]] if n in kernel.types else "constexpr" for n in names
+    }
+    aligned = {  # the launcher checks it
+        (index,): [["tt.divisibility", 16]]
+        for index, name in enumerate(names)
+        if signature[name].startswith("*")
+    }
+    compiled = triton.compile(
+        ASTSource(function, signature, kernel.constants, aligned),
+        target=GPUTarget("cuda", sm, 32),
+        options={"num_warps": warps, "num_stages": stages},
+    )
+    facts, image, ptx = compiled.metadata, compiled.asm["cubin"], compiled.asm["ptx"]
+    if facts.global_scratch_size or facts.profile_scratch_size or facts.num_ctas != 1:
+        raise KernelError(f"{kernel.name} needs scratch memory or a cluster, which no launch gives")
+    listing = _list(image)
+    sizes = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", listing)
+    usage = dict(re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing))
+    return Cubin(
+        image,
+        facts.name,
+        32 * facts.num_warps,
+        facts.shared,
+        [name for name in names if name in kernel.types],
+        [int(size, 16) for _, size in sorted(sizes, key=lambda pair: int(pair[0], 16))],
+        {
+            "sm": sm,
+            "triton": triton.__version__,
+            "stages": stages,
+            "registers": int(usage["REG"]),
+            "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+            "bulk_load_bits": _narrowest_bulk_load(ptx),
+            "tensor_cores": sorted(set(_TENSOR_CORES.findall(ptx))),
+        },
+    )
+
+
+def _list(image: bytes) -> str:
+    """What NVIDIA's cuobjdump says of a cubin's resources and parameters."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(image)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-elf", str(path)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _narrowest_bulk_load(ptx: str) -> int | None:
+    """In bits, among the loads that PTX's line notes trace to a line marked `# bulk`."""
+    widths, is_bulk = [], False
+    for line in ptx.splitlines():
+        if line.lstrip().startswith(".loc\t"):
+            sources = re.findall(r"(\w+\.py):(\d+)", line)
+            is_bulk = any(
+                getline(str(_KERNELS / f), int(n)).endswith("# bulk\n") for f, n in sources
+            )
+        elif is_bulk and (load := re.search(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", line)):
+            widths.append(int(load[1] or 1) * int(load[2]))
+        elif is_bulk and (copy := re.search(r"\bcp\.async\.c[ag]\..*\], (0x\w+)", line)):
+            widths.append(int(copy[1], 16) * 8)
+    return min(widths, default=None)

@@ -1,0 +1,59 @@
+"""Number formats, unpacked and rounded in registers."""
+
+import triton
+import triton.language as tl
+
+FP4_GAIN = tl.constexpr(128.0)  # what `unpack_fp4` leaves its values to be multiplied by
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == tl.float32:  # one TF32 product keeps 10 bits; three keep nearly all 24
+        return tl.dot(a, b, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b)
+
+
+@triton.jit
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL).to(tl.float8e4nv)
+
+
+@triton.jit
+def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> tl.tensor:
+    """Nibbles n and n + 4, as the bits of 16-bit floats whose exponent's bias is too large."""
+    raised = words << (12 - 4 * NIBBLE)
+    magnitudes = (raised >> 6) & 0x01C001C0 if BFLOAT else (raised >> 3) & 0x0E000E00
+    bits = (raised & 0x80008000) | magnitudes
+    return tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
+
+
+@triton.jit
+def unpack_fp4(words: tl.tensor, scales: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
+    """[rows, columns / 8] words times [rows, columns / 16] FP8 scales, over FP4_GAIN.
+
+    A code times a scale has six significant bits, so the result is exact in either 16-bit type.
+    The scale takes as much of the missing exponent as it can hold without overflow.
+    """
+    words = words.to(tl.uint32, bitcast=True)
+    even = tl.join(_two_codes(words, 0, BFLOAT), _two_codes(words, 2, BFLOAT))
+    odd = tl.join(_two_codes(words, 1, BFLOAT), _two_codes(words, 3, BFLOAT))
+    bits = tl.join(even, odd).reshape(scales.shape[0], scales.shape[1], 16)
+    if BFLOAT:
+        raised = (scales.to(tl.float32) * 2.0**119).to(tl.bfloat16)
+    else:
+        raised = (scales.to(tl.float32) * 2.0**7).to(tl.float16)
+    values = bits.to(raised.dtype, bitcast=True) * raised[:, :, None]
+    return values.reshape(scales.shape[0], scales.shape[1] * 16)
+
+
+@triton.jit
+def load_rows(
+    starts: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """TILE columns from `first` on, of the rows that begin at `starts`, and zero past WIDTH."""
+    columns = (first + tl.arange(0, TILE))[None, :]
+    if WIDTH % TILE == 0:
+        return tl.load(starts[:, None] + columns)
+    else:
+        return tl.load(starts[:, None] + columns, columns < WIDTH, 0.0)

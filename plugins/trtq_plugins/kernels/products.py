@@ -1,0 +1,240 @@
+"""Products with packed weights: one linear module, or the experts that the tokens chose.
+
+The weight is the left operand, so that it fills a tensor core's long side when tokens are few.
+"""
+
+import triton
+import triton.language as tl
+
+from trtq_plugins.kernels.formats import FP4_GAIN, dot, load_rows, to_fp8, unpack_fp4
+
+
+@triton.jit
+def _product(
+    inputs: tl.tensor,  # where each token's row begins
+    input_scales: tl.tensor,  # of each token; None leaves the input unquantized
+    codes: tl.tensor,
+    scales: tl.tensor,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """[rows, tokens] in float32, over columns `first` to `last`, before the global scale."""
+    FP4: tl.constexpr = codes.dtype.element_ty == tl.int32
+    starts = codes + (expert * ROWS + rows.to(tl.int64)) * (COLUMNS // 8 if FP4 else COLUMNS)
+    if scales is not None:
+        ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+        scales += (expert * tl.cdiv(ROWS, BLOCK_ROWS) + rows // BLOCK_ROWS) * ACROSS
+    total = tl.zeros((rows.shape[0], inputs.shape[0]), tl.float32)
+    for index in range(first // STEP, tl.cdiv(last, STEP)):
+        x = load_rows(inputs, index * STEP, COLUMNS, STEP)
+        if FP4:
+            words = load_rows(starts, index * (STEP // 8), COLUMNS // 8, STEP // 8)  # bulk
+            blocks = load_rows(scales, index * (STEP // 16), ACROSS, STEP // 16)
+            weight = unpack_fp4(words, blocks, x.dtype == tl.bfloat16)
+            total += dot(weight.to(x.dtype), x.T)
+        else:
+            weight = load_rows(starts, index * STEP, COLUMNS, STEP)  # bulk
+            if input_scales is not None:
+                x = to_fp8(x.to(tl.float32) / input_scales[:, None])
+                # Hopper keeps about 14 bits of an FP8 sum, so each step's is added in float32.
+                total = tl.dot(weight, x.T, total, max_num_imprecise_acc=STEP)
+            elif scales is None or ACROSS == 1:
+                total += dot(weight.to(x.dtype), x.T)
+            elif BLOCK_COLUMNS % STEP == 0:
+                scale = tl.load(scales + index * STEP // BLOCK_COLUMNS)
+                total += dot(weight.to(x.dtype), x.T) * scale[:, None]
+            else:
+                block = tl.minimum((index * STEP + tl.arange(0, STEP)) // BLOCK_COLUMNS, ACROSS - 1)
+                weight = weight.to(tl.float32) * tl.load(scales[:, None] + block[None, :])
+                total += dot(weight.to(x.dtype), x.T)
+    if FP4:
+        total *= FP4_GAIN
+    elif scales is not None and ACROSS == 1:
+        total *= tl.load(scales)[:, None]
+    if input_scales is not None:
+        total *= input_scales[None, :]
+    return total
+
+
+@triton.jit
+def linear(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale: tl.tensor,
+    y: tl.tensor,  # [splits, tokens, ROWS]
+    tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    SCALE_EACH_ROW: tl.constexpr,
+    SPAN: tl.constexpr,  # the columns of one split
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    split = tl.program_id(2)
+    # Past the end, a tile repeats the last row or token, which needs no mask on the loads.
+    inputs, rows = x + tl.minimum(token, tokens - 1) * COLUMNS, tl.minimum(row, ROWS - 1)
+    first, last = split * SPAN, tl.minimum(split * SPAN + SPAN, COLUMNS)
+    total = _product(
+        inputs, None, codes, scales, 0, rows, first, last,
+        ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
+    )  # fmt: skip
+    total *= tl.load(scale + rows)[:, None] if SCALE_EACH_ROW else tl.load(scale)
+    places = (split * tokens + token)[None, :] * ROWS + row[:, None]
+    tl.store(y + places, total, (token < tokens)[None, :] & (row < ROWS)[:, None])
+
+
+@triton.jit
+def add_parts(parts: tl.tensor, y: tl.tensor, count: tl.tensor, PARTS: tl.constexpr) -> None:
+    """In a fixed order. Atomic adds would save this launch, and make results vary by run."""
+    index = tl.program_id(0) * 512 + tl.arange(0, 512)
+    total = tl.zeros((512,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + part * count + index, index < count, 0.0)
+    tl.store(y + index, total, index < count)
+
+
+@triton.jit
+def route(
+    chosen: tl.tensor,
+    routes: tl.tensor,
+    tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Each row of `routes` gets an expert, a count, and the places in `chosen` that name it.
+
+    With fewer places than experts there is a row for each place, and only an expert's first counts.
+    """
+    group, pairs = tl.program_id(0), tokens * TOP_K
+    routes += group * (tokens + 2)
+    expert = tl.load(chosen + group) if pairs < EXPERTS else group
+    count, earliest = 0, pairs
+    for start in range(0, pairs, TILE):
+        pair = start + tl.arange(0, TILE)
+        hit = (tl.load(chosen + pair, pair < pairs, 0) == expert) & (pair < pairs)
+        place = count + tl.cumsum(hit.to(tl.int32), 0) - 1
+        tl.store(routes + 2 + place, pair, hit & (place < tokens))
+        count += tl.sum(hit.to(tl.int32))
+        earliest = tl.minimum(earliest, tl.min(tl.where(hit, pair, pairs)))
+    repeated = (pairs < EXPERTS) & (earliest != group)
+    unknown = (expert < 0) | (expert >= EXPERTS)  # as a router that met a NaN may give
+    tl.store(routes, expert)
+    tl.store(routes + 1, tl.where(repeated | unknown, 0, tl.minimum(count, tokens)))
+
+
+@triton.jit
+def _expert_product(
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale: tl.tensor,
+    input_scale: tl.tensor,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    FP8_INPUT: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    input_scales = None
+    if FP8_INPUT:
+        input_scales = tl.zeros(inputs.shape, tl.float32)
+        if input_scale is not None:
+            input_scales += tl.load(input_scale + expert)
+        else:  # each token's own
+            for start in range(0, COLUMNS, STEP):
+                x = load_rows(inputs, start, COLUMNS, STEP).to(tl.float32)
+                input_scales = tl.maximum(input_scales, tl.max(tl.abs(x), 1))
+            input_scales = tl.maximum(input_scales / 448.0, 2.0**-100)
+    total = _product(
+        inputs, input_scales, codes, scales, expert, rows, 0, COLUMNS,
+        ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
+    )  # fmt: skip
+    return total * tl.load(scale + expert)
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        return x * tl.sigmoid(x)
+    else:
+        tl.static_assert(ACTIVATION == "relu2")
+        return tl.where(x < 0, 0.0, x * x)
+
+
+@triton.jit
+def experts(
+    x: tl.tensor,
+    routes: tl.tensor,
+    shares: tl.tensor,
+    y: tl.tensor,
+    tokens: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale: tl.tensor,
+    input_scale: tl.tensor,
+    gate_codes: tl.tensor,
+    gate_scales: tl.tensor,
+    gate_scale: tl.tensor,
+    gate_input_scale: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    FP8_INPUT: tl.constexpr,
+    STEP: tl.constexpr,
+    GATE_BLOCK_ROWS: tl.constexpr,
+    GATE_BLOCK_COLUMNS: tl.constexpr,
+    GATE_FP8_INPUT: tl.constexpr,
+    GATE_STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TOP_K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,  # twice OUTPUTS where one bank holds the gate's rows and then the rest
+    COLUMNS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    """Up: [tokens, COLUMNS] to [tokens * TOP_K, OUTPUTS], activated.
+
+    Down, with `shares`: that to [TOP_K, tokens, OUTPUTS], each row times its share.
+    """
+    routes += tl.program_id(1) * (tokens + 2)
+    expert, count = tl.load(routes).to(tl.int64), tl.load(routes + 1)
+    row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    rows = tl.minimum(row, OUTPUTS - 1)
+    for start in range(0, count, TILE_TOKENS):
+        index = start + tl.arange(0, TILE_TOKENS)
+        pair = tl.load(routes + 2 + tl.minimum(index, count - 1))
+        inputs = x + (pair // TOP_K if shares is None else pair) * COLUMNS
+        total = _expert_product(
+            inputs, codes, scales, scale, input_scale, expert, rows + (ROWS - OUTPUTS),
+            ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, FP8_INPUT, STEP,
+        )  # fmt: skip
+        if shares is not None:
+            total *= tl.load(shares + pair)[None, :]
+            pair = pair % TOP_K * tokens + pair // TOP_K
+        elif gate_codes is not None:
+            gate = _expert_product(
+                inputs, gate_codes, gate_scales, gate_scale, gate_input_scale, expert, rows,
+                ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS, GATE_FP8_INPUT, GATE_STEP,
+            )  # fmt: skip
+            total *= _activate(gate, ACTIVATION)
+        else:
+            total = _activate(total, ACTIVATION)
+        wanted = (index < count)[None, :] & (row < OUTPUTS)[:, None]
+        tl.store(y + pair[None, :] * OUTPUTS + row[:, None], total, wanted)

@@ -1,0 +1,155 @@
+"""What a plugin launches, as data.
+
+An engine stores its programs beside their cubins, so it runs the same way under any later trtq.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+BITS = {"float32": 32, "int32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "fp4": 4}
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "ceil": lambda a, b: -(-a // b),
+    "min": min,
+    "<": operator.lt,
+}
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A number that depends on the inputs' shapes, in postfix. `x:0` is the first axis of x."""
+
+    terms: Sequence[int | str]
+
+    def _with(self, other: Size | int, symbol: str) -> Size:
+        return Size((*self.terms, *size(other).terms, symbol))
+
+    def __add__(self, other: Size | int) -> Size:
+        return self._with(other, "+")
+
+    def __mul__(self, other: Size | int) -> Size:
+        return self._with(other, "*")
+
+    def over(self, other: Size | int) -> Size:
+        """Divided, and rounded up."""
+        return self._with(other, "ceil")
+
+    def at_most(self, other: Size | int) -> Size:
+        return self._with(other, "min")
+
+    def below(self, other: Size | int) -> Size:
+        return self._with(other, "<")
+
+    def of(self, shapes: Shapes) -> int:
+        stack: list[int] = []
+        for term in self.terms:
+            if isinstance(term, int):
+                stack.append(term)
+            elif term in _OPERATORS:
+                stack[-2:] = [int(_OPERATORS[term](*stack[-2:]))]
+            else:
+                name, axis = term.split(":")
+                stack.append(shapes[name][int(axis)])
+        return stack[0]
+
+
+def size(value: Size | int) -> Size:
+    return value if isinstance(value, Size) else Size((value,))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: str
+    shape: Sequence[Size | int]
+
+    @staticmethod
+    def input(name: str, dtype: str, shape: Sequence[int | None]) -> Buffer:
+        """None stands for an axis whose length varies."""
+        return Buffer(name, dtype, [n or Size((f"{name}:{i}",)) for i, n in enumerate(shape)])
+
+    def size(self, axis: int) -> Size:
+        return size(self.shape[axis])
+
+    def width(self, axis: int = -1) -> int:
+        length = self.shape[axis]
+        assert isinstance(length, int)
+        return length
+
+    def dims(self, shapes: Shapes) -> list[int]:
+        return [size(length).of(shapes) for length in self.shape]
+
+    def bytes(self, shapes: Shapes) -> int:
+        return math.prod(self.dims(shapes)) * BITS[self.dtype] // 8
+
+
+Constant = int | float | str | None
+Argument = Buffer | Size | Constant
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialization of a function in `kernels`."""
+
+    function: str  # module.name
+    types: dict[str, str]  # of the parameters that a launch passes: `*fp8`, or `int32`
+    constants: dict[str, Constant]
+    warps: int
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        return f"{self.function.partition('.')[2]}-{digest[:12]}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: Sequence[Size]  # a launch with no programs is skipped
+    arguments: dict[str, str | Size]  # a buffer's name, or a number
+
+
+def launch(function: str, grid: Sequence[Size | int], warps: int = 4, **given: Argument) -> Launch:
+    passed = {name: value for name, value in given.items() if isinstance(value, Buffer | Size)}
+    types = {n: f"*{v.dtype}" if isinstance(v, Buffer) else "int32" for n, v in passed.items()}
+    constants = {n: v for n, v in given.items() if not isinstance(v, Buffer | Size)}
+    return Launch(
+        Kernel(function, types, constants, warps),
+        [size(length) for length in (*grid, 1, 1)[:3]],
+        {n: v.name if isinstance(v, Buffer) else v for n, v in passed.items()},
+    )
+
+
+@dataclass(frozen=True)
+class Program:
+    output: Buffer
+    launches: Sequence[Launch]
+    scratch: Sequence[Buffer] = ()  # each grows with the inputs, so the largest step sizes it
+    inputs: Sequence[Buffer] = field(default=(), kw_only=True)
+
+    @property
+    def kernels(self) -> dict[str, Kernel]:
+        return {entry.kernel.name: entry.kernel for entry in self.launches}
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=lambda part: {"": type(part).__name__, **vars(part)})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Program:
+        kinds = {kind.__name__: kind for kind in (Size, Buffer, Kernel, Launch, Program)}
+
+        def revive(fields: dict[str, Any]) -> Any:
+            return kinds[fields.pop("")](**fields) if "" in fields else fields
+
+        program: Program = json.loads(text, object_hook=revive)
+        return program

@@ -1,0 +1,165 @@
+"""What each fused op computes, as plainly as torch can say it, in float64.
+
+Each takes the op's inputs and attributes by name. A recurrence also updates `pool`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import relu, silu
+
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def weight(codes: Tensor, scales: Tensor | None, block_rows: int, block_columns: int) -> Tensor:
+    """FP4 codes are bytes, with the first of two in the low nibble."""
+    if codes.dtype == torch.uint8:
+        table = torch.tensor([*_FP4, *(-value for value in _FP4)], device=codes.device)
+        codes = table[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
+    if scales is None:
+        return codes.double()
+    each = scales.double().repeat_interleave(block_rows, 0).repeat_interleave(block_columns, 1)
+    return codes.double() * each[: codes.shape[0], : codes.shape[1]]
+
+
+def through_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is None:
+        return x.double()
+    codes = (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes.double() * scale
+
+
+def weight_only_linear(
+    x: Tensor, codes: Tensor, scale: Tensor, block_rows: int, block_columns: int, **given: Any
+) -> Tensor:
+    return x.double() @ weight(codes, given.get("scales"), block_rows, block_columns).T * scale
+
+
+def routed_experts(
+    x: Tensor, chosen: Tensor, shares: Tensor, activation: str, **given: Any
+) -> Tensor:
+    def project(role: str, expert: int, rows: Tensor) -> Tensor:
+        scales, input_scales = (given.get(f"{role}_{n}") for n in ("scales", "input_scale"))
+        block = given[f"{role}_block_rows"], given[f"{role}_block_columns"]
+        matrix = weight(given[role][expert], None if scales is None else scales[expert], *block)
+        if given[f"{role}_fp8_input"]:
+            rows = rows.to(x.dtype)
+            own = (rows.float().abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-100)
+            rows = through_fp8(rows, own if input_scales is None else input_scales[expert])
+        return rows.double() @ matrix.T * given[f"{role}_scale"][expert]
+
+    def activate(values: Tensor) -> Tensor:
+        return silu(values) if activation == "silu" else relu(values) ** 2
+
+    y = torch.zeros_like(x, dtype=torch.float64)
+    for expert in chosen.unique().tolist():
+        tokens, ranks = (chosen == expert).nonzero().T
+        up = project("up", expert, x[tokens])
+        if "gate" in given:
+            hidden = activate(project("gate", expert, x[tokens])) * up
+        elif given["up"].shape[1] == 2 * given["inner"]:
+            hidden = activate(up.chunk(2, 1)[0]) * up.chunk(2, 1)[1]
+        else:
+            hidden = activate(up)
+        y[tokens] += project("down", expert, hidden) * shares[tokens, ranks, None]
+    return y
+
+
+def paged_attention(
+    q: Tensor, table: Tensor, starts: Tensor, scale: float, window: int, latent: int, **given: Any
+) -> Tensor:
+    def history(part: str, row: int, past: Tensor) -> Tensor:
+        pool, cache_scale = given[f"{part}_pool"], given.get(f"{part}_scale")
+        page = pool.shape[1]
+        slot = past % (max(1, math.ceil((window - 1) / page)) * page) if window else past
+        raw = pool.view(torch.uint8)[table[row, slot // page].long(), slot % page]
+        cached = raw.view(pool.dtype).double() * (1 if cache_scale is None else cache_scale)
+        return torch.cat([cached, through_fp8(given[part][row], cache_scale)])
+
+    rows = []
+    for row, start in enumerate(starts.tolist()):
+        key = torch.arange(max(0, start - window + 1) if window else 0, start + q.shape[1]).to(
+            q.device
+        )
+        keys, values = (history(part, row, key[key < start]) for part in "kv")
+        keys = torch.cat([values, keys], -1) if latent else keys
+        queries = q[row].double().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("tkgd,skd->kgts", queries, keys) * scale
+        age = key[key >= start, None] - key
+        scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
+        if "sinks" in given:
+            sinks = given["sinks"].double().view(*scores.shape[:2], 1, 1)
+            scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], -1)
+        weights = scores.softmax(-1)[..., : len(key)]
+        rows.append(torch.einsum("kgts,skd->tkgd", weights, values).flatten(1, 2))
+    return torch.stack(rows)
+
+
+def conv_weight(codes: Tensor, channels: int, given: dict[str, Any]) -> Tensor:
+    block = 16 if codes.dtype == torch.uint8 else codes.shape[1]
+    return (weight(codes, given.get("scales"), 1, block) * given.get("scale", 1)).view(channels, -1)
+
+
+def conv_step(state: Tensor, x: Tensor, codes: Tensor, **given: Any) -> tuple[Tensor, Tensor]:
+    window = torch.cat([state, x[:, None]], 1)
+    total = (window * conv_weight(codes, x.shape[1], given).T.to(x.dtype)).sum(1)
+    return silu(total + given.get("bias", 0)), window[:, 1:]
+
+
+def scan_step(
+    state: Tensor, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, a: Tensor
+) -> tuple[Tensor, Tensor]:
+    b, c = (t.repeat_interleave(x.shape[1] // t.shape[1], 1) for t in (b, c))
+    state = state * (dt * a).exp()[..., None, None] + (x * dt[..., None])[..., None] * b[:, :, None]
+    return torch.einsum("bhpn,bhn->bhp", state, c), state
+
+
+def delta_step(
+    state: Tensor, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    q, k = (t.repeat_interleave(v.shape[1] // t.shape[1], 1) for t in (q, k))
+    state = state * g.exp()[..., None, None]
+    missed = (v - torch.einsum("bhkv,bhk->bhv", state, k)) * beta[..., None]
+    state = state + k[..., None] * missed[:, :, None]
+    return torch.einsum("bhkv,bhk->bhv", state, q), state
+
+
+BY_TOKEN = ("x", "dt", "b", "c", "q", "k", "v", "g", "beta")
+STEPS: dict[str, Any] = {
+    "CausalConv1d": conv_step,
+    "Mamba2Scan": scan_step,
+    "GatedDeltaRule": delta_step,
+}
+
+
+def recurrence(
+    op: str, pool: Tensor, slots: Tensor, lengths: Tensor | None = None, **given: Any
+) -> Tensor:
+    """A token at a time. The results on padding mean nothing."""
+    given.pop("levels", None)
+    inputs = {role: given.pop(role).double() for role in BY_TOKEN if role in given}
+    state = pool[slots.long()].double()
+    if lengths is None:
+        y, state = STEPS[op](state, **inputs, **given)
+    else:
+        results = []
+        for token in range(next(iter(inputs.values())).shape[1]):
+            y, new = STEPS[op](state, **{role: x[:, token] for role, x in inputs.items()}, **given)
+            state[token < lengths] = new[token < lengths]
+            results.append(y)
+        y = torch.stack(results, 1)
+    pool[slots.long()] = state.to(pool.dtype)
+    return y
+
+
+def compute(op: str, given: dict[str, Any]) -> Tensor:
+    if op in STEPS:
+        return recurrence(op, **given)
+    if op == "RoutedExperts":
+        down = given["down"]
+        return routed_experts(
+            **given, inner=down.shape[2] * (2 if down.dtype == torch.uint8 else 1)
+        )
+    return (weight_only_linear if op == "WeightOnlyLinear" else paged_attention)(**given)

@@ -1,0 +1,152 @@
+"""Each kernel, under Triton's interpreter, against a float64 formula and its portable body."""
+
+import kernel_check
+import pytest
+import torch
+from interpreter import interpreted
+from kernel_cases import SMALL, Case, conv, every_fp4_product, experts
+from kernel_check import TOLERANCES, bind, error, expected
+
+from trtq.dtypes import from_bytes
+from trtq.graph import attention, linear, recurrences
+from trtq.graph import experts as expert_bodies
+from trtq.graph.tensor import Graph
+from trtq.runtime.evaluator import Constants, Program
+from trtq.runtime.executor import to_numpy, to_torch
+
+BODIES = {  # for a few tokens, and for many
+    "WeightOnlyLinear": (linear._weight_only_body,) * 2,
+    "RoutedExperts": (expert_bodies._few_tokens, expert_bodies._many_tokens),
+    "PagedAttention": (attention._body,) * 2,
+    "CausalConv1d": (recurrences._conv_token, recurrences._conv_chunk),
+    "Mamba2Scan": (recurrences._scan_token, recurrences._scan_chunk),
+    "GatedDeltaRule": (recurrences._delta_token, recurrences._delta_chunk),
+}
+
+
+def kernel(case):
+    enqueue, y = bind(interpreted(case.program()), case)
+    enqueue()
+    return {"y": y} | case.inputs
+
+
+def portable(case):
+    graph, feeds = Graph(), {}
+    inputs = {role: graph.input(role, *case.typed(role)) for role in case.inputs}
+    for role, tensor in case.inputs.items():
+        if not tensor.shape:
+            inputs[role] = graph.constant(tensor.item(), "float32")
+        elif inputs[role].dtype == "fp4":
+            feeds[role] = from_bytes(tensor.numpy(), "fp4", inputs[role].shape)
+        else:
+            feeds[role] = to_numpy(tensor)
+    many = case.prefill or len(next(iter(feeds.values()))) > 16
+    results = graph.fused(case.op, "op", BODIES[case.op][many], inputs, **case.attributes)
+    for name, result in zip(("y", "state"), results, strict=False):
+        graph.output(name, result)
+    outputs = Program(graph.to_model("op"), {}, Constants(0), "as_typed").run(feeds)
+    if "state" not in outputs:
+        return {"y": to_torch(outputs["y"])}
+    pool = case.inputs["pool"].clone()
+    pool[case.inputs["slots"].long()] = to_torch(outputs["state"])
+    return {"y": to_torch(outputs["y"]).view(next(iter(feeds.values())).shape), "pool": pool}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_kernel_matches_its_formula_and_its_portable_body(name):
+    case = SMALL[name](dtype=torch.float32)
+    formula, body = expected(case), portable(case)
+    actual = kernel(case)
+    assert error(case, actual, formula) <= TOLERANCES[torch.float32]
+    assert error(case, actual, body) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", SMALL)
+def test_a_kernel_matches_its_formula_in_16_bits(name, dtype):
+    case = SMALL[name](dtype=dtype)
+    formula = expected(case)
+    assert error(case, kernel(case), formula) <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_every_fp4_code_times_every_finite_scale_is_exact(dtype):
+    case = every_fp4_product(dtype=dtype)
+    assert case.inputs["scales"].float().unique().numel() == 253  # two codes are zero
+    assert torch.equal(kernel(case)["y"].double(), expected(case)["y"])
+
+
+@pytest.mark.parametrize(
+    "name", ["conv1d nvfp4, ragged", "scan ragged", "delta ragged, keys alike"]
+)
+def test_state_carries_from_a_chunk_to_single_tokens(name):
+    whole = SMALL[name](dtype=torch.float32)
+    whole.inputs["lengths"][:] = 37
+    formula, given = expected(whole), whole.inputs
+    by_token = [role for role in given if whole.typed(role)[1][:2] == [None, None]]
+    given["lengths"][:] = 35
+    results = [kernel(whole)["y"][:, :35]]
+    for token in (35, 36):
+        inputs = given | {role: given[role][:, token].contiguous() for role in by_token}
+        del inputs["lengths"]
+        results.append(kernel(Case(whole.op, inputs))["y"][:, None])
+    given["lengths"][:] = 37
+    actual = {"y": torch.cat(results, 1), "pool": given["pool"]}
+    assert error(whole, actual, formula) <= TOLERANCES[torch.float32]
+
+
+def test_experts_that_no_token_chose_are_not_read():
+    case = experts({"up": "fp8", "down": "fp8"}, 2, 9, 2, 32, 32, dtype=torch.float32)
+    formula = expected(case)
+    unused = sorted(set(range(9)) - set(case.inputs["chosen"].flatten().tolist()))
+    for role in ("up", "down"):
+        case.inputs[role].view(torch.uint8)[unused] = 0x7F  # NaN
+    assert error(case, kernel(case), formula) <= TOLERANCES[torch.float32]
+
+
+def test_slots_that_were_never_written_are_not_read():
+    case = SMALL["attention decode, split"](dtype=torch.float32)
+    formula, given = expected(case), case.inputs
+    for pages, start in zip(given["table"].long(), given["starts"], strict=True):
+        slots = torch.arange(start, len(pages) * 32)
+        for pool in (given["k_pool"], given["v_pool"]):
+            pool.view(torch.uint8)[pages[slots // 32], slots % 32] = 0x7F
+    assert error(case, kernel(case), formula) <= TOLERANCES[torch.float32]
+
+
+def test_the_gpu_script_tells_a_wrong_kernel_and_reports_a_missed_target(monkeypatch):
+    """A rehearsal: the interpreter stands in for the GPU, and a constant for its clock."""
+    timed = [
+        n
+        for n in SMALL
+        if n.startswith(
+            ("linear fp8,", "experts nvfp4, m", "attention lat", "conv1d, ", "scan", "delta")
+        )
+    ]
+    monkeypatch.setattr(kernel_check, "on_gpu", interpreted)
+    monkeypatch.setattr(kernel_check, "seconds", lambda work: (work(), 1.0)[1])
+    monkeypatch.setattr(kernel_check, "copy_bandwidth", lambda: 1e12)
+    monkeypatch.setattr(kernel_check, "SMALL", {})
+    monkeypatch.setattr(kernel_check, "REFERENCE", {n: (SMALL[n], 0.8, 0) for n in timed})
+    _, *rows = kernel_check.check_kernels("", "cpu")
+    assert [(status, "MISSES 80%" in detail) for _, status, detail in rows] == [
+        ("passed", True)
+    ] * len(timed)
+
+    def without_bias(program):
+        program.launches[0].kernel.constants["bias"] = None
+        del program.launches[0].arguments["bias"]
+        return interpreted(program)
+
+    monkeypatch.setattr(kernel_check, "on_gpu", without_bias)
+    assert (
+        kernel_check.check(
+            "", lambda dtype: conv("16-bit", [1], 8, 4, dtype=dtype), torch.bfloat16
+        )[1]
+        == "failed"
+    )

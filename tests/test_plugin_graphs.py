@@ -1,0 +1,125 @@
+"""Whole models through the graph that the tensorrt backend builds, with its plugins interpreted."""
+
+import families
+import numpy as np
+import producers
+import pytest
+from helpers import EXACT, build, shared
+from interpreter import PluginExecutor
+from producers import TOKENS
+from safetensors.numpy import load_file
+
+import trtq
+from trtq.backends.audit import audit, copied_state, faults
+from trtq.backends.report import Kernel, Operand
+from trtq.bundle import Bundle
+from trtq.runtime.reference import ReferenceExecutor
+from trtq.runtime.runner import Row, Runner
+
+H100 = {"gpu": "h100"}
+pytestmark = pytest.mark.filterwarnings("ignore:weight-only-on-target")
+
+
+def lowered(folder, output, precision=EXACT):
+    return Bundle.open(build(folder, output, "lower", target=H100, precision=precision))
+
+
+def ragged(bundle, executor):
+    """Two sequences: prefilled with padding, again in a chunk, and then decoded."""
+    runner = Runner(bundle.manifest.contract, executor(bundle), 2)
+    leases, results = [runner.pools.reserve(40) for _ in range(2)], [[], []]
+    for counts in ((33, 3), (2, 4), (1, 1), (1, 1)):
+        rows = [Row(s, TOKENS[s.position :][:n], n) for s, n in zip(leases, counts, strict=True)]
+        for result, logits in zip(results, runner.step(rows).split(counts), strict=True):
+            result += logits.tolist()
+    return np.array(results[0] + results[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        (name, ("FP8", "NVFP4")[index % 2])
+        for index, name in enumerate(["llama", *families.FAMILIES])
+    ],
+)
+def test_each_family_matches_transformers(name, recipe, tmp_path):
+    model = producers.random_model(name) if name == "llama" else families.model(name)
+    folder = producers.quantize(model, tmp_path / "model", f"{recipe}_DEFAULT_CFG", kv_cache=False)
+    expected = producers.logits(producers.dequantized_model(folder))
+    actual = ragged(lowered(folder, tmp_path / "bundle"), PluginExecutor)
+    np.testing.assert_allclose(
+        actual, np.concatenate([expected[:37], expected[:9]]), rtol=0, atol=1e-4
+    )
+
+
+def test_quantized_experts_and_caches_match_the_portable_graph(tmp_path):
+    folder = producers.quantize(families.model("nemotron-latent"), tmp_path / "model")
+    bundle = lowered(folder, tmp_path / "bundle", {"dtype": "float32"})
+    assert {row["planned"] for row in bundle.audit() if ".experts." in row["name"]} == {"fp8"}
+    np.testing.assert_allclose(
+        ragged(bundle, PluginExecutor), ragged(bundle, ReferenceExecutor), rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "folder", shared("checkpoints/nemotron*fp8*") + shared("checkpoints/glm*fp8*")
+)
+def test_fp8_experts_round_their_inputs_as_the_producer_does(folder, tmp_path):
+    expected = load_file(folder / "expected.safetensors")
+    model = trtq.load(
+        lowered(folder, tmp_path / "bundle", {"dtype": "float32"}).folder, "reference"
+    )
+    actual = model.logits(expected["input_ids"].reshape(-1)[:2])
+    simulated = expected["logits_simulated"].reshape(-1, actual.shape[1])
+    np.testing.assert_allclose(actual, simulated[:2], rtol=0, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def nemotron(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nemotron") / "model"
+    return producers.quantize(families.model("nemotron-latent"), folder, exclude=["latent_proj"])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fused", "latent", "experts_input"),
+    [("h100", "plugin", "plugin", "fp8"), ("rtx5090", "portable", "native", "bfloat16")],
+)
+def test_the_plan_says_how_each_module_runs(nemotron, gpu, fused, latent, experts_input):
+    plan = trtq.plan({"model": nemotron, "target": {"gpu": gpu}})
+    modules = {m["name"].removeprefix("backbone.layers."): m for m in plan["modules"]}
+    assert {
+        name: modules[name]["implementation"]
+        for name in (
+            "0.mixer.in_proj",
+            "0.mixer.conv1d",
+            "1.mixer.experts.3.up_proj",
+            "1.mixer.fc1_latent_proj",
+        )
+    } == {
+        "0.mixer.in_proj": "native",
+        "0.mixer.conv1d": fused,
+        "1.mixer.experts.3.up_proj": fused,
+        "1.mixer.fc1_latent_proj": latent,
+    }
+    assert modules["1.mixer.experts.3.up_proj"]["activations"] == experts_input
+    assert plan["target"]["fused_ops"] == fused
+
+
+def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemotron, tmp_path):
+    """On a made-up layer report: no real one with a plugin can be had without a GPU."""
+    contract = lowered(nemotron, tmp_path / "bundle", {}).manifest.contract
+    product = next(product for product in contract.products if product.plugin)
+    contract = contract.model_copy(update={"products": [product]})
+    state = next(pool.inputs[0] for pool in contract.pools if pool.role == "state")
+    inputs = [Operand(name, (), None) for name in (product.weight, state)]
+
+    def found(*kinds):
+        kernels = [Kernel("layer", kind, inputs, [], []) for kind in kinds]
+        return " ".join(
+            faults(contract, "decode", audit(contract, kernels)) + copied_state(contract, kernels)
+        )
+
+    assert found("PluginV3") == ""
+    assert "built not found" in found()
+    assert "copies the weight" in found("Reformat")
+    assert "stands between the state and its plugin" in found("Reformat")

@@ -1,0 +1,85 @@
+"""The `compile` stage: the kernels that the graphs launch, as cubins for the target. No GPU."""
+
+import importlib.metadata
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx
+
+import trtq_plugins
+from trtq import child
+from trtq.bundle import Bundle
+from trtq.cache import cache_folder, cached, key_of
+from trtq.contract import PHASES, Contract
+from trtq.errors import TrtqError, require
+from trtq.files import copy_file, digest
+from trtq.graph.plugins import with_plugins
+from trtq.progress import Update
+from trtq_plugins.program import Kernel
+
+KERNELS = "kernels"  # their folder in a bundle
+_STAMP = "source.txt"
+
+
+def compile_kernels(
+    lowered: Path, contract: Contract, sm: int, bundle: Path, update: Update
+) -> tuple[Path, bool]:
+    """A folder of cubins, and whether it was there. A `bundle` that has them needs no compiler."""
+    kernels: dict[str, Kernel] = {}
+    for phase in PHASES:
+        kernels |= with_plugins(onnx.load(lowered / f"{phase}.onnx"), contract, phase)[1]
+    sources = sorted(Path(trtq_plugins.__file__).parent.rglob("*.py"))
+    stamp = key_of(sm, sorted(kernels), *(path.read_bytes() for path in sources))
+
+    def copy(out: Path) -> None:
+        for path in (bundle / KERNELS).iterdir():
+            copy_file(path, out / path.name)
+
+    def make(out: Path) -> None:
+        names, finished = sorted(kernels), []
+        workers = min(len(os.sched_getaffinity(0)), 8, len(names))
+
+        def note(name: str, done: int, total: int) -> None:
+            finished.append(name)
+            update(name, len(finished), len(names))
+
+        def work(worker: int) -> None:
+            share = [asdict(kernels[name]) for name in names[worker::workers]]
+            job = {"kernels": json.dumps(share), "sm": sm, "out": str(out)}
+            log = cache_folder() / "logs" / f"compile-{stamp}-{worker}.log"
+            children.run(__name__, job, "Compiling the kernels", log, note)
+
+        with ThreadPoolExecutor(workers or 1) as pool, child.Children() as children:
+            list(pool.map(work, range(workers)))
+        (out / _STAMP).write_text(stamp)
+
+    carried = bundle / KERNELS / _STAMP
+    if carried.is_file() and carried.read_text() == stamp:
+        Bundle.open(bundle).require_whole()
+        return cached("compile", key_of(list(map(digest, sorted(carried.parent.iterdir())))), copy)[
+            0
+        ], True
+    require("Compiling plugins for the tensorrt backend", "plugins", "triton")
+    return cached("compile", key_of(stamp, importlib.metadata.version("triton")), make)
+
+
+def _compile(kernels: str, sm: int, out: str) -> None:
+    """The child's side."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+    from trtq_plugins.compiler import compile_kernel
+    from trtq_plugins.cubin import KernelError
+
+    for kernel in (Kernel(**fields) for fields in json.loads(kernels)):
+        try:
+            compile_kernel(kernel, sm).write(Path(out), kernel.name)
+        except KernelError as error:
+            raise TrtqError(f"{error}. Use a 16-bit precision.dtype, or another target.") from None
+        child.report(kernel.name)
+
+
+if __name__ == "__main__":
+    child.serve(_compile)
