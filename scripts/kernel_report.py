@@ -46,9 +46,11 @@ def kernels(bundles: list[Path]) -> Iterator[tuple[str, Kernel]]:
 
 def faults(kernel: Kernel, report: dict[str, Any]) -> list[str]:
     function, cores = kernel.function.partition(".")[2], " ".join(report["tensor_cores"])
+    # A tile of a latent cache's rotary keys has only 64 bits for each thread.
+    wanted_bits = 64 if kernel.constants.get("LATENT") else 128
     found = {
         "SPILLS": report["spilled_bytes"],
-        "NARROW LOADS": function in STREAMING and (report["bulk_load_bits"] or 0) < 128,
+        "NARROW LOADS": function in STREAMING and (report["bulk_load_bits"] or 0) < wanted_bits,
         "NO TENSOR CORES": function in PRODUCTS and not cores,
         "NO FP8 TENSOR CORES": kernel.constants.get("FP8_INPUT")
         and not re.search("e4m3|f8f6f4", cores),
@@ -76,7 +78,7 @@ def main() -> int:
         for (case, kernel, sm), cubin in zip(jobs, cubins, strict=True):
             report, found = cubin.report, faults(kernel, cubin.report)
             cores = {
-                re.sub(r"\.(sync|aligned|m\d\w+|row|col|cta\S+1)", "", c)
+                re.sub(r"\.(sync|aligned|m\d\w+|row|col|cta_group::1)", "", c)
                 for c in report["tensor_cores"]
             }
             print(

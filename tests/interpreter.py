@@ -22,7 +22,7 @@ from trtq.contract import PHASES
 from trtq.graph.plugins import with_plugins
 from trtq.graph.tensor import described
 from trtq.runtime import evaluator
-from trtq.runtime.executor import to_numpy, to_torch
+from trtq.runtime.executor import Executor, to_numpy, to_torch
 from trtq_plugins.compiler import function_of
 from trtq_plugins.ops import OPS
 from trtq_plugins.plugin import Plugin
@@ -118,10 +118,8 @@ class _Node(OpRun):
         return (to_numpy(y),)
 
 
-class PluginExecutor:
+class PluginExecutor(Executor):
     """Runs the graph that the tensorrt backend builds, with its plugins interpreted."""
-
-    device = torch.device("cpu")
 
     def __init__(self, bundle):
         contract, tensors, self.programs = bundle.manifest.contract, bundle.tensors(), {}

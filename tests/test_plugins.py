@@ -83,7 +83,7 @@ def nodes(bundle):
 def creator_for(op, version, namespace, cubins=None):
     registry.register.cache_clear()
     registry.register(trt, cubins)
-    gc.collect()
+    gc.collect(0)
     return trt.get_plugin_registry().get_creator(op, version, namespace)
 
 
@@ -104,7 +104,7 @@ def parse(node, bundle):
 def reload(plugin):
     """Through bytes, into a creator that has no folder of cubins."""
     fields = plugin.get_fields_to_serialize()
-    gc.collect()
+    gc.collect(0)
     stored = {field.name: (np.array(field.data), field.type) for field in fields}
     fields = trt.PluginFieldCollection(
         [trt.PluginField(name, *rest) for name, rest in stored.items()]
@@ -189,7 +189,8 @@ def test_launch_arguments_fit_each_cubins_own_parameter_list(plugins, stand_in_d
         )
         # Each entry holds an index, an ordinal, an offset, and flags that end in the size times 4.
         entries = re.findall(
-            r"EIATTR_KPARAM_INFO.*?\.short\s+(\w+)\s+/\S+\s+\.short\s+\w+\s+/\S+\s+\.byte\s+\w+, \w+, (\w+),",
+            r"EIATTR_KPARAM_INFO.*?\.short\s+(\w+)\s+/\S+\s+\.short\s+\w+"
+            r"\s+/\S+\s+\.byte\s+\w+, \w+, (\w+),",
             listing,
             re.S,
         )
@@ -219,7 +220,7 @@ def test_a_launch_that_cannot_work_is_an_error(plugins, stand_in_driver):
     with pytest.raises(KernelError, match="aligned"):
         enqueue(running, first=4)
     stand_in_driver.result = cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-    with pytest.raises(KernelError, match="could not launch .*OUT_OF_RESOURCES"):
+    with pytest.raises(KernelError, match=r"could not launch .*OUT_OF_RESOURCES"):
         enqueue(running)
 
 

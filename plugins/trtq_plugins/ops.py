@@ -249,6 +249,7 @@ def _recurrence(name: str, values: Buffer, keys: Buffer, inputs: dict[str, Any])
     step = launch(
         f"recurrences.{name}_{'chunk' if chunked else 'token'}",
         [_ceil(values.width(), tile), values.width(-2), values.size(0)],
+        8 if "mixing" in inputs else 4,
         **inputs,
         **chunked,
         y=y,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import dot, load_rows, to_fp8
+from trtq_plugins.kernels.formats import dot, load_rows, load_to_widen, to_fp8
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of hidden keys makes no NaN
@@ -16,10 +16,13 @@ def _padded(width: int) -> int:
 
 @triton.jit
 def _read(
-    starts: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+    starts: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, ROW: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Rows in the cache's units. A step's own are rounded first, as the cache will round them."""
-    rows = load_rows(starts, 0, WIDTH, _padded(WIDTH))  # bulk
+    if ROW % 16 == 0:
+        rows = load_to_widen(starts, 0, WIDTH, _padded(WIDTH))  # bulk
+    else:
+        rows = load_rows(starts, 0, WIDTH, _padded(WIDTH))  # bulk
     if scale is not None and rows.dtype != tl.float8e4nv:
         rows = to_fp8(rows.to(tl.float32) / tl.load(scale))
     return rows.to(DTYPE)
@@ -48,10 +51,11 @@ def _absorb(
     """Take one tile of keys into the weighted sum, the highest score and the sum of weights."""
     mixed, highest, total = running
     first, second, gain = queries
-    v = _read(values, v_scale, VALUE, first.dtype)
-    scores = _times(first, (v if LATENT else _read(keys, k_scale, FIRST, v.dtype)).T, LATENT)
+    KEY: tl.constexpr = SECOND if LATENT else FIRST + SECOND
+    v = _read(values, v_scale, VALUE, VALUE, first.dtype)
+    scores = _times(first, (v if LATENT else _read(keys, k_scale, FIRST, KEY, v.dtype)).T, LATENT)
     if SECOND:
-        rest = _read(keys + (0 if LATENT else FIRST), k_scale, SECOND, v.dtype)
+        rest = _read(keys + (0 if LATENT else FIRST), k_scale, SECOND, KEY, v.dtype)
         scores += _times(second, rest.T, LATENT)
     scores = tl.where(seen, scores * gain[:, None], _LOWEST)
     raised = tl.maximum(highest, tl.max(scores, 1))

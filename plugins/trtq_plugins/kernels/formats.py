@@ -57,3 +57,25 @@ def load_rows(
         return tl.load(starts[:, None] + columns)
     else:
         return tl.load(starts[:, None] + columns, columns < WIDTH, 0.0)
+
+
+@triton.jit
+def load_to_widen(
+    starts: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The same, for rows that a product takes in 16 bits.
+
+    FP8 is read as words. Read as bytes, it would be fetched 64 bits at a time to suit the product.
+    """
+    if starts.dtype.element_ty == tl.float8e4nv and WIDTH % 16 == 0:
+        words = load_rows(
+            tl.multiple_of(starts.to(tl.pointer_type(tl.int32)), 16),
+            first // 4,
+            WIDTH // 4,
+            TILE // 4,
+        )
+        even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+        odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+        return tl.join(even, odd).reshape(starts.shape[0], TILE).to(tl.float8e4nv, bitcast=True)
+    else:
+        return load_rows(starts, first, WIDTH, TILE)

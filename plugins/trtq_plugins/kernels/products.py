@@ -6,7 +6,17 @@ The weight is the left operand, so that it fills a tensor core's long side when 
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import FP4_GAIN, dot, load_rows, to_fp8, unpack_fp4
+from trtq_plugins.kernels.formats import FP4_GAIN, dot, load_rows, load_to_widen, to_fp8, unpack_fp4
+
+
+@triton.jit
+def _widen(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The GPU's own conversion from FP8 to bfloat16 runs on its slow special-function units."""
+    if weight.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
+        bits = weight.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)  # four bits, so exact
+    else:
+        return weight.to(DTYPE)
 
 
 @triton.jit
@@ -39,17 +49,19 @@ def _product(
             blocks = load_rows(scales, index * (STEP // 16), ACROSS, STEP // 16)
             weight = unpack_fp4(words, blocks, x.dtype == tl.bfloat16)
             total += dot(weight.to(x.dtype), x.T)
-        else:
+        elif input_scales is not None:
             weight = load_rows(starts, index * STEP, COLUMNS, STEP)  # bulk
-            if input_scales is not None:
-                x = to_fp8(x.to(tl.float32) / input_scales[:, None])
-                # Hopper keeps about 14 bits of an FP8 sum, so each step's is added in float32.
-                total = tl.dot(weight, x.T, total, max_num_imprecise_acc=STEP)
-            elif scales is None or ACROSS == 1:
-                total += dot(weight.to(x.dtype), x.T)
+            x = to_fp8(x.to(tl.float32) / input_scales[:, None])
+            # Hopper keeps about 14 bits of an FP8 sum, so each step's is added in float32.
+            total = tl.dot(weight, x.T, total, max_num_imprecise_acc=STEP)
+        else:
+            weight = load_to_widen(starts, index * STEP, COLUMNS, STEP)  # bulk
+            weight = _widen(weight, x.dtype)
+            if scales is None or ACROSS == 1:
+                total += dot(weight, x.T)
             elif BLOCK_COLUMNS % STEP == 0:
                 scale = tl.load(scales + index * STEP // BLOCK_COLUMNS)
-                total += dot(weight.to(x.dtype), x.T) * scale[:, None]
+                total += dot(weight, x.T) * scale[:, None]
             else:
                 block = tl.minimum((index * STEP + tl.arange(0, STEP)) // BLOCK_COLUMNS, ACROSS - 1)
                 weight = weight.to(tl.float32) * tl.load(scales[:, None] + block[None, :])

@@ -135,12 +135,23 @@ def _rows(
 
 
 @triton.jit
+def _split(x: tl.tensor) -> tl.tuple:
+    """The nearest bfloat16, and what it leaves over."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000
+    high = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return high, x - bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, like: tl.tensor) -> tl.tensor:
     """In a 16-bit model, as three bfloat16 products: 16 bits, in half of TF32's registers."""
     if like.dtype.element_ty == tl.float32:
         return dot(a, b)
     else:
-        return tl.dot(a, b, input_precision="bf16x3")
+        a_high, a_rest = _split(a)
+        b_high, b_rest = _split(b)
+        small = tl.dot(a_high, _split(b_rest)[0], tl.dot(_split(a_rest)[0], b_high))
+        return tl.dot(a_high, b_high, small)
 
 
 @triton.jit
@@ -327,22 +338,23 @@ def delta_chunk(
     CHUNK: tl.constexpr,
 ) -> None:
     sequence, head, group, own, value, key = _share(pool, slots, HEADS, GROUPS, WIDTH, SIZE, TILE)
-    places = own + key[:, None] * WIDTH + value[None, :]
-    held = (key < SIZE)[:, None] & (value < WIDTH)[None, :]
+    # The state is held transposed, as the left operand, so that each warp keeps rows of its own.
+    places = own + value[:, None] + key[None, :] * WIDTH
+    held = (value < WIDTH)[:, None] & (key < SIZE)[None, :]
     state, length = _floats(places, held), tl.load(lengths + sequence)
     column = tl.arange(0, CHUNK)
     for start in range(0, tokens, CHUNK):
         row, real = sequence * tokens + start + column, start + column < tokens
         own_row, keys = row * HEADS + head, row * GROUPS + group
         _, from_start, to_end, whole = _decays(_floats(g + own_row, start + column < length))
+        result = _dot(state, _rows(q, keys, real, key, SIZE).T, v) * from_start[None, :]
         writes = _rows(k, keys, real, key, SIZE)
         missed = (
-            _rows(v, own_row, real, value, WIDTH) - _dot(writes, state, v) * from_start[:, None]
+            _rows(v, own_row, real, value, WIDTH).T - _dot(state, writes.T, v) * from_start[None, :]
         )
-        updates = _dot(_rows(mixing, own_row, real, column, 2 * CHUNK), missed, v)
-        result = _dot(_rows(mixing, own_row, real, CHUNK + column, 2 * CHUNK), updates, v)
-        result += _dot(_rows(q, keys, real, key, SIZE), state, v) * from_start[:, None]
-        outputs = y + own_row[:, None] * WIDTH + value[None, :]
-        tl.store(outputs, result, real[:, None] & (value < WIDTH)[None, :])
-        state = state * whole + _dot(writes.T, updates * to_end[:, None], v)
+        updates = _dot(missed, _rows(mixing, own_row, real, column, 2 * CHUNK).T, v)
+        result += _dot(updates, _rows(mixing, own_row, real, CHUNK + column, 2 * CHUNK).T, v)
+        outputs = y + own_row[None, :] * WIDTH + value[:, None]
+        tl.store(outputs, result, real[None, :] & (value < WIDTH)[:, None])
+        state = state * whole + _dot(updates * to_end[None, :], writes, v)
     tl.store(places, state, held)
