@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The versions that the tests are run with. Override them to try others: make test PINS='numpy>=2'
+# The versions that the tests are run with. Override them to try others:
+#   make test VENV=.venv2 EXTRAS=dev PINS='numpy>=2'
+EXTRAS ?= dev,serve
 PINS ?= torch==2.13.0 triton==3.6.0 numpy<2
 
 .PHONY: install quickstart quickstart-nvfp4 test lint format check-install gpu-check
@@ -10,7 +12,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(foreach pin,$(PINS),'$(pin)') --editable '.[dev]'
+	$(BIN)/pip install --quiet $(foreach pin,$(PINS),'$(pin)') --editable '.[$(EXTRAS)]'
 	touch $@
 
 quickstart quickstart-nvfp4: install

@@ -24,9 +24,7 @@ from trtq.runtime.runner import Row, Runner
 CONTEXT = 64
 
 
-class PlainExecutor:
-    device = torch.device("cpu")
-
+class PlainExecutor(Executor):
     def __init__(self, bundle: Bundle) -> None:
         graph = inline_bodies(onnx.load(bundle.folder / graph_path("decode")))
         self.evaluator = ReferenceEvaluator(graph, new_ops=[TRT_FP4DynamicQuantize])

@@ -5,9 +5,12 @@ the inputs and profile in the real builder's report, reads and writes the bound 
 computes with the CPU evaluator. It proves the bindings, and nothing about TensorRT or a GPU.
 """
 
+import copy
 import ctypes
+import functools
 import re
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +26,8 @@ from trtq.dtypes import byte_size, from_bytes
 from trtq.gpus import Gpu
 from trtq.runtime import availability, engine
 from trtq.runtime.evaluator import Constants, Program
+from trtq.runtime.reference import ReferenceExecutor
+from trtq.runtime.runner import Row, Runner
 
 DTYPES = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
 IO = re.compile(
@@ -32,11 +37,11 @@ IO = re.compile(
 
 
 class StandInEngine:
-    """An engine and its context in one."""
+    """An engine, and when copied, a context."""
 
     device_memory_size_v2 = 1024
 
-    def __init__(self, bundle, phase, spoil):
+    def __init__(self, bundle, phase, state):
         report = (bundle / "engines" / f"{phase}.layers.txt").read_text()
         self.io = {
             name: (
@@ -51,10 +56,15 @@ class StandInEngine:
             onnx.load(bundle / "graphs" / f"{phase}.onnx"), {}, Constants(0), "as_typed"
         )
         self.shapes, self.addresses = {name: io[2] for name, io in self.io.items()}, {}
-        self.spoil = spoil
+        self.state = state
 
-    def create_execution_context(self, strategy):
-        return self
+    def create_runtime_config(self):
+        return SimpleNamespace(set_execution_context_allocation_strategy=lambda strategy: None)
+
+    def create_execution_context(self, config):
+        context = copy.copy(self)
+        context.shapes, context.addresses = dict(self.shapes), {}
+        return context
 
     def get_tensor_name(self, index):
         return list(self.io)[index]
@@ -80,8 +90,11 @@ class StandInEngine:
         return from_bytes(np.frombuffer(raw, np.uint8), dtype, shape)
 
     def execute_async_v3(self, stream):
+        if self.state.capturing is not None:
+            self.state.capturing.replay = functools.partial(self.execute_async_v3, stream)
+            return True
         feeds = {name: self.memory(name, self.shapes[name]) for name in self.program.inputs}
-        for name, value in self.program.run(self.spoil(feeds)).items():
+        for name, value in self.program.run(self.state.spoil(feeds)).items():
             self.memory(name, value.shape)[:] = value
         return True
 
@@ -89,20 +102,32 @@ class StandInEngine:
 @pytest.fixture
 def stand_in(fp8_bundle, monkeypatch):
     """Returns a namespace whose `spoil` may change what the stand-in computes on."""
-    state = SimpleNamespace(spoil=lambda feeds: feeds)
+    state = SimpleNamespace(spoil=lambda feeds: feeds, capturing=None, graphs=0)
     phases = {
         (fp8_bundle / "engines" / f"{p}.engine").read_bytes(): p for p in ("prefill", "decode")
     }
     runtime = SimpleNamespace(
-        deserialize_cuda_engine=lambda data: StandInEngine(fp8_bundle, phases[data], state.spoil)
+        deserialize_cuda_engine=lambda data: StandInEngine(fp8_bundle, phases[data], state)
     )
     library = SimpleNamespace(
         Logger=type("Logger", (int,), {"WARNING": 2}),
         Runtime=lambda logger: runtime,
         ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
+        CudaGraphStrategy=SimpleNamespace(WHOLE_GRAPH_CAPTURE=1),
     )
     stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None)
-    monkeypatch.setitem(sys.modules, "tensorrt_rtx", library)
+
+    @contextmanager
+    def capture(graph, **options):
+        state.capturing, state.graphs = graph, state.graphs + 1
+        yield
+        state.capturing = None
+
+    for name in ("tensorrt_rtx", "tensorrt"):
+        monkeypatch.setitem(sys.modules, name, library)
+    monkeypatch.setattr(engine, "register", lambda trt: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", SimpleNamespace)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(engine.EngineExecutor, "device", torch.device("cpu"))
     monkeypatch.setattr(engine, "free_memory", lambda device: 10**10)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
@@ -122,6 +147,25 @@ def test_every_step_is_bound_within_the_engines_real_profile(fp8_bundle, stand_i
             model.logits(tokens, chunk=chunk), reference.logits(tokens, chunk=chunk)
         )
     assert model.generate("Hi", max_tokens=5) == reference.generate("Hi", max_tokens=5)
+
+
+@pytest.mark.parametrize(("backend", "graphs"), [("tensorrt-rtx", 0), ("tensorrt", 3)])
+def test_decode_steps_are_padded_to_few_shapes_and_replayed(fp8_bundle, stand_in, backend, graphs):
+    manifest = Bundle.open(fp8_bundle).manifest
+    target = manifest.target.model_copy(update={"backend": backend})
+    bundle = Bundle(fp8_bundle, manifest.model_copy(update={"target": target}))
+
+    def logits(executor):
+        runner = Runner(manifest.contract, executor, 4)
+        leases = [runner.pools.reserve(99) for _ in range(4)]
+        steps = [runner.step([Row(lease, [5] * 30) for lease in leases])]
+        for token, batch in enumerate((4, 3, 1, 2, 4, 3, 1)):
+            steps.append(runner.step([Row(lease, [token]) for lease in leases[-batch:]]))
+        return torch.cat(steps)
+
+    actual, expected = logits(engine.EngineExecutor(bundle)), logits(ReferenceExecutor(bundle))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+    assert stand_in.graphs == graphs
 
 
 def forget_the_cache_when_decoding(feeds):

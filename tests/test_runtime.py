@@ -116,11 +116,6 @@ def test_generation_stops_at_any_end_token_and_at_the_context_limit(plain_llama,
     assert on_cpu(folder, tmp_path / "stopping").generate("Hello") == ""
 
 
-def test_streamed_text_never_splits_a_character(plain_llama):
-    tokenizer = Tokenizer(plain_llama)
-    assert list(tokenizer.decode([1], tokenizer.encode("é語!")[1:])) == ["é", "語", "!"]
-
-
 def test_a_chat_template_cannot_reach_python(plain_llama, copy_of):
     folder = copy_of(plain_llama)
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")

@@ -76,7 +76,7 @@ class Model:
     def generate(self, prompt: str | Sequence[Mapping[str, Any]], *, max_tokens: int = 128) -> str:
         """Continue a string, or answer a list of chat messages, greedily."""
         with self._lock:
-            return "".join(self._session.stream(prompt, max_tokens))
+            return "".join(self._session.stream(prompt, max_tokens=max_tokens))
 
     def logits(
         self, token_ids: Iterable[int], *, chunk: int | None = None

@@ -24,6 +24,7 @@ from trtq.text import read_json
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint"
+TRITON_CONFIG = "config.pbtxt"  # the one file that users may edit
 
 
 class File(Schema):
@@ -141,6 +142,8 @@ class Bundle:
             path = self.folder / name
             if not path.is_file():
                 return f"{name} is missing"
+            if name == TRITON_CONFIG:
+                continue
             if (size := path.stat().st_size) != expected.bytes:
                 return f"{name} has {size:,} bytes, and the manifest says {expected.bytes:,}"
             if digest(path) != expected.digest:

@@ -7,7 +7,8 @@ from typing import Any
 
 from trtq import __version__
 from trtq.cache import cache_folder
-from trtq.errors import install_command, installed
+from trtq.deploy.server import find_server
+from trtq.errors import TrtqError, install_command, installed
 from trtq.files import existing_parent
 from trtq.gpus import BACKEND_SMS, backend_version, local_gpu, why_unusable
 from trtq.runtime.availability import why_no_cuda
@@ -51,6 +52,7 @@ def examine() -> dict[str, Any]:
             gpu.name if gpu else "",
             no_gpu or why_no_cuda() or (None if rtx_runs_here else no_full),
         ),
+        ("serve", "Triton Inference Server", _why_no_server() or needs("serve", "torch")),
     ]
     cache = cache_folder()
     return {
@@ -67,6 +69,14 @@ def examine() -> dict[str, Any]:
             for name, detail, remedy in abilities
         ],
     }
+
+
+def _why_no_server() -> str | None:
+    try:
+        find_server()
+    except TrtqError as error:
+        return str(error)
+    return None
 
 
 def _version(name: str) -> str:

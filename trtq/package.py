@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trtq.bundle import MANIFEST, Bundle, Check, File, Manifest, is_bundle
+from trtq.bundle import MANIFEST, TRITON_CONFIG, Bundle, Check, File, Manifest, is_bundle
+from trtq.deploy.config import write_model
 from trtq.errors import TrtqError
 from trtq.files import copy_file, digest, existing_parent, recover, require_space, staged
 from trtq.progress import Update
@@ -57,6 +58,7 @@ def package(
             update(name, done, len(sources))
             copy_file(source, staging / name, link=name.endswith(".safetensors"))
             files[name] = _describe(staging / name)
+        files |= {name: _describe(staging / name) for name in write_model(staging)}
         manifest = manifest.model_copy(update={"files": files})
         update("verifying", 0, 0)
         manifest = manifest.model_copy(update={"verification": verify(Bundle(staging, manifest))})
@@ -74,10 +76,13 @@ def _describe(path: Path) -> File:
 
 
 def _keep_foreign_files(old: Path, new: Path) -> None:
-    """Carry over whatever the user added to the bundle that is being replaced."""
+    """Carry over whatever the user added to the bundle that is being replaced, or edited."""
     if not (old / MANIFEST).is_file():
         return
-    ours = {MANIFEST, *read_json(old / MANIFEST).get("files", ())}
+    listed = read_json(old / MANIFEST).get("files", {})
+    ours, config = {MANIFEST, *listed}, old / TRITON_CONFIG
+    if config.is_file() and _describe(config).model_dump() != listed.get(TRITON_CONFIG):
+        (new / TRITON_CONFIG).write_bytes(config.read_bytes())
     for path in old.rglob("*"):
         name = path.relative_to(old).as_posix()
         if name in ours or (new / name).exists():

@@ -151,7 +151,7 @@ def _logits(
         return runner.logits(tokens)
     lease = runner.pools.reserve(len(tokens))
     steps = [
-        *runner.feed(lease, tokens[:-_DECODE_STEPS], 40, every_logit=True),
-        *runner.feed(lease, tokens[-_DECODE_STEPS:], 1, every_logit=True),
+        *runner.feed(lease, tokens[:-_DECODE_STEPS], 40),
+        *runner.feed(lease, tokens[-_DECODE_STEPS:], 1),
     ]
     return np.concatenate([logits.cpu().numpy() for logits in steps])

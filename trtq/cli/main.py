@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from trtq import __version__
-from trtq.errors import TrtqError, require
+from trtq.errors import TrtqError
 
 app = typer.Typer(
     add_completion=False,
@@ -40,6 +40,11 @@ class Executor(enum.StrEnum):
     reference = "reference"
 
 
+class ServingExecutor(enum.StrEnum):  # a server never falls back to the CPU by itself
+    engine = "engine"
+    reference = "reference"
+
+
 def _assignments(settings: list[str] | None) -> list[str]:
     for setting in settings or ():
         if not all(setting.partition("=")[:2]):
@@ -48,6 +53,8 @@ def _assignments(settings: list[str] | None) -> list[str]:
 
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
+_EXECUTOR = typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False)
+ExecutorChoice = Annotated[Executor, _EXECUTOR]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
 Settings = Annotated[
     list[str] | None,
@@ -200,34 +207,60 @@ def run(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
-    executor: Annotated[
-        Executor,
-        typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False),
-    ] = Executor.auto,
+    executor: ExecutorChoice = Executor.auto,
 ) -> None:
     """Generate text from a bundle, greedily."""
-    from trtq.bundle import Bundle
-    from trtq.cli.output import err, harmless, say
+    from trtq.cli import running
 
     with _reported():
-        opened = Bundle.open(bundle)
-        require("`trtq run`", "run", "torch")
-        from trtq.runtime.session import Session
+        running.run(bundle, executor.value, prompt, max_tokens, raw=raw)
 
-        session = Session(opened, executor.value)
-        if session.why_on_cpu:
-            say(
-                f"Running on the CPU with the reference executor, because {session.why_on_cpu}.",
-                "yellow",
-                err,
-            )
-        text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
-        as_chat = session.tokenizer.chat_template and not raw
-        for piece in session.stream(
-            [{"role": "user", "content": text}] if as_chat else text, max_tokens
-        ):
-            print(harmless(piece), end="", flush=True)
-        print()
+
+@app.command()
+def serve(
+    bundle: BundlePath,
+    executor: Annotated[ServingExecutor, _EXECUTOR] = ServingExecutor.engine,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=1, max=65533, help="For HTTP. gRPC and metrics take the next two.")
+    ] = 8000,
+    max_queue: Annotated[
+        int, typer.Option(min=0, max=10**6, help="The most requests that may wait.")
+    ] = 256,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
+) -> None:
+    """Start Triton Inference Server on a bundle."""
+    from trtq.cli import running
+
+    with _reported():
+        running.serve(bundle, executor.value, host, port, max_queue, verbose=verbose)
+
+
+def _counts(text: str) -> str:
+    if not all(part.strip().isdecimal() and 0 < int(part[:9]) <= 4096 for part in text.split(",")):
+        raise typer.BadParameter(f"{text!r} is not like 1,4,8, with numbers up to 4096.")
+    return text
+
+
+@app.command()
+def bench(
+    bundle: BundlePath,
+    concurrency: Annotated[
+        str, typer.Option(callback=_counts, help="Numbers of clients, with commas between.")
+    ] = "1,4,8",
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=2, help="The length of each output.")] = 32,
+    executor: ExecutorChoice = Executor.auto,
+    as_json: Json = False,
+) -> None:
+    """Time generation at several concurrencies."""
+    from trtq.cli import running
+
+    clients = [int(part) for part in concurrency.split(",")]
+    with _reported(as_json):
+        running.bench(
+            bundle, executor.value, clients, prompt_tokens, output_tokens, as_json=as_json
+        )
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Whether this machine can run a bundle's engines. Loads torch only once a GPU is found."""
 
 from trtq.bundle import Bundle
-from trtq.errors import install_command, installed
+from trtq.errors import TrtqError, install_command, installed
 from trtq.gpus import backend_version, local_gpu
 
 
@@ -23,6 +23,14 @@ def why_no_engine(bundle: Bundle) -> str | None:
             f"{version or 'none'}; install that version, or rebuild them with `trtq build BUNDLE`"
         )
     return why_no_cuda()
+
+
+def require_engine(bundle: Bundle) -> None:
+    if reason := why_no_engine(bundle):
+        raise TrtqError(
+            f"The engines cannot run here: {reason}. The reference executor runs the same graph on "
+            "the CPU: give --executor reference, or set TRTQ_EXECUTOR=reference for tritonserver."
+        )
 
 
 def why_no_cuda() -> str | None:

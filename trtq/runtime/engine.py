@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 
@@ -12,9 +14,12 @@ from trtq.bundle import Bundle
 from trtq.contract import Phase
 from trtq.errors import TrtqError, require
 from trtq.gpus import BACKEND_MODULES
-from trtq.runtime.executor import TORCH_DTYPES
+from trtq.runtime.executor import TORCH_DTYPES, Executor
 from trtq.text import human_bytes
 from trtq_plugins.registry import register
+
+Tensors = dict[str, torch.Tensor]
+_MOST_GRAPHS = 32
 
 
 def upload_weights(bundle: Bundle, device: torch.device) -> dict[str, torch.Tensor]:
@@ -49,7 +54,7 @@ def _logger(kind: Any) -> Any:
     return kind(kind.WARNING)
 
 
-class EngineExecutor:
+class EngineExecutor(Executor):
     device = torch.device("cuda", 0)
 
     def __init__(self, bundle: Bundle) -> None:
@@ -84,46 +89,127 @@ class EngineExecutor:
         self._weights = upload_weights(bundle, self.device)
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=self.device)
+        self._allocated_in_a_step = max(0, (manifest.memory.scratch_bytes or 0) - scratch)
+
+        contract = manifest.contract
         self._outputs = {t["name"]: t["dtype"] for t in bundle.io() if t["direction"] == "output"}
-        self._contexts: dict[Phase, Any] = {}
-        self._inputs: dict[Phase, list[str]] = {}
-        self._bound: dict[tuple[Phase, str], tuple[int, torch.Size]] = {}
-        for phase, engine in self._engines.items():
-            context = engine.create_execution_context(
-                trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            )
-            _require(context, f"create a context for the {phase} engine")
-            context.set_device_memory(self._scratch.data_ptr(), scratch)
-            names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-            for name in self._weights.keys() & names:
-                _require(
-                    context.set_tensor_address(name, self._weights[name].data_ptr()), f"bind {name}"
-                )
-            self._contexts[phase] = context
-            self._inputs[phase] = [
-                n for n in names if n not in self._weights and n not in self._outputs
-            ]
+        # Every decode step writes here, whatever its shape, so its addresses can be captured.
+        rows = {"logits": [contract.vocab_size]} | {
+            p.name: [len(p.inputs), *p.row] for p in contract.pools
+        }
+        self._decode_outputs = {
+            name: self._empty(name, [contract.max_batch_size * math.prod(rows[name])])
+            for name in self._outputs
+        }
+        self._trt, self._is_rtx = trt, manifest.target.backend == "tensorrt-rtx"
+        self._inputs = {
+            phase: [n for n in _names(engine) if n not in self._weights and n not in self._outputs]
+            for phase, engine in self._engines.items()
+        }
+        self._contexts = {phase: self._new_context(phase) for phase in self._engines}
+        self._graphs: OrderedDict[object, tuple[Any, _Context, Tensors]] = OrderedDict()
 
-    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        context = self._contexts[phase]
-        for name in self._inputs[phase]:
-            binding = feeds[name].data_ptr(), feeds[name].shape
-            if self._bound.get((phase, name)) != binding:  # the pools never move
-                shape = tuple(binding[1])
-                _require(context.set_input_shape(name, shape), f"take {name} of shape {shape}")
-                _require(context.set_tensor_address(name, binding[0]), f"bind {name}")
-                self._bound[phase, name] = binding
+    def _empty(self, output: str, shape: Sequence[int]) -> torch.Tensor:
+        return torch.empty(shape, dtype=TORCH_DTYPES[self._outputs[output]], device=self.device)
+
+    def _new_context(self, phase: Phase) -> "_Context":
+        trt, engine = self._trt, self._engines[phase]
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        if self._is_rtx and phase == "decode":
+            # It compiles better kernels for a shape as it runs, which only its own graphs pick up.
+            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        context = _Context(engine.create_execution_context(config), config)
+        _require(context.handle, f"create a context for the {phase} engine")
+        context.handle.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
+        for name in self._weights.keys() & _names(engine):
+            context.point(name, self._weights[name])
+        return context
+
+    def memory_for_caches(self) -> int:
+        """A tenth is left for prefill's outputs, sampling and CUDA graphs."""
+        return int(0.9 * (free_memory(self.device) - self._allocated_in_a_step))
+
+    def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
+        power = 1 << (length - 1).bit_length()
+        if axis == "batch":
+            return power
+        # A plugin reads only a row's own pages. The portable body reads the whole table.
+        step = max(4, power // 16) if self._is_rtx else max(32, power)
+        return -(-length // step) * step
+
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Tensors:
+        inputs = {name: feeds[name] for name in self._inputs[phase]}
+        if phase == "decode" and not self._is_rtx:
+            outputs = self._replay(inputs)
+        else:
+            outputs = self._bind(self._contexts[phase], phase, inputs)
+            self._execute(self._contexts[phase])
+        return outputs | {"logits": outputs["logits"].clone()} if phase == "decode" else outputs
+
+    def _bind(self, context: "_Context", phase: Phase, inputs: Tensors) -> Tensors:
+        for name, tensor in inputs.items():
+            context.feed(name, tensor)
         outputs = {}
-        for name, dtype in self._outputs.items():
-            shape = tuple(context.get_tensor_shape(name))
-            outputs[name] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self.device)
-            _require(context.set_tensor_address(name, outputs[name].data_ptr()), f"bind {name}")
+        for name in self._outputs:
+            shape = tuple(context.handle.get_tensor_shape(name))
+            if phase == "decode":
+                outputs[name] = self._decode_outputs[name][: math.prod(shape)].view(shape)
+            else:
+                outputs[name] = self._empty(name, shape)
+            context.point(name, outputs[name])
+        return outputs
 
+    def _execute(self, context: "_Context") -> None:
         caller = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(caller)
-        _require(context.execute_async_v3(self._stream.cuda_stream), f"run the {phase} engine")
+        _require(context.handle.execute_async_v3(self._stream.cuda_stream), "run a step")
         caller.wait_stream(self._stream)
+
+    def _replay(self, inputs: Tensors) -> Tensors:
+        """Each shape has a CUDA graph, and a context of its own, which the graph depends on."""
+        key = tuple((tensor.data_ptr(), tensor.shape) for tensor in inputs.values())
+        if key in self._graphs:
+            self._graphs.move_to_end(key)
+            graph, _, outputs = self._graphs[key]
+            graph.replay()
+            return outputs
+        context = self._new_context("decode")
+        outputs = self._bind(context, "decode", inputs)
+        self._execute(context)  # this step, and the set-up that a capture may not hold
+        graph = torch.cuda.CUDAGraph()
+        # Capturing runs nothing, so the state that plugins update in place moves on only once.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            captured = context.handle.execute_async_v3(self._stream.cuda_stream)
+        _require(captured, "capture a decode step")
+        self._graphs[key] = graph, context, outputs
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
         return outputs
+
+
+class _Context:
+    """An execution context, which is told of an input only when that has changed."""
+
+    def __init__(self, handle: Any, config: Any) -> None:
+        self.handle, self._config = handle, config
+        self._fed: dict[str, tuple[int, torch.Size]] = {}
+
+    def point(self, name: str, tensor: torch.Tensor) -> None:
+        _require(self.handle.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+
+    def feed(self, name: str, tensor: torch.Tensor) -> None:
+        if self._fed.get(name) != (tensor.data_ptr(), tensor.shape):
+            shape = tuple(tensor.shape)
+            _require(self.handle.set_input_shape(name, shape), f"take {name} of shape {shape}")
+            self.point(name, tensor)
+            self._fed[name] = tensor.data_ptr(), tensor.shape
+
+
+def _names(engine: Any) -> list[str]:
+    return [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
 
 
 def _require(succeeded: object, action: str) -> None:

@@ -1,9 +1,11 @@
 """What the runtime needs of an executor, and the conversions between torch and numpy."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Literal
 
 import numpy as np
+import psutil
 import torch
 
 from trtq.contract import Phase
@@ -20,12 +22,23 @@ _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_NAMES = {np.dtype(DTYPES[name].numpy): name for name in TORCH_DTYPES}
 
 
-class Executor(Protocol):
-    device: torch.device
+class Executor(ABC):
+    device = torch.device("cpu")
 
+    @abstractmethod
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """One step. `feeds` holds the step's inputs and the pools, and may hold more."""
-        ...
+        """One step. `feeds` holds the step's inputs and the pools, and may hold more.
+
+        The logits are the caller's to keep. The other outputs last until the next step.
+        """
+
+    def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
+        """What an axis of a decode step is padded to, so that there are few shapes."""
+        return length
+
+    def memory_for_caches(self) -> int:
+        """The other half is for the weights that the reference executor keeps unpacked."""
+        return psutil.virtual_memory().available // 2
 
 
 # Through bytes, because neither library takes the other's bfloat16 or FP8.

@@ -10,12 +10,10 @@ import torch
 from trtq.bundle import Bundle, graph_path
 from trtq.contract import Phase
 from trtq.runtime.evaluator import Constants, Mode, Program
-from trtq.runtime.executor import to_numpy, to_torch
+from trtq.runtime.executor import Executor, to_numpy, to_torch
 
 
-class ReferenceExecutor:
-    device = torch.device("cpu")
-
+class ReferenceExecutor(Executor):
     def __init__(self, bundle: Bundle, mode: Mode = "as_typed") -> None:
         self._folder, self._mode = bundle.folder, mode
         tensors = bundle.tensors()

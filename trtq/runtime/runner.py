@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trtq.contract import BLANK, DISCARD, Contract, Pool
+from trtq.contract import BLANK, DISCARD, PHASES, Contract, Phase, Pool
 from trtq.dtypes import Array
+from trtq.runtime.allocator import Lease, room_for
 from trtq.runtime.executor import Executor
-from trtq.runtime.pools import Lease, Pools
+from trtq.runtime.pools import Pools
+
+_ALIGNMENT = 64  # int32s: TensorRT wants each input to start at a multiple of 256 bytes
 
 
 class Row(NamedTuple):
@@ -18,85 +21,132 @@ class Row(NamedTuple):
     logits: int = 1  # of how many of its last tokens; at least 1
 
 
+class _Table:
+    """A page table on the device. It is written only when its rows or its width change."""
+
+    def __init__(self, name: str, size: int, device: torch.device) -> None:
+        self._name, self._buffer = name, torch.empty(size, dtype=torch.int32, device=device)
+        self._holds: object = None
+        self._view = self._buffer
+
+    def of(self, leases: list[Lease], batch: int, width: int) -> torch.Tensor:
+        if self._holds != (leases, batch, width):
+            table = np.full((batch, width), BLANK, np.int32)
+            for row, lease in zip(table, leases, strict=False):
+                pages = lease.entries[self._name][:width]
+                row[: len(pages)] = pages
+            self._view = self._buffer[: table.size].view(batch, width)
+            self._view.copy_(torch.from_numpy(table))
+            self._holds = leases, batch, width
+        return self._view
+
+
 class Runner:
+    """Steps of one shape always use the same addresses, so that a CUDA graph can replay them."""
+
     def __init__(
         self, contract: Contract, executor: Executor, sequences: int = 1, *, widen: bool = False
     ) -> None:
-        self.contract, self._executor = contract, executor
-        self.pools = Pools(contract, executor.device, sequences, widen=widen)
+        self.contract, self._executor, device = contract, executor, executor.device
+        sizes = room_for(contract, sequences, executor.memory_for_caches())
+        self.pools = Pools(contract, device, sizes, widen=widen)
+        self._tables = {
+            (phase, name): _Table(name, contract.max_batch_size * self._most(pool), device)
+            for phase in PHASES
+            for name, pool in self.pools.tables.items()
+            if pool.role == "kv_cache"
+        }
+        # Room for the ids, positions, lengths and logit rows, and each table's slots and places.
+        each = contract.max_batch_size * contract.max_chunk + _ALIGNMENT
+        self._staged = torch.empty((4 + 3 * len(self.pools.tables)) * each, dtype=torch.int32)
+        self._inputs = self._staged if device.type == "cpu" else self._staged.to(device)
+
+    def _most(self, pool: Pool) -> int:
+        return self.contract.entries(pool, self.contract.max_seq_len)
 
     def step(self, rows: Sequence[Row]) -> torch.Tensor:
         """The wanted logits, row after row, in float32 on the executor's device."""
-        lengths = np.array([len(row.tokens) for row in rows])
-        starts = np.array([row.lease.position for row in rows])
         assert all(row.lease.position + len(row.tokens) <= row.lease.capacity for row in rows)
-        width = int(lengths.max())
-        ids = np.zeros((len(rows), width), np.int32)
+        width, batch = max(len(row.tokens) for row in rows), len(rows)
+        phase: Phase = "decode" if width == 1 else "prefill"
+        if phase == "decode":
+            batch = min(self._executor.round_up("batch", batch), self.contract.max_batch_size)
+        padding = [0] * (batch - len(rows))
+        ids = np.zeros((batch, width), np.int32)
         wanted: list[int] = []
         for index, row in enumerate(rows):
             ids[index, : len(row.tokens)] = row.tokens
             end = index * width + len(row.tokens)
             wanted += range(end - row.logits, end)
 
+        leases = [row.lease for row in rows]
+        starts = [lease.position for lease in leases]
         inputs = {
             "input_ids": ids,
-            "lengths": lengths,
-            "positions": starts,
-            "logit_rows": np.array(wanted),
+            "lengths": np.array([len(row.tokens) for row in rows] + padding, np.int32),
+            "positions": np.array(starts + padding, np.int32),
+            "logit_rows": np.array(wanted + padding, np.int32),
         }
-        places = {}
-        for table, pool in self.pools.tables.items():
-            entries = [row.lease.entries[table] for row in rows]
+        tables = {}
+        for name, pool in self.pools.tables.items():
             if pool.role == "state":
-                inputs[table] = places[table] = np.array(entries)[:, 0]
+                slots = [lease.entries[name][0] for lease in leases] + [DISCARD] * len(padding)
+                inputs[name], places = np.array(slots, np.int32), np.array(slots, np.int64)
             else:
-                inputs[table], places[table] = self._paged(pool, entries, starts, lengths)
+                pages = self.contract.entries(pool, max(starts))
+                if phase == "decode":
+                    pages = min(self._executor.round_up("pages", pages), self._most(pool))
+                tables[name] = self._tables[phase, name].of(leases, batch, pages)
+                places = self._places(pool, rows, batch, width)
+            inputs[f"{name}:places"] = places.view(np.int32)
 
-        device = self._executor.device
-        feeds = {
-            name: torch.tensor(a, dtype=torch.int32, device=device) for name, a in inputs.items()
-        }
-        outputs = self._executor.run(
-            "decode" if width == 1 else "prefill", feeds | self.pools.feeds
+        feeds = self._upload(inputs)
+        outputs = self._executor.run(phase, feeds | tables | self.pools.feeds)
+        self.pools.store(
+            outputs, {t: feeds[f"{t}:places"].view(torch.int64) for t in self.pools.tables}
         )
-        self.pools.store(outputs, {t: torch.tensor(a, device=device) for t, a in places.items()})
         for row in rows:
             row.lease.position += len(row.tokens)
-        return outputs["logits"]
+        return outputs["logits"][: len(wanted)]
 
-    def _paged(
-        self, pool: Pool, pages: list[list[int]], starts: Array, lengths: Array
-    ) -> tuple[Array, Array]:
-        """The page table to read, and the place in the pool of each new row."""
+    def _places(self, pool: Pool, rows: Sequence[Row], batch: int, width: int) -> Array:
+        """Where in the pool each new row goes."""
         size = self.contract.page_size
-        ends = starts + lengths
-        table = np.full((len(pages), self.contract.entries(pool, int(ends.max()))), BLANK)
-        for row, own in zip(table, pages, strict=True):
-            row[: len(own)] = own[: len(row)]
+        ring = self._most(pool) * size
+        places = np.full(batch * width, DISCARD * size, np.int64)
+        for index, (lease, tokens, _) in enumerate(rows):
+            pages, count = lease.entries[pool.table], len(tokens)
+            # A sliding layer's pages are a ring, in which only a long chunk's last tokens stay.
+            first = max(0, count - ring)
+            slots = [(lease.position + token) % ring for token in range(first, count)]
+            places[index * width + first : index * width + count] = [
+                pages[slot // size] * size + slot % size for slot in slots
+            ]
+        return places
 
-        # A sliding layer's pages are a ring, in which only a long chunk's last tokens stay.
-        ring = self.contract.entries(pool, self.contract.max_seq_len) * size
-        positions = starts[:, None] + np.arange(lengths.max())
-        kept = (positions < ends[:, None]) & (positions >= ends[:, None] - ring)
-        slots = np.where(kept, positions % ring, 0)
-        places = np.take_along_axis(table, slots // size, 1) * size + slots % size
-        readable = self.contract.entries(pool, int(starts.max()))
-        return table[:, :readable], np.where(kept, places, DISCARD * size).reshape(-1)
+    def _upload(self, inputs: dict[str, Array]) -> dict[str, torch.Tensor]:
+        """All in one copy."""
+        staged, feeds, end = self._staged.numpy(), {}, 0
+        for name, array in inputs.items():
+            staged[end : end + array.size] = array.reshape(-1)
+            feeds[name] = self._inputs[end : end + array.size].view(array.shape)
+            end += array.size + -array.size % _ALIGNMENT
+        if self._inputs is not self._staged:
+            self._inputs[:end].copy_(self._staged[:end])
+        return feeds
 
     def feed(
-        self, lease: Lease, tokens: Sequence[int], chunk: int | None, *, every_logit: bool
+        self, lease: Lease, tokens: Sequence[int], chunk: int | None
     ) -> Iterator[torch.Tensor]:
-        """Run one sequence's tokens, at most `chunk` at a time, and yield each step's logits."""
+        """Run one sequence's tokens, at most `chunk` at a time, and yield all their logits."""
         size = min(chunk or self.contract.max_chunk, self.contract.max_chunk)
         for start in range(0, len(tokens), size):
             part = tokens[start : start + size]
-            yield self.step([Row(lease, part, len(part) if every_logit else 1)])
+            yield self.step([Row(lease, part, len(part))])
 
     def logits(self, tokens: Sequence[int], chunk: int | None = None) -> Array:
         lease = self.pools.reserve(len(tokens))
         try:
-            return torch.cat(
-                [x.cpu() for x in self.feed(lease, tokens, chunk, every_logit=True)]
-            ).numpy()
+            return torch.cat([x.cpu() for x in self.feed(lease, tokens, chunk)]).numpy()
         finally:
             self.pools.release(lease)

@@ -1,21 +1,31 @@
-"""A loaded bundle: an executor, its pools and the tokenizer, for one request at a time."""
+"""A loaded bundle: an executor, its pools, the tokenizer, and the batcher over them."""
 
 import functools
 import operator
+import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from trtq.bundle import CHECKPOINT, Bundle
 from trtq.dtypes import Array
 from trtq.errors import TrtqError
-from trtq.runtime.availability import why_no_engine
+from trtq.gpus import local_gpu
+from trtq.runtime.availability import require_engine, why_no_engine
+from trtq.runtime.batcher import Batcher, Request
 from trtq.runtime.engine import EngineExecutor
 from trtq.runtime.executor import Executor
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.runner import Runner
+from trtq.runtime.sampling import Sampler, Sampling
+from trtq.runtime.scheduler import require_room
 from trtq.runtime.tokenizer import Prompt, Tokenizer
+from trtq.schema import describe
 from trtq.text import brief
 
+MAX_QUEUE = 256
+_CHARACTERS_A_TOKEN = 64  # more than any real text has on average
 EXECUTORS = ("auto", "engine", "reference")
 
 
@@ -28,78 +38,87 @@ def open_executor(bundle: Bundle, name: str) -> Executor:
 
 
 class Session:
-    def __init__(self, bundle: Bundle, executor: str) -> None:
+    def __init__(
+        self, bundle: Bundle, executor: str, *, batched: bool = False, max_queue: int = MAX_QUEUE
+    ) -> None:
+        """Its caches hold one sequence, or if `batched` as many as a step and the memory do."""
         if executor not in EXECUTORS:
             raise TrtqError(f"The executor is {brief(executor)}. Use {', '.join(EXECUTORS)}.")
         bundle.require_whole()
-        self._bundle = bundle
+        if executor == "engine":
+            require_engine(bundle)
+        self._bundle, contract = bundle, bundle.manifest.contract
         self.why_on_cpu = "it was asked for" if executor == "reference" else why_no_engine(bundle)
-        if self.why_on_cpu and executor == "engine":
-            raise TrtqError(
-                f"The engines cannot run here: {self.why_on_cpu}. "
-                "The reference executor runs the same graph on the CPU."
-            )
         self.executor = "reference" if self.why_on_cpu else "engine"
+        sequences = contract.max_batch_size if batched else 1
         try:
-            self.runner = Runner(bundle.manifest.contract, open_executor(bundle, self.executor))
+            self.runner = Runner(contract, open_executor(bundle, self.executor), sequences)
         except torch.OutOfMemoryError:
-            raise TrtqError(
-                "The GPU has no room for the caches. Free some memory, or lower limits.max_seq_len."
-            ) from None
+            raise TrtqError("The GPU ran out of memory. Free some, or use a larger one.") from None
+        self.batcher = Batcher(self.runner, max_queue)
+
+    @property
+    def hardware(self) -> str:
+        gpu = local_gpu()
+        if self.executor == "engine" and gpu:
+            return f"{gpu.name}, with the engine executor"
+        return f"{len(os.sched_getaffinity(0))} CPU cores, with the reference executor"
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._bundle.folder / CHECKPOINT)
 
     def _checked(self, tokens: Iterable[int], spare: int) -> list[int]:
-        contract = self.runner.contract
+        vocab = self.runner.contract.vocab_size
         try:
             ids = [operator.index(token) for token in tokens]
         except TypeError:
             raise TrtqError("Token ids must be one flat sequence of integers.") from None
         if not ids:
             raise TrtqError("The prompt is empty. Give at least one token.")
-        if len(ids) + spare > contract.max_seq_len:
-            raise TrtqError(
-                f"The prompt has {len(ids):,} tokens, and the bundle has room for "
-                f"{contract.max_seq_len - spare:,}. Shorten it, or raise limits.max_seq_len."
-            )
+        require_room(self.runner.pools, len(ids), spare)
         for token in (min(ids), max(ids)):  # an engine would read out of bounds without a word
-            if not 0 <= token < contract.vocab_size:
-                raise TrtqError(f"Token id {token} is not in 0 to {contract.vocab_size - 1}.")
+            if not 0 <= token < vocab:
+                raise TrtqError(f"Token id {token} is not in 0 to {vocab - 1}.")
         return ids
 
     def logits(self, tokens: Iterable[int], chunk: int | None) -> Array:
-        if chunk is not None:
-            _require_count("chunk", chunk)
+        if chunk is not None and (type(chunk) is not int or chunk < 1):
+            raise TrtqError(f"chunk is {brief(chunk)}, but must be a whole number of at least 1.")
         return self.runner.logits(self._checked(tokens, 0), chunk)
 
-    def stream(self, prompt: Prompt, max_tokens: int) -> Iterator[str]:
-        _require_count("max_tokens", max_tokens)
-        ids = self._checked(self.tokenizer.encode(prompt), 1)
-        count = min(max_tokens, self.runner.contract.max_seq_len - len(ids))
-        return self.tokenizer.decode(ids, self._greedy(ids, count))
-
-    def _greedy(self, prompt: list[int], count: int) -> Iterator[int]:
-        lease = self.runner.pools.reserve(len(prompt) + count)
+    def request(self, prompt: Prompt, **options: Any) -> Request:
+        """Checked and tokenized, and not yet queued. Any thread may call this."""
         try:
-            *_, logits = self.runner.feed(lease, prompt, None, every_logit=False)
-            for remaining in range(count, 0, -1):
-                best, token = logits[-1].max(0)
-                if not best.isfinite():
-                    raise TrtqError(
-                        "The model gave logits that are not finite. In float16 that is usually an "
-                        "overflow: set precision.dtype: bfloat16. Otherwise check the checkpoint."
-                    )
-                if int(token) in self.tokenizer.end_ids:
-                    return
-                yield int(token)
-                if remaining > 1:
-                    logits = self.runner.step([Row(lease, [int(token)])])
+            settings = Sampling.model_validate(options)
+        except ValidationError as error:
+            raise TrtqError(describe(error.errors()[0]).replace("`", "")) from None
+        limit = _CHARACTERS_A_TOKEN * self.runner.contract.max_seq_len
+        ids = self._checked(self.tokenizer.encode(prompt, limit), 1)
+        end_ids = self.tokenizer.end_ids | self.tokenizer.special_ids(settings.stop_words)
+        return Request(
+            ids,
+            settings.max_tokens,
+            sampler=Sampler(settings, ids, end_ids),
+            text=self.tokenizer.stream(ids, settings.stop_words),
+        )
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """One request by itself."""
+        return self._pieces(self.request(prompt, **options))
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        self.batcher.scheduler.add(request)
+        try:
+            while not self.batcher.is_idle:
+                for event in self.batcher.step():
+                    if event.error:
+                        raise event.error
+                    yield event.text
         finally:
-            self.runner.pools.release(lease)
+            self.batcher.scheduler.remove(request)
 
-
-def _require_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise TrtqError(f"{name} is {brief(value)}, but must be a whole number of at least 1.")
+    def warm_up(self) -> None:
+        """Run both graphs and the tokenizer once, so that a fault shows before any request."""
+        self.tokenizer.encode("warm")
+        self.runner.logits([0] * min(3, self.runner.pools.longest), 2)

@@ -1,8 +1,10 @@
 """Text to tokens and back, with the checkpoint's chat template."""
 
 import datetime
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,6 +38,20 @@ def _to_json(value: object, **options: Any) -> str:
     """Jinja's own filter escapes for HTML."""
     options.setdefault("ensure_ascii", False)
     return json.dumps(value, **options)
+
+
+@functools.cache
+def _compiled(template: str) -> jinja2.Template:
+    """The template comes with the checkpoint, so it runs in a sandbox."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[jinja2.ext.loopcontrols, _GenerationTag],
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda format_: datetime.datetime.now().strftime(format_)
+    return environment.from_string(template)
 
 
 class Tokenizer:
@@ -84,31 +100,30 @@ class Tokenizer:
             if isinstance(token, int)
         }
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, max_characters: float = math.inf) -> list[int]:
         """A string as it is; a list of messages through the chat template."""
         is_text = isinstance(prompt, str)
         text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if len(text) > max_characters:  # tokenizing it would take long, only to say the same
+            raise TrtqError(
+                f"The prompt has {len(text):,} characters, and the limit is {max_characters:,}. "
+                "Shorten it, or raise limits.max_seq_len."
+            )
         try:
             text.encode()
         except UnicodeEncodeError:
             raise TrtqError("The prompt is not valid Unicode. Give it as UTF-8.") from None
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=is_text).ids
+        # Text that a client has put through the chat template starts with its own BOS.
+        is_plain = is_text and not text.startswith(self._special.get("bos_token") or ())
+        # Only the batch form lets other threads run meanwhile.
+        ids: list[int] = self._tokenizer.encode_batch([text], add_special_tokens=is_plain)[0].ids
         return ids
 
     def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if self.chat_template is None:
             raise TrtqError("This model has no chat template. Give the prompt as a string.")
-        # The template comes with the checkpoint, so it runs in a sandbox.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[jinja2.ext.loopcontrols, _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = datetime.datetime.now().strftime
         try:
-            return environment.from_string(self.chat_template).render(
+            return _compiled(self.chat_template).render(
                 self._special,
                 messages=messages,
                 tools=None,
@@ -127,11 +142,42 @@ class Tokenizer:
                 "Give messages like {'role': 'user', 'content': '...'}, or a plain string."
             ) from None
 
-    def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that follows `prompt`, piece by piece, never splitting a character."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        for token in prompt[-8:]:  # whether a word starts with a space depends on what came before
-            stream.step(self._tokenizer, token)
-        for token in tokens:
-            if piece := stream.step(self._tokenizer, token):
-                yield piece
+    def stream(self, prompt: list[int], stop_words: Sequence[str]) -> "TextStream":
+        return TextStream(self._tokenizer, prompt, stop_words)
+
+    def special_ids(self, words: Sequence[str]) -> set[int]:
+        """Of those words that are special tokens, which decoded text never shows."""
+        added = self._tokenizer.get_added_tokens_decoder() if words else {}
+        return {index for index, token in added.items() if token.special and token.content in words}
+
+
+class TextStream:
+    """The text that follows a prompt, piece by piece, up to the first stop word.
+
+    A piece never ends inside a character, or with what may be the start of a stop word.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: list[int], stop_words: Sequence[str]) -> None:
+        self._tokenizer, self._words = tokenizer, [word for word in stop_words if word]
+        self._decoder = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        # Whether a word starts with a space depends on what came before.
+        tail = prompt[-8:]
+        while tail and tokenizer.decode(tail).startswith("\ufffd"):
+            del tail[0]
+        for token in tail:
+            self._decoder.step(tokenizer, token)
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int | None, *, is_last: bool) -> str:
+        piece = None if token is None else self._decoder.step(self._tokenizer, token)
+        text = self._held + (piece or "")
+        if found := [text.index(word) for word in self._words if word in text]:
+            self.stopped = True
+            return text[: min(found)]
+        starts = range(len(text)) if self._words and not is_last else ()
+        end = next(
+            (i for i in starts if any(w.startswith(text[i:]) for w in self._words)), len(text)
+        )
+        self._held = text[end:]
+        return text[:end]

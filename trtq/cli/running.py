@@ -1,0 +1,100 @@
+"""The commands that run a bundle: `run`, `bench` and `serve`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtq.bundle import Bundle
+from trtq.cli.output import Bars, err, harmless, print_json, say, table
+from trtq.errors import TrtqError, require
+from trtq.runtime.availability import require_engine
+
+if TYPE_CHECKING:
+    from trtq.runtime.session import Session
+
+# Triton's warnings and errors, but for those on a missing GPU and on a bundle's other folders.
+_WORTH_SHOWING = re.compile(r"[WE]\d{4} (?!.*(CUDA|pinned|GPU metrics|ignore version directory))")
+
+
+def _session(folder: Path, executor: str, **options: Any) -> "Session":
+    bundle = Bundle.open(folder)
+    require("Running a bundle", "run", "torch")
+    from trtq.runtime.session import Session
+
+    session = Session(bundle, executor, **options)
+    if reason := session.why_on_cpu:
+        say(f"Running on the CPU with the reference executor, because {reason}.", "yellow", err)
+    return session
+
+
+def run(folder: Path, executor: str, prompt: str, max_tokens: int, *, raw: bool) -> None:
+    session = _session(folder, executor)
+    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    as_chat = session.tokenizer.chat_template and not raw
+    messages = [{"role": "user", "content": text}]
+    for piece in session.stream(messages if as_chat else text, max_tokens=max_tokens):
+        print(harmless(piece), end="", flush=True)
+    print()
+
+
+def bench(
+    folder: Path, executor: str, clients: list[int], prompt: int, output: int, *, as_json: bool
+) -> None:
+    session = _session(folder, executor, batched=True, max_queue=max(clients))
+    from trtq.runtime.bench import bench as measure
+
+    bars, results = Bars(), []
+    with bars.display:
+        for count in clients:
+            with bars.task(f"{count} at once") as update:
+                results.append(measure(session, count, prompt, output, update))
+    if as_json:
+        labels = {"executor": session.executor, "hardware": session.hardware}
+        print_json(labels | {"prompt_tokens": prompt, "output_tokens": output, "results": results})
+        return
+    say(f"On {session.hardware}: {prompt:,} tokens in, {output:,} out; medians", "bold")
+    table(
+        (
+            [f"{value:,.{0 if isinstance(value, int) else 1}f}" for value in r.values()]
+            for r in results
+        ),
+        *("clients>", "requests>", "first token, ms>", "each token, ms>", "tokens/s>"),
+    )
+
+
+def serve(
+    folder: Path, executor: str, host: str, port: int, max_queue: int, *, verbose: bool
+) -> None:
+    from trtq.deploy.server import serving
+
+    bundle = Bundle.open(folder)
+    bundle.require_whole()
+    if executor == "engine":
+        require_engine(bundle)
+    require("`trtq serve`", "serve", "torch")
+    started = False
+
+    def log(line: str) -> None:
+        if verbose or (started and _WORTH_SHOWING.match(line)):
+            say(line, console=err)
+
+    settings = {"TRTQ_EXECUTOR": executor, "TRTQ_MAX_QUEUE": str(max_queue)}
+    say("Starting Triton ...", console=err)
+    with serving(bundle.folder, host, port, settings, log) as server:
+        started = True
+        where = "the GPU" if executor == "engine" else "the CPU, with the reference executor"
+        address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{port}/v2/models/{server.model}/generate"
+        request = json.dumps({"text_input": "The capital of France is", "max_tokens": 16})
+        say(f"Serving {server.model} on {where}.", "bold")
+        say(f"HTTP on {address}:{port}, gRPC on {port + 1} and metrics on {port + 2}. Try:\n")
+        say(f"  curl {url} -d '{request}'\n")
+        sys.stdout.flush()
+        try:
+            status = server.process.wait()
+        except KeyboardInterrupt:
+            return
+    if status:
+        raise TrtqError(f"Triton stopped with status {status}. Run again with --verbose.")

@@ -1,0 +1,65 @@
+"""The model's own metrics, on Triton's metrics port."""
+
+from collections import Counter
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from trtq.runtime.session import Session
+
+_FAMILIES = {
+    "requests_waiting": ("GAUGE", "Requests in the queue"),
+    "requests_running": ("GAUGE", "Requests that hold pages and slots"),
+    "pages_used": ("GAUGE", "KV cache pages that requests hold"),
+    "pages_free": ("GAUGE", "KV cache pages that no request holds"),
+    "slots_used": ("GAUGE", "State slots that requests hold"),
+    "slots_free": ("GAUGE", "State slots that no request holds"),
+    "generated_tokens_total": ("COUNTER", "Tokens generated"),
+    "time_to_first_token_seconds": ("HISTOGRAM", "From a request's arrival to its first token"),
+}
+_BUCKETS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0]
+
+
+class Metrics:
+    """Each update is a call into the server, so counts are gathered here and sent if changed."""
+
+    def __init__(self, model: str, session: Session) -> None:
+        self._session, self.tokens = session, 0
+        self._sent: dict[str, int] = {}
+        self._families: list[Any] = []  # a metric does not keep its family alive
+        self._metrics: dict[str, Any] = {}
+        try:
+            for name, (kind, description) in _FAMILIES.items():
+                family = pb_utils.MetricFamily(
+                    f"trtq_{name}", description, getattr(pb_utils.MetricFamily, kind)
+                )
+                self._families.append(family)
+                options = {"buckets": _BUCKETS} if kind == "HISTOGRAM" else {}
+                self._metrics[name] = family.Metric(labels={"model": model}, **options)
+        except pb_utils.TritonModelException as error:
+            pb_utils.Logger.log_warn(f"trtq: no metrics: {error}")
+            self._metrics = {}
+
+    def first_token(self, seconds: float) -> None:
+        if self._metrics:
+            self._metrics["time_to_first_token_seconds"].observe(seconds)
+
+    def publish(self) -> None:
+        if not self._metrics:
+            return
+        scheduler, pools = self._session.batcher.scheduler, self._session.runner.pools
+        gauges = Counter(
+            requests_waiting=len(scheduler.waiting), requests_running=len(scheduler.running)
+        )
+        for table, used in pools.in_use().items():
+            unit = "slots" if pools.tables[table].role == "state" else "pages"
+            gauges.update({f"{unit}_used": used, f"{unit}_free": pools.sizes[table] - used})
+        for name, value in gauges.items() - self._sent.items():
+            self._metrics[name].set(value)
+        if self.tokens:
+            self._metrics["generated_tokens_total"].increment(self.tokens)
+        self._sent, self.tokens = gauges, 0
+
+    def close(self) -> None:
+        self._metrics.clear()  # before their families
+        self._families.clear()

@@ -1,0 +1,82 @@
+"""Which pages and state slots belong to which sequence. It holds no tensors."""
+
+import math
+from dataclasses import dataclass
+
+from trtq.contract import RESERVED, Contract, Pool
+from trtq.dtypes import byte_size
+from trtq.errors import TrtqError
+from trtq.text import human_bytes
+
+
+@dataclass(eq=False)
+class Lease:
+    """One sequence's share of the pools, and how far it has got."""
+
+    capacity: int  # tokens
+    entries: dict[str, list[int]]  # by table: its pages in order, or its one slot
+    position: int = 0
+
+
+def room_for(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
+    """The pages or slots of each table: for so many of the longest sequences, within a budget.
+
+    State and sliding windows cost the same at any length. If memory is short they get up to half
+    of it, and the other pages the rest.
+    """
+    each, cost = {}, dict.fromkeys((pool.table for pool in contract.pools), 0)
+    for pool in contract.pools:
+        rows = contract.page_size if pool.role == "kv_cache" else 1
+        each[pool.table] = contract.entries(pool, contract.max_seq_len)
+        cost[pool.table] += byte_size(pool.dtype, [len(pool.inputs), rows, *pool.row])
+    left = budget - RESERVED * sum(cost.values())
+    if sequences * sum(each[table] * cost[table] for table in each) <= left:
+        return {table: sequences * count for table, count in each.items()}
+
+    growing = next((p.table for p in contract.pools if p.role == "kv_cache" and not p.window), "")
+    fixed = sum(each[table] * cost[table] for table in each if table != growing)
+    least = fixed + cost.get(growing, 0)
+    if left < least:
+        raise TrtqError(
+            f"The caches need at least {human_bytes(int(least + budget - left))}, and "
+            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
+        )
+    if fixed:
+        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
+    sizes = {table: sequences * count for table, count in each.items()}
+    if growing:
+        sizes[growing] = max(
+            1, min(sizes[growing], int((left - sequences * fixed) // cost[growing]))
+        )
+    return sizes
+
+
+class Allocator:
+    def __init__(self, contract: Contract, sizes: dict[str, int]) -> None:
+        self.contract, self.sizes = contract, sizes
+        self.tables: dict[str, Pool] = {pool.table: pool for pool in contract.pools}
+        # The entry that was freed last is taken first, so an idle pool's memory is never touched.
+        self._free = {t: list(range(RESERVED + n - 1, RESERVED - 1, -1)) for t, n in sizes.items()}
+        short = [n for t, n in sizes.items() if n < self._needs(contract.max_seq_len)[t]]
+        self.longest = min(short) * contract.page_size if short else contract.max_seq_len
+
+    def _needs(self, tokens: int) -> dict[str, int]:
+        return {table: self.contract.entries(pool, tokens) for table, pool in self.tables.items()}
+
+    def in_use(self) -> dict[str, int]:
+        return {table: size - len(self._free[table]) for table, size in self.sizes.items()}
+
+    def has_room(self, tokens: int) -> bool:
+        return all(count <= len(self._free[table]) for table, count in self._needs(tokens).items())
+
+    def reserve(self, tokens: int) -> Lease:
+        """Take all that a sequence of this length will need, so that it cannot run out later."""
+        if not self.has_room(tokens):
+            raise TrtqError("The caches are full. Let a running request finish first.")
+        needs = self._needs(tokens)
+        return Lease(tokens, {t: [self._free[t].pop() for _ in range(n)] for t, n in needs.items()})
+
+    def release(self, lease: Lease) -> None:
+        while lease.entries:
+            table, entries = lease.entries.popitem()
+            self._free[table] += reversed(entries)
