@@ -1,4 +1,4 @@
-"""The real Triton server, on loopback, on a hybrid bundle that was moved from where it was built."""
+"""The real Triton server, on loopback, on a hybrid bundle that was moved after its build."""
 
 import json
 import os
