@@ -58,22 +58,25 @@ def bundle(tmp_path_factory):
     return built.rename(folder / "my models" / "tiny")
 
 
-def tritonserver(bundle, scratch, **settings):
-    """Started as its own manual says, with none of `trtq serve`'s help."""
-    (command, environment), port = server_command(scratch), free_ports()
+def tritonserver(bundle, repository=".", **settings):
+    """Started in the folder that holds the bundle, because Triton cannot take a space in a path."""
+    shutil.rmtree(bundle.parent / "backends", ignore_errors=True)
+    (command, environment), port = server_command(bundle.parent), free_ports()
+    command += ["--model-control-mode=explicit", f"--load-model={bundle.name}"]
     for offset, service in enumerate(("http", "grpc", "metrics")):
         command += [f"--{service}-address=127.0.0.1", f"--{service}-port={port + offset}"]
-    command += ["--model-repository", str(bundle.parent)]
-    return running(command, environment | settings, print), port
+    command += ["--model-repository", str(repository)]
+    return running(command, environment | settings, bundle.parent, print), port
 
 
 @pytest.fixture(scope="module")
-def server(bundle, tmp_path_factory):
+def server(bundle):
     settings = {"TRTQ_EXECUTOR": "reference", "TRTQ_MAX_QUEUE": "6"}
-    starting, port = tritonserver(bundle, tmp_path_factory.mktemp("triton"), **settings)
+    starting, port = tritonserver(bundle, **settings)
     with starting as process:
         url = f"http://127.0.0.1:{port}/v2/models/tiny/generate"
         yield SimpleNamespace(port=port, url=url, pid=process.pid)
+        http.close()  # Triton waits for open connections
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +207,7 @@ def test_bad_requests_and_a_full_queue_disturb_no_other_request(server, alone):
         ({"text_input": "x", "max_tokens": 0}, "max_tokens is 0"),
         ({"text_input": "x", "top_p": 1.5}, "top_p is 1.5"),
         ({"text_input": "x", "temperature": -1}, "temperature is -1"),
-        ({"text_input": "x", "temprature": 1}, "temprature"),
+        ({"text_input": "x", "temprature": 1}, "Send the input temperature"),
         ({"messages": "Hi"}, "messages must be JSON"),
         ({"max_tokens": 3}, "either text_input or messages"),
     ]:
@@ -248,24 +251,33 @@ def test_memory_stays_flat_over_2000_requests(server):
 
 
 @pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
-def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, tmp_path):
+def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
     with (
         pytest.raises(
             trtq.TrtqError, match=r"start: The engines cannot run here.*no NVIDIA GPU.*reference"
         ),
-        tritonserver(bundle, tmp_path)[0],
+        tritonserver(copy_of(bundle, "models/tiny"))[0],
     ):
         pass
     assert "no NVIDIA GPU" in cli("serve", bundle, status=1).stderr
 
 
-def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of, tmp_path):
+def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of):
     damaged = copy_of(bundle, "models/tiny")
     (damaged / "engines" / "decode.engine").unlink()
-    starting, _ = tritonserver(damaged, tmp_path, TRTQ_EXECUTOR="reference")
+    starting, _ = tritonserver(damaged, TRTQ_EXECUTOR="reference")
     with (
         pytest.raises(trtq.TrtqError, match=r"decode\.engine is missing\. Copy the bundle again"),
         starting,
+    ):
+        pass
+
+
+def test_a_server_whose_python_dies_at_the_start_is_not_waited_for(bundle, copy_of):
+    folder = copy_of(bundle, "a space/tiny")
+    with (
+        pytest.raises(trtq.TrtqError, match="did not start"),
+        tritonserver(folder, folder.parent)[0],
     ):
         pass
 

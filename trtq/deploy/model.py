@@ -4,6 +4,7 @@ Triton's thread reads requests, one thread runs steps, and a third sends respons
 neither a long prompt nor a slow client holds up decoding.
 """
 
+import difflib
 import json
 import os
 import queue
@@ -16,6 +17,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trtq.bundle import Bundle
+from trtq.deploy.config import INPUTS
 from trtq.deploy.metrics import Metrics
 from trtq.deploy.worker import Worker
 from trtq.errors import TrtqError
@@ -146,6 +148,10 @@ class TritonPythonModel:
 
 
 def _read(incoming: Any) -> dict[str, Any]:
+    # Triton passes on whatever is no input as a parameter, and clients add some of their own.
+    for name in list(json.loads(incoming.parameters() or "{}"))[:64]:
+        if guess := difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8):
+            raise TrtqError(f"The parameter {brief(name)} is not read. Send the input {guess[0]}.")
     given = {}
     for tensor in incoming.inputs():
         name, values = tensor.name(), tensor.as_numpy().reshape(-1).tolist()

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from trtq.errors import TrtqError, install_command
 
@@ -48,7 +49,7 @@ def find_server() -> Path:
 
 
 def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
-    """The server and its environment, set up to run models in this Python."""
+    """The server and its environment, to start in `scratch` and run models in this Python."""
     server, environment = find_server(), dict(os.environ)
 
     def prepend(name: str, *folders: object) -> None:
@@ -69,7 +70,7 @@ def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
         (backend / path.name).symlink_to(path)
     libraries = home.parents[1] / "nvidia_pytriton.libs"
     prepend("LD_LIBRARY_PATH", sysconfig.get_config_var("LIBDIR"), libraries)
-    return [str(server), f"--backend-directory={backend.parent}"], environment
+    return [str(server), "--backend-directory=backends"], environment
 
 
 @dataclass(frozen=True)
@@ -85,26 +86,28 @@ def serving(
     """Triton on `port` for HTTP, and the next two for gRPC and metrics. Yields once it listens."""
     for number in range(port, port + 3):
         _require_free(host, number)
-    # Triton writes a model's path into a shell command, so it gets a link with a plain name.
+    # Triton writes a model's path into a shell command, unquoted. So it gets a link with a plain
+    # name, and paths from its working folder.
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", bundle.resolve().name).lstrip(".-") or "model"
     with tempfile.TemporaryDirectory(prefix="trtq-") as folder:
         command, environment = server_command(Path(folder))
         Path(folder, "models").mkdir()
         Path(folder, "models", name).symlink_to(bundle.resolve())
-        command += [f"--model-repository={folder}/models", "--exit-timeout-secs=5"]
+        command += ["--model-repository=models", "--exit-timeout-secs=5"]
         for offset, service in enumerate(("http", "grpc", "metrics")):
             command += [f"--{service}-address={host}", f"--{service}-port={port + offset}"]
-        with running(command, environment | settings, log) as process:
+        with running(command, environment | settings, Path(folder), log) as process:
             yield Server(process, name)
 
 
 @contextmanager
 def running(
-    command: list[str], environment: dict[str, str], log: Callable[[str], None]
+    command: list[str], environment: dict[str, str], folder: Path, log: Callable[[str], None]
 ) -> Iterator["subprocess.Popen[str]"]:
     prctl = ctypes.CDLL(None).prctl
     process = subprocess.Popen(
         command,
+        cwd=folder,
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -130,7 +133,9 @@ def running(
 
     threading.Thread(target=follow, daemon=True).start()
     try:
-        settled.wait()
+        while not settled.wait(1):
+            if _has_lost_its_python(process.pid):  # Triton would wait for it for ever
+                os.killpg(process.pid, signal.SIGKILL)
         if awaited:
             raise TrtqError(f"Triton did not start: {_reason(list(lines))}")
         yield process
@@ -141,6 +146,14 @@ def running(
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def _has_lost_its_python(pid: int) -> bool:
+    try:
+        dead = [c for c in psutil.Process(pid).children() if c.status() == psutil.STATUS_ZOMBIE]
+        return bool(dead) and bool(psutil.wait_procs(dead, timeout=2)[1])
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _reason(lines: list[str]) -> str:
