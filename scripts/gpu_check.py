@@ -73,6 +73,7 @@ CASES = [
         for activations in ("auto", "unquantized")
     ),
     *(("llama", algorithm, "auto") for algorithm in ("NVFP4", "W4A16_NVFP4", "NONE")),
+    ("mistral", "FP8 without KV scales", "auto"),  # a plugin gets one constant as two inputs
     *((family, "NVFP4", "auto") for family in ("mimo_v2_flash", "qwen3_5")),
 ]
 
@@ -80,12 +81,19 @@ CASES = [
 def build_case(folder: Path, backend: str, family: str, algorithm: str, activations: str) -> Path:
     configs = folder / "configs"
     configs.mkdir(parents=True)
-    kv_cache = "FP8" if activations == "auto" and algorithm != "NONE" else None
-    quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": kv_cache, "ignore": ["lm_head"]}
+    kv_cache = (
+        "FP8" if activations == "auto" and algorithm in ("FP8", "NVFP4", "W4A16_NVFP4") else None
+    )
+    quantization = {
+        "quant_algo": algorithm.split()[0],
+        "kv_cache_quant_algo": kv_cache,
+        "ignore": ["lm_head"],
+    }
     config = BASE | FAMILIES[family] | {"model_type": family, "quantization_config": quantization}
     (configs / "config.json").write_text(json.dumps(config))
     write_checkpoint(configs, folder / "model")
-    settings = {"target": {"backend": backend}, "precision": {"activations": activations}}
+    forced = {"kv_cache": "fp8"} if " " in algorithm else {}
+    settings = {"target": {"backend": backend}, "precision": {"activations": activations} | forced}
     return trtq.build(
         {"model": folder / "model", "output": folder / "bundle"} | settings, until="build"
     )

@@ -25,6 +25,7 @@ from trtq_plugins.program import Program
 
 # Of the largest result. A kernel rounds to its type a few times; float32 also sums long rows.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2.0**-11, torch.bfloat16: 4 * 2.0**-8}
+STATE_TOLERANCE = 1e-3  # state is float32, whatever the inputs are
 Row = tuple[str, str, str]  # name, status, detail
 
 
@@ -146,8 +147,16 @@ def check(name: str, make: Make, dtype: torch.dtype, *targets: float) -> Row:
     exact = expected(case)
     enqueue, y = bind(on_gpu(case.program()), case)
     enqueue()
-    found = error(case, {"y": y} | case.inputs, exact)
-    status, detail = "passed" if found <= TOLERANCES[dtype] else "failed", f"error {found:.1e}"
+    actual = {"y": y} | case.inputs
+    found, state = error(case, actual, exact), exact.keys() - {"y"}
+    if any(value for name, value in case.attributes.items() if name.endswith("fp8_input")):
+        # FP8 tensor cores sum in about 14 bits, which can flip a few of the hidden layer's codes.
+        found = float((y.double() - exact["y"]).norm() / exact["y"].norm())
+        dtype = torch.bfloat16
+    passed = found <= TOLERANCES[dtype] and all(
+        error(case, actual, {name: exact[name]}) <= STATE_TOLERANCE for name in state
+    )
+    status, detail = "passed" if passed else "failed", f"error {found:.1e}"
     if targets:
         bandwidth, least_share, least_speedup = targets
         ours, theirs = seconds(enqueue), in_pytorch(case)
@@ -164,13 +173,20 @@ def check_kernels(only: str, device: str = "cuda") -> Iterator[Row]:
     with torch.device(device):
         bandwidth = copy_bandwidth()
         yield "copy bandwidth", "passed", f"{bandwidth / 1e9:,.0f} GB/s, read and written"
-        work = [(name, make, ()) for name, make in SMALL.items()]
-        timed = [(name, make, (bandwidth, *rest)) for name, (make, *rest) in REFERENCE.items()]
-        for name, make, targets in (*work, *timed):
+        work: list[tuple[Any, ...]] = [
+            (f"{name}, {label}", make, dtype)
+            for name, make in SMALL.items()
+            for label, dtype in DTYPES.items()
+            if dtype in TOLERANCES
+        ]
+        work += [
+            (n, make, torch.bfloat16, bandwidth, *rest) for n, (make, *rest) in REFERENCE.items()
+        ]
+        for name, *arguments in work:
             if only in f"kernel: {name}":
                 try:
-                    yield check(name, make, torch.bfloat16, *targets)
-                except RuntimeError as fault:
+                    yield check(name, *arguments)
+                except Exception as fault:  # Triton's errors have no narrower base
                     yield f"kernel: {name}", "failed", str(fault).partition("\n")[0]
 
 

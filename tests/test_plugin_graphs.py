@@ -2,6 +2,7 @@
 
 import families
 import numpy as np
+import onnx
 import producers
 import pytest
 from helpers import EXACT, build, shared
@@ -10,9 +11,10 @@ from producers import TOKENS
 from safetensors.numpy import load_file
 
 import trtq
-from trtq.backends.audit import audit, copied_state, faults
+from trtq.backends.audit import bypassed
 from trtq.backends.report import Kernel, Operand
 from trtq.bundle import Bundle
+from trtq.graph.plugins import direct_operands
 from trtq.runtime.reference import ReferenceExecutor
 from trtq.runtime.runner import Row, Runner
 
@@ -107,19 +109,21 @@ def test_the_plan_says_how_each_module_runs(nemotron, gpu, fused, latent, expert
 
 def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemotron, tmp_path):
     """On a made-up layer report: no real one with a plugin can be had without a GPU."""
-    contract = lowered(nemotron, tmp_path / "bundle", {}).manifest.contract
-    product = next(product for product in contract.products if product.plugin)
-    contract = contract.model_copy(update={"products": [product]})
-    state = next(pool.inputs[0] for pool in contract.pools if pool.role == "state")
-    inputs = [Operand(name, (), None) for name in (product.weight, state)]
+    bundle = lowered(nemotron, tmp_path / "bundle", {})
+    contract = bundle.manifest.contract
+    operands = direct_operands(onnx.load(bundle.folder / "graphs/decode.onnx"), contract)
+    wanted = {name for names in operands.values() for name in names}
+    assert wanted >= {name for pool in contract.pools for name in pool.inputs}
+    assert wanted >= {product.weight for product in contract.products if product.plugin}
 
-    def found(*kinds):
-        kernels = [Kernel("layer", kind, inputs, [], []) for kind in kinds]
-        return " ".join(
-            faults(contract, "decode", audit(contract, kernels)) + copied_state(contract, kernels)
-        )
+    def found(kind="PluginV3", layer=str, operand=str):
+        kernels = [
+            Kernel(layer(node), kind, [Operand(operand(name), (), None) for name in names], [], [])
+            for node, names in operands.items()
+        ]
+        return len(bypassed(operands, kernels))
 
-    assert found("PluginV3") == ""
-    assert "built not found" in found()
-    assert "copies the weight" in found("Reformat")
-    assert "stands between the state and its plugin" in found("Reformat")
+    assert found() == found("custom_layer", "{}_myl0_7".format) == 0
+    assert len(bypassed(operands, [])) == len(wanted)
+    assert found("Reformat") == found(layer="TopK {}".format) == len(wanted)
+    assert found(operand="Reformatted {}".format) == len(wanted)

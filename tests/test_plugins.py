@@ -209,7 +209,8 @@ def test_a_cubin_with_other_parameters_is_refused(plugins):
     with pytest.raises(KernelError, match="two scratch pointers"):
         Plugin(
             plugin.program,
-            {name: dataclasses.replace(cubin, parameter_bytes=cubin.parameter_bytes[:-1])},
+            plugin.cubins
+            | {name: dataclasses.replace(cubin, parameter_bytes=cubin.parameter_bytes[:-1])},
         )
 
 
@@ -218,7 +219,7 @@ def test_a_launch_that_cannot_work_is_an_error(plugins, stand_in_driver):
         enqueue(reload(plugins[0]))
     running = reload(plugins[0]).attach_to_context(None)
     with pytest.raises(KernelError, match="aligned"):
-        enqueue(running, first=4)
+        enqueue(running, first=1)
     stand_in_driver.result = cuda.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
     with pytest.raises(KernelError, match=r"could not launch .*OUT_OF_RESOURCES"):
         enqueue(running)
@@ -239,6 +240,26 @@ def test_the_workspace_of_the_largest_step_holds_every_smaller_one(plugins):
             for n in (1, 2, 16, 17, 299, 300)
         ]
         assert plugin.get_workspace_size(largest, []) == max(needs)
+
+
+def test_each_input_is_accepted_in_the_type_that_the_graph_gives_it(bundles):
+    names = {1: "FLOAT", 6: "INT32", 16: "BF16", 17: "FP8"}
+    bundle, seen = bundles[0], set()
+    graph = onnx.load(bundle.folder / graph_path("decode"))
+    graph = with_plugins(graph, bundle.manifest.contract, "decode")[0].graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    types |= {constant.name: constant.data_type for constant in graph.initializer}
+    for node in (node for node in graph.node if node.domain == "trtq"):
+        plugin = reload(parse(node, bundle))
+        for position, name in enumerate(node.input):
+            for code, kind in names.items() if name in types else ():
+                desc = SimpleNamespace(format=0, type=getattr(trt.DataType, kind))
+                offered = {position: SimpleNamespace(desc=desc)}
+                assert plugin.supports_format_combination(position, offered, 0) == (
+                    code == types[name]
+                )
+                seen.add(types[name])
+    assert seen >= {1, 6, 17}
 
 
 def test_tensorrt_rtx_never_sees_a_plugin():

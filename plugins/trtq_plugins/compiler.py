@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trtq_plugins.cubin import Cubin, KernelError
-from trtq_plugins.program import Kernel
+from trtq_plugins.program import Kernel, alignment
 
 TRITON_TYPES = {
     **{"*float32": "*fp32", "*float16": "*fp16", "*bfloat16": "*bf16", "*fp8": "*fp8e4nv"},
@@ -54,7 +54,7 @@ def _compile(kernel: Kernel, sm: int, warps: int, stages: int) -> Cubin:
     aligned = {  # the launcher checks it
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(names)
-        if signature[name].startswith("*")
+        if signature[name].startswith("*") and alignment(name) == 16
     }
     compiled = triton.compile(
         ASTSource(function, signature, kernel.constants, aligned),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trtq_plugins.cubin import Cubin, KernelError
-from trtq_plugins.program import Kernel, Program, Shapes
+from trtq_plugins.program import Kernel, Program, Shapes, alignment
 
 Function = Callable[[Sequence[int], Mapping[str, int], int], None]  # grid, arguments, stream
 _ALIGNMENT = 256
@@ -24,15 +24,15 @@ class Plugin:
     def __init__(self, program: Program, cubins: Mapping[str, Cubin]) -> None:
         self.program, self.cubins = program, cubins
         self.functions: list[Function] = []  # for each launch
-        for name, cubin in cubins.items():
-            check_parameters(program.kernels[name], cubin)
+        for name, kernel in program.kernels.items() if cubins else ():
+            check_parameters(kernel, cubins[name])
 
     def load(self) -> None:
         """Put the kernels on the GPU now, because `enqueue` may not."""
         from trtq_plugins import driver
 
-        launches = self.program.launches
-        self.functions = [driver.Function(self.cubins[entry.kernel.name]) for entry in launches]
+        cubins = [self.cubins[entry.kernel.name] for entry in self.program.launches]
+        self.functions = self.functions or list(map(driver.Function, cubins))
 
     def shapes(self, dims: Sequence[Sequence[int]]) -> Shapes:
         return {b.name: tuple(shape) for b, shape in zip(self.program.inputs, dims, strict=True)}
@@ -63,8 +63,8 @@ class Plugin:
         addresses = dict(zip(names, [*inputs, *outputs], strict=True))
         addresses |= {name: workspace + offset for name, offset in self.scratch(shapes)[0].items()}
         for name, address in addresses.items():
-            if not address or address % 16:
-                raise KernelError(f"{name} is at {address:#x}, and must be aligned to 16 bytes")
+            if not address or address % alignment(name):
+                raise KernelError(f"{name} is at {address:#x}, which is not aligned")
         for entry, function in zip(program.launches, self.functions, strict=True):
             grid = [length.of(shapes) for length in entry.grid]
             if all(grid):

@@ -5,12 +5,13 @@ An engine stores its programs beside their cubins, so it runs the same way under
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 BITS = {"float32": 32, "int32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "fp4": 4}
@@ -23,6 +24,11 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 Shapes = Mapping[str, Sequence[int]]
+
+
+def alignment(name: str) -> int:
+    """Of a buffer, in bytes. A builder may pack small constants, and kernels read them singly."""
+    return 2 if name.endswith("scale") or name in ("sinks", "a") else 16
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class Kernel:
     constants: dict[str, Constant]
     warps: int
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
         return f"{self.function.partition('.')[2]}-{digest[:12]}"
@@ -142,14 +148,17 @@ class Program:
         return {entry.kernel.name: entry.kernel for entry in self.launches}
 
     def to_json(self) -> str:
-        return json.dumps(self, default=lambda part: {"": type(part).__name__, **vars(part)})
+        def flatten(part: Any) -> dict[str, Any]:
+            return {"": type(part).__name__} | {f.name: getattr(part, f.name) for f in fields(part)}
+
+        return json.dumps(self, default=flatten)
 
     @staticmethod
     def from_json(text: str | bytes) -> Program:
         kinds = {kind.__name__: kind for kind in (Size, Buffer, Kernel, Launch, Program)}
 
-        def revive(fields: dict[str, Any]) -> Any:
-            return kinds[fields.pop("")](**fields) if "" in fields else fields
+        def revive(given: dict[str, Any]) -> Any:
+            return kinds[given.pop("")](**given) if "" in given else given
 
         program: Program = json.loads(text, object_hook=revive)
         return program

@@ -4,9 +4,9 @@ A graph's node carries its program. The builder adds the cubins from a folder, a
 serialized into the engine.
 """
 
+import copy
 import functools
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +20,7 @@ from trtq_plugins.program import Program, size
 
 NAMESPACE, VERSION = "trtq", "1"
 _LINEAR = 0  # TensorFormat.LINEAR, which the lean runtime's bindings lack
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "fp8": "FP8"}  # else INT32
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def _creator(trt: Any, op: str, folder: Path | None) -> Any:
                 cubins = {
                     k: Cubin(data[k], **json.loads(data[f"{k}.json"])) for k in program.kernels
                 }
-            return _plugin_class(trt)(op, program, cubins, building=folder is not None)
+            return _plugin_class(trt)(op, Plugin(program, cubins), building=folder is not None)
 
     return Creator()
 
@@ -68,30 +68,27 @@ def _plugin_class(trt: Any) -> Any:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class TensorRTPlugin(*bases):  # type: ignore[misc]
-        def __init__(
-            self, op: str, program: Program, cubins: Mapping[str, Cubin], *, building: bool
-        ) -> None:
+        def __init__(self, op: str, plugin: Plugin, *, building: bool) -> None:
             for base in bases:
                 base.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = op, VERSION, NAMESPACE
             self.num_outputs = 1
-            self.plugin, self._building = Plugin(program, cubins), building
-            self._types: list[Any] = []
+            self.plugin, self._building = plugin, building
             self._fields: list[Any] = []
 
         def get_capability_interface(self, capability: Any) -> Any:
             return self
 
         def clone(self) -> Any:
-            program, cubins = self.plugin.program, self.plugin.cubins
-            twin = TensorRTPlugin(self.plugin_name, program, cubins, building=self._building)
-            twin._types, twin.plugin.functions = self._types, self.plugin.functions
-            return twin
+            return TensorRTPlugin(self.plugin_name, copy.copy(self.plugin), building=self._building)
+
+        def _type(self, position: int) -> Any:
+            program = self.plugin.program
+            buffer = (*program.inputs, program.output)[position]
+            return getattr(trt.DataType, _TYPES.get(buffer.dtype, "INT32"))
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
-            output = getattr(trt.DataType, _TYPES[self.plugin.program.output.dtype])
-            self._types = [*input_types, output]
-            return [output]
+            return [self._type(-1)]
 
         def get_output_shapes(self, inputs: Any, shape_inputs: Any, builder: Any) -> list[Any]:
             program = self.plugin.program
@@ -105,7 +102,7 @@ def _plugin_class(trt: Any) -> Any:
 
         def supports_format_combination(self, position: int, in_out: Any, inputs: int) -> bool:
             desc = in_out[position].desc
-            return bool(int(desc.format) == _LINEAR and desc.type == self._types[position])
+            return bool(int(desc.format) == _LINEAR and desc.type == self._type(position))
 
         def get_workspace_size(self, inputs: Any, outputs: Any) -> int:
             return self.plugin.scratch(self.plugin.shapes([desc.max for desc in inputs]))[1]
@@ -114,15 +111,15 @@ def _plugin_class(trt: Any) -> Any:
             """Shapes are read at each `enqueue`."""
 
         def on_shape_change(self, inputs: Any, outputs: Any) -> None:
-            """The same."""
+            if not self._building:  # in case TensorRT runs one that it never attached
+                self.plugin.load()
 
         def set_tactic(self, tactic: int) -> None:
             """There is one."""
 
         def attach_to_context(self, context: Any) -> Any:
             twin = self.clone()
-            if not self._building:
-                twin.plugin.load()
+            twin.on_shape_change((), ())
             return twin
 
         def enqueue(self, *arguments: Any) -> None:

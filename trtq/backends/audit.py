@@ -32,10 +32,8 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     built = {}
     for product in contract.products:
         readers = reading[_plain(product.weight)]
-        if product.plugin:  # its kernel was compiled for the plan, so it has only to be there
-            others = [kernel.name for kernel in readers if not kernel.is_plugin]
-            precision = product.planned if readers else NOT_FOUND
-            built[product.node] = Built(precision=precision, copied_by=next(iter(others), None))
+        if product.plugin:  # its kernel was compiled for the plan; `bypassed` checks that it runs
+            built[product.node] = Built(precision=product.planned)
             continue
         copier = _copier(shapes[product.weight], readers)
         gemms = [k for k in readers if k.is_gemm] or [
@@ -54,14 +52,20 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
     return built
 
 
-def copied_state(contract: Contract, kernels: list[Kernel]) -> list[str]:
-    """Plugins update state in place. Given a copy of it, they would forget every step."""
-    pools = {_plain(n) for pool in contract.pools if pool.role == "state" for n in pool.inputs}
+def bypassed(operands: dict[str, list[str]], kernels: list[Kernel]) -> list[str]:
+    """`operands` gives, for each plugin's node, the weights and pools that it must read directly.
+
+    Given a copy, a plugin would be slow, and would forget the state that it updates in place.
+    """
+    read: dict[str, set[str]] = defaultdict(set)
+    for kernel in kernels:
+        for node in (kernel.name.partition("_myl")[0], *kernel.nodes) if kernel.is_plugin else ():
+            read[_plain(node)].update(_plain(operand.name) for operand in kernel.inputs)
     return [
-        f"{operand.name}: {kernel.name} stands between the state and its plugin"
-        for kernel in kernels
-        for operand in kernel.inputs
-        if kernel.is_launch and not kernel.is_plugin and _plain(operand.name) in pools
+        f"{node}: its plugin does not read {name} directly"
+        for node, names in operands.items()
+        for name in names
+        if _plain(name) not in read[_plain(node)]
     ]
 
 

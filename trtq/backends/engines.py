@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq.backends.audit import audit, copied_state, faults
+import onnx
+
+from trtq.backends.audit import audit, bypassed, faults
 from trtq.backends.report import Kernel, parse_report
 from trtq.bundle import Engine
 from trtq.cache import cache_folder, cached, key_of, source_key
@@ -16,6 +18,7 @@ from trtq.dtypes import byte_size
 from trtq.errors import TrtqError
 from trtq.files import digest
 from trtq.gpus import Target, backend_version, local_gpu, why_unusable
+from trtq.graph.plugins import direct_operands
 from trtq.progress import Progress
 
 
@@ -88,7 +91,7 @@ def build_engines(
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
     with ThreadPoolExecutor(1 if local else 2) as pool, Children() as children:
         built = list(pool.map(build, PHASES))
-    _require_as_planned(contract, built, in_place=cubins is not None)
+    _require_as_planned(contract, built, lowered if cubins else None)
     return built
 
 
@@ -124,17 +127,23 @@ def allocated_bytes(kernels: list[Kernel], contract: Contract, phase: Phase) -> 
     return peak
 
 
-def _require_as_planned(contract: Contract, built: list[BuiltEngine], *, in_place: bool) -> None:
+def _require_as_planned(contract: Contract, built: list[BuiltEngine], graphs: Path | None) -> None:
+    """With `graphs`, their fused ops are plugins."""
     found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
+    remedy = (
+        "Export those modules unquantized, or set precision.activations: unquantized to accept "
+        "16-bit GEMMs."
+    )
     reports = [path for e in built for path in e.files.values() if path.suffix == ".txt"]
-    for path in reports if in_place else ():
-        found += copied_state(contract, parse_report(path.read_text()))
+    if graphs and not found:
+        remedy = "Try another TensorRT version, and report this with the layer reports."
+        for phase, report in zip(PHASES, reports, strict=True):
+            operands = direct_operands(onnx.load(graphs / f"{phase}.onnx"), contract)
+            found += bypassed(operands, parse_report(report.read_text()))
     if found:
         lines = "".join(f"\n  {fault}" for fault in found[:8])
         more = f"\n  and {len(found) - 8} more" if len(found) > 8 else ""
         raise TrtqError(
             f"The audit failed, so no bundle was written. The builder departed from the plan:"
-            f"{lines}{more}\nExport those modules unquantized, or set precision.activations: "
-            f"unquantized to accept 16-bit GEMMs. The layer reports are "
-            + " and ".join(map(str, reports))
+            f"{lines}{more}\n{remedy} The layer reports are " + " and ".join(map(str, reports))
         )

@@ -5,7 +5,7 @@ from onnx import helper
 
 from trtq.contract import Contract, Phase
 from trtq.dtypes import DTYPES
-from trtq.graph.tensor import described, keep_needed
+from trtq.graph.tensor import FUSED_DOMAIN, described, keep_needed
 from trtq_plugins.ops import program_for
 from trtq_plugins.program import Buffer, Kernel, Program
 from trtq_plugins.registry import NAMESPACE, VERSION
@@ -54,6 +54,17 @@ def with_plugins(
     _as_words(result.graph, packed)
     _drop_outputs(result.graph, {pool.name for pool in contract.pools if pool.role == "state"})
     return result, {name: k for p in programs.values() for name, k in p.kernels.items()}
+
+
+def direct_operands(model: onnx.ModelProto, contract: Contract) -> dict[str, list[str]]:
+    """By fused op: the weights and pools among its inputs."""
+    large = {weight.name for weight in contract.weights}
+    large.update(name for pool in contract.pools for name in pool.inputs)
+    return {
+        node.name: [name for name in node.input if name in large]
+        for node in model.graph.node
+        if node.domain == FUSED_DOMAIN
+    }
 
 
 def _plain(attribute: onnx.AttributeProto) -> object:
