@@ -1,12 +1,10 @@
 """The real Triton server, on loopback, on a hybrid bundle that was moved after its build."""
 
 import json
-import os
 import queue
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,32 +16,17 @@ import numpy as np
 import producers
 import psutil
 import pytest
-import requests
 from google.protobuf import text_format
 from helpers import EXACT, build, cli
+from serving import free_ports, http, tritonserver
 
 import trtq
-from trtq.deploy.server import running, server_command
 from trtq.gpus import local_gpu
 
 pytest.importorskip("pytriton", reason="needs the serve extra")
 grpc = pytest.importorskip("tritonclient.grpc")
 pytestmark = pytest.mark.xdist_group("server")
 ENDLESS = {"text_input": "Hi", "max_tokens": 4000, "min_length": 4000}
-http = requests.Session()
-http.trust_env = False
-
-
-def free_ports():
-    """The first of three in a row."""
-    for port in range(20000 + os.getpid() % 3000 * 3, 32000, 3):
-        try:
-            for offset in range(3):
-                socket.create_server(("127.0.0.1", port + offset)).close()
-        except OSError:
-            continue
-        return port
-    raise AssertionError
 
 
 @pytest.fixture(scope="module")
@@ -58,21 +41,16 @@ def bundle(tmp_path_factory):
     return built.rename(folder / "my models" / "tiny")
 
 
-def tritonserver(bundle, repository=".", **settings):
-    """Started in the folder that holds the bundle, because Triton cannot take a space in a path."""
-    shutil.rmtree(bundle.parent / "backends", ignore_errors=True)
-    (command, environment), port = server_command(bundle.parent), free_ports()
-    command += ["--model-control-mode=explicit", f"--load-model={bundle.name}"]
-    for offset, service in enumerate(("http", "grpc", "metrics")):
-        command += [f"--{service}-address=127.0.0.1", f"--{service}-port={port + offset}"]
-    command += ["--model-repository", str(repository)]
-    return running(command, environment | settings, bundle.parent, print), port
+def serve(bundle, repository=".", **settings):
+    """From the folder that holds the bundle, because Triton cannot take a space in a path."""
+    only = ("--model-control-mode=explicit", f"--load-model={bundle.name}")
+    return tritonserver(bundle.parent, f"--model-repository={repository}", *only, **settings)
 
 
 @pytest.fixture(scope="module")
 def server(bundle):
     settings = {"TRTQ_EXECUTOR": "reference", "TRTQ_MAX_QUEUE": "6"}
-    starting, port = tritonserver(bundle, **settings)
+    starting, port = serve(bundle, **settings)
     with starting as process:
         url = f"http://127.0.0.1:{port}/v2/models/tiny/generate"
         yield SimpleNamespace(port=port, url=url, pid=process.pid)
@@ -256,7 +234,7 @@ def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
         pytest.raises(
             trtq.TrtqError, match=r"start: The engines cannot run here.*no NVIDIA GPU.*reference"
         ),
-        tritonserver(copy_of(bundle, "models/tiny"))[0],
+        serve(copy_of(bundle, "models/tiny"))[0],
     ):
         pass
     assert "no NVIDIA GPU" in cli("serve", bundle, status=1).stderr
@@ -265,7 +243,7 @@ def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
 def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of):
     damaged = copy_of(bundle, "models/tiny")
     (damaged / "engines" / "decode.engine").unlink()
-    starting, _ = tritonserver(damaged, TRTQ_EXECUTOR="reference")
+    starting, _ = serve(damaged, TRTQ_EXECUTOR="reference")
     with (
         pytest.raises(trtq.TrtqError, match=r"decode\.engine is missing\. Copy the bundle again"),
         starting,
@@ -277,7 +255,7 @@ def test_a_server_whose_python_dies_at_the_start_is_not_waited_for(bundle, copy_
     folder = copy_of(bundle, "a space/tiny")
     with (
         pytest.raises(trtq.TrtqError, match="did not start"),
-        tritonserver(folder, folder.parent)[0],
+        serve(folder, folder.parent)[0],
     ):
         pass
 

@@ -24,7 +24,9 @@ from trtq.text import read_json
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint"
-TRITON_CONFIG = "config.pbtxt"  # the one file that users may edit
+TRITON_CONFIG = "config.pbtxt"
+TENSORRT_LLM = "tensorrt_llm"  # the folder of that backend
+_EDITABLE = (TRITON_CONFIG, "llm_api.yaml")
 
 
 class File(Schema):
@@ -68,6 +70,21 @@ class Check(Schema):
     detail: str
 
 
+class Handover(Schema):
+    """What the `tensorrt_llm` folder is for."""
+
+    route: str
+    version: str
+    tensor_parallel: int
+    expert_parallel: int
+    pipeline_parallel: int
+    build_flags: list[str]
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+
 class Manifest(Schema):
     format_version: int = FORMAT_VERSION
     producer: str = "trtq"
@@ -82,6 +99,7 @@ class Manifest(Schema):
     verification: Check
     engines: list[Engine]
     conversions: list[Conversion]
+    tensorrt_llm: Handover | None = None
     contract: Contract
     files: dict[str, File]
 
@@ -142,7 +160,7 @@ class Bundle:
             path = self.folder / name
             if not path.is_file():
                 return f"{name} is missing"
-            if name == TRITON_CONFIG:
+            if path.name in _EDITABLE:
                 continue
             if (size := path.stat().st_size) != expected.bytes:
                 return f"{name} has {size:,} bytes, and the manifest says {expected.bytes:,}"
@@ -157,7 +175,11 @@ class Bundle:
     def tensors(self) -> Tensors:
         tensors = open_tensors(self.folder / CHECKPOINT, Findings())
         assert tensors is not None
-        return tensors.with_file(self.folder / CONVERTED) if self.manifest.conversions else tensors
+        return (
+            tensors.with_file(self.folder / CONVERTED)
+            if CONVERTED in self.manifest.files
+            else tensors
+        )
 
     def _audited(self, product: Product) -> dict[str, Any]:
         results = {engine.phase: engine.built[product.node] for engine in self.manifest.engines}
@@ -223,6 +245,13 @@ class Bundle:
             for name, dtype, role in entries
         ]
 
+    def rank_engines(self) -> list[dict[str, Any]]:
+        """TensorRT-LLM's, which a container may have added after the build."""
+        return [
+            {"path": path.relative_to(self.folder).as_posix(), "bytes": path.stat().st_size}
+            for path in sorted(self.folder.glob(f"{TENSORRT_LLM}/engines/*.engine"))
+        ]
+
     def describe(self) -> dict[str, Any]:
         """The document that `trtq inspect --json` writes."""
         manifest, contract = self.manifest, self.manifest.contract
@@ -238,7 +267,8 @@ class Bundle:
                     "page_size",
                 }
             ),
-            "engines": [engine.model_dump(exclude={"built"}) for engine in manifest.engines],
+            "engines": [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
+            + self.rank_engines(),
             "audit": list(self.audit()),
             "io": self.io(),
         }

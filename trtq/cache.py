@@ -62,5 +62,6 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
 
 def _seal(entry: Path) -> str:
     """Notices a file that was removed, or changed through a bundle's hard link."""
-    files = {path.name: path.stat() for path in sorted(entry.iterdir()) if path.name != _SEAL}
+    paths = [path for path in sorted(entry.rglob("*")) if path.name != _SEAL and path.is_file()]
+    files = {str(path.relative_to(entry)): path.stat() for path in paths}
     return json.dumps({name: [file.st_size, file.st_mtime_ns] for name, file in files.items()})

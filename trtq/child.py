@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import json
 import os
 import signal
@@ -114,9 +115,14 @@ def report(doing: str, done: int = 0, total: int = 0) -> None:
     print(f"\n{_PROGRESS}{json.dumps([doing, done, total])}", flush=True)
 
 
+def die_with_parent(number: int) -> Callable[[], object]:
+    """A call for a child to make, after which its parent's death sends it a signal."""
+    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(number))
+
+
 def serve(work: Callable[..., None]) -> NoReturn:
     """The child's side: run `work` on the job, and die if the parent does."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent(signal.SIGKILL)()
     if os.getppid() != int(sys.argv[2]):
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """The build YAML."""
 
 import os
+import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from trtq.errors import TrtqError
-from trtq.gpus import gpu_named
+from trtq.gpus import Target, choose_target, gpu_named
 from trtq.schema import Schema, describe
 from trtq.text import MAX_NESTING, brief, nearest, read_text
 
@@ -46,9 +47,19 @@ def _no_nul(value: str) -> str:
     return value
 
 
+def _version(value: str) -> str:
+    found = re.fullmatch(
+        r"v?([1-9]\.\d{1,2})(\.\d{1,2}(?:rc\d{1,2})?(?:\.post\d)?)?", value.lower()
+    )
+    if not found:
+        raise ValueError(f"{brief(value)} is not like 1.2.1 or 1.3.0rc20; the oldest is 1.0")
+    return found[1] + (found[2] or (".1" if found[1] == "1.2" else ".0"))
+
+
 AnyCase = BeforeValidator(_lower)
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text), AfterValidator(_no_nul)]
 Number = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Split = Annotated[Number, Field(le=256)]
 GpuName = Annotated[Text, AfterValidator(lambda name: gpu_named(name).name)]
 Format = Annotated[Literal["fp8", "nvfp4", "unquantized"], AnyCase]
 
@@ -66,7 +77,24 @@ class Section(Schema):
 
 class TargetSection(Section):
     gpu: GpuName | None = None
-    backend: Annotated[Literal["auto", "tensorrt-rtx", "tensorrt"], AnyCase] = "auto"
+    backend: Annotated[Literal["auto", "tensorrt-rtx", "tensorrt", "tensorrt-llm"], AnyCase] = (
+        "auto"
+    )
+    version: Annotated[Text, AfterValidator(_version)] | None = None
+    tensor_parallel: Split = 1
+    expert_parallel: Split = 1
+    pipeline_parallel: Split = 1
+
+    @model_validator(mode="after")
+    def _only_for_tensorrt_llm(self) -> "TargetSection":
+        given = self.model_dump(exclude={"gpu", "backend"}, exclude_defaults=True)
+        if given and self.backend != "tensorrt-llm":
+            raise ValueError(f"{next(iter(given))} needs `backend: tensorrt-llm`")
+        return self
+
+    def resolved(self) -> Target:
+        sizes = self.tensor_parallel, self.expert_parallel, self.pipeline_parallel
+        return choose_target(self.gpu, self.backend, self.version, *sizes)
 
 
 class QuantizeSection(Section):

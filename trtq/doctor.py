@@ -17,6 +17,7 @@ from trtq.runtime.availability import why_no_cuda
 def examine() -> dict[str, Any]:
     gpu = local_gpu()
     rtx, full = backend_version("tensorrt-rtx"), backend_version("tensorrt")
+    llm = backend_version("tensorrt-llm")
     no_gpu = None if gpu else "it needs an NVIDIA GPU and its driver"
     no_full = why_unusable("tensorrt")
     rtx_runs_here = rtx and gpu and gpu.sm in BACKEND_SMS["tensorrt-rtx"]
@@ -45,6 +46,11 @@ def examine() -> dict[str, Any]:
             "build with tensorrt",
             f"{full}: this GPU",
             "; ".join(filter(None, (no_gpu, no_full))) or None,
+        ),
+        (
+            "build with tensorrt-llm",
+            f"{llm}",
+            None if llm else "--until lower needs nothing; the rest runs in NVIDIA's container",
         ),
         ("run on the CPU", versions("torch", "onnx"), needs("run", "torch")),
         (

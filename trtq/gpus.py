@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trtq.errors import install_command, installed
 from trtq.text import brief, nearest
@@ -13,11 +14,16 @@ DEFAULT_SM = 120
 FP8_SM = 89
 FP4_SM = 100
 
-BACKEND_MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
+BACKEND_MODULES = {
+    "tensorrt-rtx": "tensorrt_rtx",
+    "tensorrt": "tensorrt",
+    "tensorrt-llm": "tensorrt_llm",
+}
 _OLDEST = {"tensorrt-rtx": (1, 7), "tensorrt": (10, 14)}  # 10.14 first parses ONNX's Attention
 BACKEND_SMS: dict[str, tuple[int, ...]] = {
     "tensorrt-rtx": (80, 86, 89, 120, 121),
     "tensorrt": (80, 86, 87, 89, 90, 100, 103, 110, 120, 121),
+    "tensorrt-llm": (80, 86, 89, 90, 100, 103, 120, 121),
 }
 
 
@@ -98,6 +104,11 @@ def backend_version(backend: str) -> str | None:
     return "of unknown version" if installed(BACKEND_MODULES[backend]) else None
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """`1.3.0rc4` as (1, 3)."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def why_unusable(backend: str) -> str | None:
     version = backend_version(backend)
     command = (
@@ -106,15 +117,37 @@ def why_unusable(backend: str) -> str | None:
     if version is None:
         return f"{backend} is not installed: run {command}"
     oldest = _OLDEST[backend]
-    if () < tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+    if () < release_of(version) < oldest:
         return f"{backend} {version} is older than {oldest[0]}.{oldest[1]}: run {command}"
     return None
+
+
+class Parallel(NamedTuple):
+    tensor: int = 1
+    expert: int = 1  # on the GPUs of `tensor`
+    pipeline: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline
+
+    def settings(self) -> dict[str, int]:
+        return {f"{kind}_parallel": size for kind, size in self._asdict().items()}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}: {size}" for key, size in self.settings().items() if size > 1)
 
 
 @dataclass(frozen=True)
 class Target:
     gpu: Gpu
     backend: str
+    version: str | None = None  # TensorRT-LLM's, if it is configured or installed
+    parallel: Parallel = Parallel()  # noqa: RUF009
+
+    @property
+    def is_tensorrt_llm(self) -> bool:
+        return self.backend == "tensorrt-llm"
 
     @property
     def has_plugins(self) -> bool:
@@ -122,13 +155,24 @@ class Target:
         return self.backend == "tensorrt"
 
     @property
+    def fused_ops(self) -> str:
+        return "native" if self.is_tensorrt_llm else "plugin" if self.has_plugins else "portable"
+
+    @property
     def is_local(self) -> bool:
         local = local_gpu()
         return local is not None and local.sm == self.gpu.sm
 
 
-def choose_target(gpu_name: str | None, backend: str) -> Target:
+def choose_target(
+    gpu_name: str | None, backend: str, version: str | None = None, *parallel: int
+) -> Target:
     gpu = gpu_named(gpu_name) if gpu_name else local_gpu() or gpu_named(f"sm_{DEFAULT_SM}")
+    if backend == "tensorrt-llm":
+        found = backend_version(backend) or ""
+        return Target(
+            gpu, backend, version or (found if release_of(found) else None), Parallel(*parallel)
+        )
     if backend != "auto":
         return Target(gpu, backend)
     full = Target(gpu, "tensorrt")

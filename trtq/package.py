@@ -4,7 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trtq.bundle import MANIFEST, TRITON_CONFIG, Bundle, Check, File, Manifest, is_bundle
+from trtq.bundle import (
+    MANIFEST,
+    TENSORRT_LLM,
+    TRITON_CONFIG,
+    Bundle,
+    Check,
+    File,
+    Manifest,
+    is_bundle,
+)
 from trtq.deploy.config import write_model
 from trtq.errors import TrtqError
 from trtq.files import copy_file, digest, existing_parent, recover, require_space, staged
@@ -13,6 +22,7 @@ from trtq.report import render
 from trtq.text import read_json
 
 REPORT = "report.html"
+_RANK_ENGINES = f"{TENSORRT_LLM}/engines/"
 
 
 def check_output(output: Path) -> None:
@@ -54,9 +64,12 @@ def package(
     check_output(output)
     with staged(output) as staging:
         files = {}
+        placed: dict[Path, Path] = {}  # a shard that is there twice crosses file systems once
         for done, (name, source) in enumerate(sources.items()):
             update(name, done, len(sources))
-            copy_file(source, staging / name, link=name.endswith(".safetensors"))
+            large = name.endswith(".safetensors") or name.startswith(_RANK_ENGINES)
+            copy_file(placed.get(source, source), staging / name, link=large)
+            placed[source] = staging / name
             files[name] = _describe(staging / name)
         files |= {name: _describe(staging / name) for name in write_model(staging)}
         manifest = manifest.model_copy(update={"files": files})
@@ -85,7 +98,8 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
         (new / TRITON_CONFIG).write_bytes(config.read_bytes())
     for path in old.rglob("*"):
         name = path.relative_to(old).as_posix()
-        if name in ours or (new / name).exists():
+        # Engines that a container built are of the old weights.
+        if name in ours or name.startswith(_RANK_ENGINES) or (new / name).exists():
             continue
         if path.is_symlink():
             (new / name).parent.mkdir(parents=True, exist_ok=True)

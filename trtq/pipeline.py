@@ -14,6 +14,9 @@ from typing import Any
 from trtq import __version__, package
 from trtq.backends import engines as engine_stage
 from trtq.backends.kernels import KERNELS, compile_kernels
+from trtq.backends.tensorrt_llm import build as trtllm_build
+from trtq.backends.tensorrt_llm.commands import in_container
+from trtq.backends.tensorrt_llm.write import HandedOver, write
 from trtq.bundle import (
     CHECKPOINT,
     BuiltFor,
@@ -25,13 +28,13 @@ from trtq.bundle import (
     graph_path,
     is_bundle,
 )
-from trtq.cache import cached, key_of, locked, source_key
+from trtq.cache import cache_folder, cached, key_of, locked, source_key
 from trtq.checkpoint import quantize
 from trtq.checkpoint.folder import Checkpoint, fingerprint
 from trtq.config import BuildConfig, load_config
 from trtq.contract import PHASES, Contract
 from trtq.errors import TrtqError
-from trtq.gpus import CARDS, choose_target
+from trtq.gpus import CARDS, local_gpu
 from trtq.lower import lower
 from trtq.models.layers import Decoder
 from trtq.planning import (
@@ -67,6 +70,15 @@ class Outcome:
     unfinished: str | None = None  # why there are no engines, though they were asked for
 
     def require_finished(self) -> None:
+        if self.unfinished and self.bundle and (handover := self.bundle.manifest.tensorrt_llm):
+            purpose, command = next(iter(in_container(self.bundle.folder, handover).items()))
+            left = (
+                "has no engines" if purpose == "build" else "needs no engines, and cannot run here"
+            )
+            raise TrtqError(
+                f"The bundle {left}, because {self.unfinished}. To stop here on purpose, add "
+                f"--until lower. To {purpose} it, run this on a host with the GPUs:\n{command}"
+            )
         if self.unfinished and self.bundle:
             raise TrtqError(
                 f"The bundle has no engines, because {self.unfinished}. To finish it, run "
@@ -102,7 +114,7 @@ class _Build:
     def __init__(self, config: BuildConfig, output: Path, until: str, progress: Progress) -> None:
         self.config, self.output, self.progress = config, output, progress
         self.stages = STAGES[: STAGES.index(until) + 1]
-        self.target = choose_target(config.target.gpu, config.target.backend)
+        self.target = config.target.resolved()
         self.outcome = Outcome()
 
     def run(self) -> Outcome:
@@ -134,8 +146,13 @@ class _Build:
             "lower", key, lambda out, _: self._lower(*planned(), checkpoint, out)
         )
         contract = Contract.model_validate_json((lowered / "contract.json").read_bytes())
-        cubins = self._compile(lowered, contract) if "compile" in self.stages else None
-        built = self._build(lowered, contract, checkpoint, cubins) if "build" in self.stages else []
+        cubins, built, handed = None, [], HandedOver()
+        if self.target.is_tensorrt_llm:
+            handed = self._hand_over(key, planned, checkpoint)
+        elif "compile" in self.stages:
+            cubins = self._compile(lowered, contract)
+            if "build" in self.stages:
+                built = self._build(lowered, contract, checkpoint, cubins)
 
         sources = {
             **{
@@ -145,12 +162,17 @@ class _Build:
             **{name: path for engine in built for name, path in engine.files.items()},
             **{path.name: path for path in lowered.glob(CONVERTED)},
             **{f"{KERNELS}/{p.name}": p for p in sorted(cubins.glob("[!.]*") if cubins else ())},
+            **handed.files,
             "plan.json": plan_folder / "plan.json",
         }
         conversions = json.loads((lowered / "conversions.json").read_bytes())
         manifest = self._manifest(
-            key_of(key, cubins and cubins.name), summary, contract, conversions, built
-        )
+            key_of(key, cubins and cubins.name, list(handed.files)),
+            summary,
+            contract,
+            conversions + handed.conversions,
+            built,
+        ).model_copy(update={"tensorrt_llm": handed.handover})
         self._package(manifest, sources, summary)
         return self.outcome
 
@@ -167,7 +189,7 @@ class _Build:
 
     def _cached(self, name: str, key: str, make: Callable[[Path, Update], None]) -> Path:
         with self._stage(name) as (stage, update):
-            folder, reused = cached(name, key, lambda out: make(out, update))
+            folder, reused = cached(name.replace(" ", "-"), key, lambda out: make(out, update))
             stage.status = "reused" if reused else "done"
         return folder
 
@@ -252,6 +274,38 @@ class _Build:
         self.outcome.stages.append(Stage("build", status, detail, time.perf_counter() - start))
         return built
 
+    def _hand_over(
+        self, key: str, planned: Callable[[], tuple[Plan, Decoder]], checkpoint: Checkpoint
+    ) -> HandedOver:
+        def make(out: Path, update: Update) -> None:
+            plan, model = planned()
+            with collector_paused():
+                write(plan, model.inventory, checkpoint, self.config.limits, out, update)
+
+        folder = self._cached("hand over", key, make)
+        handed = HandedOver.read(folder, checkpoint.folder)
+        handover = handed.handover
+        assert handover is not None
+        self.outcome.stages[-1].detail = f"TensorRT-LLM {handover.version}, {handover.route} route"
+        if "build" not in self.stages:
+            return handed
+        self.outcome.unfinished = trtllm_build.obstacle(self.target, handover)
+        if self.outcome.unfinished:
+            self._skip("build", "not run", self.outcome.unfinished)
+        elif handover.route == "pytorch":
+            self._skip("build", "not needed", "the PyTorch runtime makes no engine file")
+        else:
+            log = cache_folder() / "logs" / f"trtllm-build-{key}.log"
+            engines = self._cached(
+                "build",
+                key_of(key, local_gpu()),
+                lambda out, update: trtllm_build.run_builder(
+                    handover, folder / "checkpoint", out, log, update
+                ),
+            )
+            handed.add(engines, "engines/")
+        return handed
+
     def _manifest(
         self,
         key: str,
@@ -270,6 +324,7 @@ class _Build:
         uploaded = {
             weight.content: weight.size for weight in contract.weights if not weight.embedded
         }
+        rank: Any = max(summary["memory"]["ranks"], key=lambda r: r["total_bytes"], default={})
         return Manifest(
             trtq_version=__version__,
             key=key_of(
@@ -288,8 +343,9 @@ class _Build:
                 version=built[0].version if built else None,
             ),
             memory=GpuMemory(
-                weights_bytes=sum(uploaded.values()) + sum(engine.bytes for engine in engines),
-                cache_bytes=summary["memory"]["cache_bytes"],
+                weights_bytes=rank.get("weights_bytes")
+                or sum(uploaded.values()) + sum(engine.bytes for engine in engines),
+                cache_bytes=(rank or summary["memory"])["cache_bytes"],
                 # The engines never run at once, so they share their scratch.
                 scratch_bytes=max((engine.scratch_bytes for engine in engines), default=None),
             ),

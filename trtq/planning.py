@@ -11,7 +11,6 @@ from trtq.bundle import CHECKPOINT, Bundle, is_bundle
 from trtq.checkpoint.folder import Checkpoint, read_folder, read_lone_config
 from trtq.config import BuildConfig, load_config
 from trtq.errors import TrtqError
-from trtq.gpus import choose_target
 from trtq.models import define
 from trtq.models.layers import Decoder
 from trtq.precision.plan import Plan
@@ -81,7 +80,7 @@ def plan_checkpoint(checkpoint: Checkpoint, config: BuildConfig) -> tuple[Plan, 
                 model = define(checkpoint.config, checkpoint.tensors)
             elif checkpoint.tensors and not checkpoint.findings.failed:
                 checkpoint.findings.add("config-missing", f"{config.name} has no config.json.")
-        target = choose_target(config.target.gpu, config.target.backend)
+        target = config.target.resolved()
         return make_plan(checkpoint, model.inventory if model else None, config, target), model
 
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trtq.backends.tensorrt_llm.commands import in_container
 from trtq.bundle import Bundle, Check
 from trtq.cli.output import print_findings, say, table
 from trtq.contract import each_expert
@@ -13,6 +14,12 @@ from trtq.precision.convert import Conversion
 from trtq.precision.folding import split_layer
 from trtq.precision.memory import shortfall
 from trtq.text import human_bytes
+
+_PURPOSES = {
+    "build": "To build its engines",
+    "serve": "To serve it with an OpenAI API",
+    "triton": "To serve it on Triton, as the model `text`",
+}
 
 
 def show_outcome(outcome: Outcome) -> None:
@@ -26,9 +33,9 @@ def show_outcome(outcome: Outcome) -> None:
         for s in outcome.stages
     ]
     table(rows)
-    if findings := [f for f in outcome.findings if f["code"] != "exceeds-gpu-memory"]:
+    if outcome.findings:
         say()
-        print_findings(findings)
+        print_findings(outcome.findings)
     if outcome.bundle:
         say()
         show_bundle(outcome.bundle)
@@ -62,17 +69,31 @@ def show_bundle(bundle: Bundle) -> None:
             ("linear modules", "; ".join(f"{count:,} {label}" for label, count in counts.items())),
             *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
-            *(engines or [("engines", "not built")]),
+            *(_handover(bundle) or engines or [("engines", "not built")]),
             (
-                "GPU memory",
+                "memory a rank" if manifest.tensorrt_llm else "GPU memory",
                 f"{human_bytes(memory.total)}: weights {human_bytes(memory.weights_bytes)}, "
                 f"caches {human_bytes(memory.cache_bytes)}, scratch {scratch}",
             ),
             ("run on a GPU", f"{check.status}: {check.detail}"),
         ]
     )
-    if message := shortfall(memory.total, gpu_named(target.gpu)):
+    if message := shortfall(memory.total, gpu_named(target.gpu), "In all, it"):
         say(message, "yellow")
+    if manifest.tensorrt_llm:
+        for purpose, command in in_container(bundle.folder, manifest.tensorrt_llm).items():
+            say(f"\n{_PURPOSES[purpose]}:\n  {command}")
+
+
+def _handover(bundle: Bundle) -> list[tuple[str, str]]:
+    if not (handover := bundle.manifest.tensorrt_llm):
+        return []
+    sizes = [engine["bytes"] for engine in bundle.rank_engines()]
+    engines = f"{len(sizes)}, {human_bytes(sum(sizes))}; not audited" if sizes else "not built"
+    return [
+        ("route", f"{handover.route}, TensorRT-LLM {handover.version}, on {handover.gpus} GPUs"),
+        ("engines", engines if handover.route == "engines" else "none: this route makes no file"),
+    ]
 
 
 def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:

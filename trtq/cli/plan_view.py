@@ -1,6 +1,7 @@
 """`trtq plan` on a terminal."""
 
 import difflib
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -25,6 +26,9 @@ def show_plan(plan: Plan) -> None:
         ("KV cache", f"{plan.kv_cache.dtype}: {plan.kv_cache.reason}"),
         ("target", f"{plan.target.gpu.name}, {plan.target.backend}"),
     ]
+    if route := plan.route:
+        split = f"; {plan.target.parallel}" * (plan.target.parallel.gpus > 1)
+        facts.append(("route", f"{route.name}, TensorRT-LLM {route.version}{split}"))
     if memory.weights_bytes and memory.total_bytes:
         sizes = [f"{human_bytes(memory.weights_bytes)} of weights"]
         if memory.kv_bytes_per_token:
@@ -41,6 +45,10 @@ def show_plan(plan: Plan) -> None:
             ("memory", ", ".join(sizes)),
             ("fits", f"{cards} ({human_bytes(memory.total_bytes)}{load}, before scratch)"),
         ]
+    for size, alike in itertools.groupby(memory.ranks, lambda r: (r.weights_bytes, r.cache_bytes)):
+        weights, caches = map(human_bytes, size)
+        label = f"rank {spans(rank.rank for rank in alike)}"
+        facts.append((label, f"{weights} of weights and {caches} of caches each"))
     table(facts)
     say()
     if plan.modules:

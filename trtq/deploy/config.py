@@ -52,9 +52,9 @@ def config_text(config: dict[str, Any]) -> str:
     return text_format.MessageToString(message, use_short_repeated_primitives=True)
 
 
-def write_model(folder: Path) -> list[str]:
-    """Make a folder a Triton model, and name the files. Triton names the model after the folder."""
-    config = {
+def text_model(without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The config of a Python model that takes text. Triton names a model after its folder."""
+    return {
         "backend": "python",
         "max_batch_size": 1,  # clients send a batch axis; trtq does the batching
         "model_transaction_policy": {"decoupled": True},
@@ -67,10 +67,15 @@ def write_model(folder: Path) -> list[str]:
                 "optional": True,
             }
             for n, kind in INPUTS.items()
+            if n not in without
         ],
         "output": [{"name": n, "data_type": kind, "dims": [1]} for n, kind in OUTPUTS.items()],
     }
-    files = {TRITON_CONFIG: config_text(config), "1/model.py": _MODEL_PY}
+
+
+def write_model(folder: Path) -> list[str]:
+    """Make a folder a Triton model, and name the files."""
+    files = {TRITON_CONFIG: config_text(text_model()), "1/model.py": _MODEL_PY}
     (folder / "1").mkdir()
     for name, text in files.items():
         (folder / name).write_text(text)

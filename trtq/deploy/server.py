@@ -1,6 +1,5 @@
 """Finding a Triton server, and running it on one bundle."""
 
-import ctypes
 import importlib.util
 import os
 import re
@@ -21,11 +20,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from trtq.child import die_with_parent
 from trtq.errors import TrtqError, install_command
 
 _STUB = "triton_python_backend_stub"
 _STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metrics Service")
-_PR_SET_PDEATHSIG = 1
 
 
 def find_server() -> Path:
@@ -104,7 +103,6 @@ def serving(
 def running(
     command: list[str], environment: dict[str, str], folder: Path, log: Callable[[str], None]
 ) -> Iterator["subprocess.Popen[str]"]:
-    prctl = ctypes.CDLL(None).prctl
     process = subprocess.Popen(
         command,
         cwd=folder,
@@ -115,7 +113,7 @@ def running(
         text=True,
         errors="replace",
         process_group=0,  # Ctrl-C reaches it once, from here
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=die_with_parent(signal.SIGTERM),
     )
     lines: deque[str] = deque(maxlen=200)
     awaited, settled = set(_STARTED), threading.Event()

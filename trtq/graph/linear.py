@@ -118,9 +118,11 @@ def per_head(x: Tensor, name: str, rows: range, *, transposed: bool) -> Tensor:
 
 
 def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> Tensor:
-    activations, implementation = plan.activations, plan.implementation(stack.step.plan.target)
-    weight_only = implementation != "native"
-    _declare(stack, modules, activations, unpacked=weight_only, plugin=implementation == "plugin")
+    activations, target = plan.activations, stack.step.plan.target
+    weight_only = plan.is_fused_op(target)
+    _declare(
+        stack, modules, activations, unpacked=weight_only, plugin=weight_only and target.has_plugins
+    )
     if weight_only:
         return _weight_only(x.to(activations), stack, reduce=_has_few_tokens(stack.step))
     if activations == "nvfp4":

@@ -1,7 +1,7 @@
 """How much GPU memory a plan needs, before the builder's scratch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trtq.config import LimitsSection
 from trtq.dtypes import byte_size
@@ -10,6 +10,14 @@ from trtq.precision.inventory import Inventory
 from trtq.text import human_bytes
 
 PAGE_SIZE = 32  # tokens in a page of the KV cache
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    weights_bytes: int
+    cache_bytes: int
+    total_bytes: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Memory:
     max_batch_size: int
     max_seq_len: int
     fits: list[str]  # the cards that hold the total and have the hardware for its formats
+    ranks: list[Rank] = field(default_factory=list)  # with the tensorrt-llm backend
+    suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not
 
 
 def pages_for(tokens: int, window: int | None) -> int:
@@ -74,14 +84,19 @@ def estimate(
     )
 
 
-def shortfall(needed: int, gpu: Gpu) -> str | None:
-    """Say so if one card of the target cannot hold `needed` bytes."""
+def card_for(gpu: Gpu) -> Gpu:
+    """For a bare compute capability, its largest card."""
     same_kind = [card for card in CARDS.values() if card.sm == gpu.sm] or list(CARDS.values())
-    card = gpu if gpu.memory else max(same_kind, key=lambda card: card.memory or 0)
+    return gpu if gpu.memory else max(same_kind, key=lambda card: card.memory or 0)
+
+
+def shortfall(needed: int, gpu: Gpu, who: str = "It") -> str | None:
+    """Say so if one card of the target cannot hold `needed` bytes."""
+    card = card_for(gpu)
     if needed <= (card.memory or 0):
         return None
     which = card.name if card is gpu else f"the largest {gpu.name} card, {card.name},"
     return (
-        f"It needs {human_bytes(needed)} of GPU memory, which is more than one card has: "
-        f"{which} has {human_bytes(card.memory or 0)}, and an engine runs on one GPU."
+        f"{who} needs {human_bytes(needed)} of GPU memory, which is more than one card has: "
+        f"{which} has {human_bytes(card.memory or 0)}."
     )

@@ -43,7 +43,7 @@ class Decider:
     matcher: Matcher
     dtype: str
     weight_only: dict[str, str]  # format: why its activations stay unquantized
-    has_plugins: bool
+    expert_inputs: tuple[str, ...]  # the formats that the backend rounds experts' inputs to
     findings: Findings
 
     def __post_init__(self) -> None:
@@ -139,7 +139,7 @@ class Decider:
     def _why_weight_only(
         self, kind: str, weights: str, expected: Formats | None, scaled: bool, blocked: bool
     ) -> str | None:
-        if kind == "expert" and not (self.has_plugins and weights == "fp8"):
+        if kind == "expert" and weights not in self.expert_inputs:
             return f"experts stay packed and compute in {self.dtype}"
         if kind == "absorbed":
             return f"absorbed into attention, which computes in {self.dtype}"

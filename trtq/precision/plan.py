@@ -1,6 +1,6 @@
 """The plan: each module's precision and the reason for it. Every later stage obeys it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from trtq.checkpoint.scheme import Rule, Scheme
@@ -23,15 +23,16 @@ class ModulePlan(NamedTuple):
     stored: Stored | None  # None if predicted from configs
     rule: Rule | None
 
-    def implementation(self, target: Target) -> str:
-        """`native` for TensorRT's own layers. A fused op is a `plugin`, or its `portable` body."""
+    def is_fused_op(self, target: Target) -> bool:
         if self.kind in ("conv", "expert"):
-            is_fused = True
-        elif self.weights in UNQUANTIZED:
-            is_fused = self.kind == "latent" and target.has_plugins
-        else:
-            is_fused = self.activations in UNQUANTIZED and self.kind != "absorbed"
-        return "native" if not is_fused else "plugin" if target.has_plugins else "portable"
+            return True
+        if self.weights in UNQUANTIZED:
+            return self.kind == "latent" and target.has_plugins
+        return self.activations in UNQUANTIZED and self.kind != "absorbed"
+
+    def implementation(self, target: Target) -> str:
+        """`native` for a backend's own layers. A fused op is a `plugin` or its `portable` body."""
+        return target.fused_ops if self.is_fused_op(target) else "native"
 
     def to_dict(self, target: Target) -> dict[str, Any]:
         return {
@@ -51,6 +52,25 @@ class KvPlan:
     dtype: str
     reason: str
     scales: dict[str, tuple[float, float]]  # attention module: K's and V's; empty unless FP8
+
+
+class SharedScale(NamedTuple):
+    """The global scales that the parts of a fused module end up with."""
+
+    weight: float
+    input: float  # 0 if it has none
+    by_loader: bool  # TensorRT-LLM rounds the parts again itself, so they are written as stored
+
+
+@dataclass(frozen=True)
+class Route:
+    """How TensorRT-LLM runs a model."""
+
+    name: str  # engines | pytorch
+    version: str
+    reason: str  # why it is not engines
+    algorithms: dict[str, str] = field(default_factory=dict)  # of each quantized module
+    shared: dict[str, SharedScale] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -75,6 +95,7 @@ class Plan:
     left_out: list[LeftOut]
     memory: Memory
     findings: list[Finding]
+    route: Route | None = None
 
     @property
     def errors(self) -> list[Finding]:
@@ -87,7 +108,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `trtq plan --json` writes."""
-        scheme = self.scheme
+        scheme, route = self.scheme, self.route
         return {
             "model": self.model,
             "architecture": self.architecture,
@@ -97,7 +118,9 @@ class Plan:
                 "gpu": self.target.gpu.name,
                 "sm": self.target.gpu.sm,
                 "backend": self.target.backend,
-                "fused_ops": "plugin" if self.target.has_plugins else "portable",
+                "fused_ops": self.target.fused_ops,
+                **(self.target.parallel.settings() if self.target.is_tensorrt_llm else {}),
+                **({"route": route.name, "version": route.version} if route else {}),
             },
             "dtype": self.dtype,
             "quantization": {

@@ -13,13 +13,16 @@ from trtq.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.findings import Fault, Findings
 from trtq.gpus import BACKEND_SMS, FP4_SM, FP8_SM, Target
 from trtq.precision.coverage import check_coverage
+from trtq.precision.fit import fit
 from trtq.precision.inventory import Inventory
 from trtq.precision.kv_cache import plan_kv_cache
-from trtq.precision.memory import estimate, shortfall
+from trtq.precision.memory import estimate
 from trtq.precision.modules import LINEAR_KINDS, Decider, guess_kind
 from trtq.precision.overrides import apply_overrides
+from trtq.precision.parallel import Splitter
 from trtq.precision.plan import LeftOut, ModulePlan, Plan
 from trtq.precision.reconcile import reconcile
+from trtq.precision.tensorrt_llm import Model, choose_route
 from trtq.text import brief
 
 _PARTS = {"expert": "experts", "embedding": "embeddings", "head": "embeddings"}
@@ -58,13 +61,18 @@ def make_plan(
         findings.add(fault.finding.code, fault.finding.message)
         scheme, modules = decide([], Findings())
     apply_overrides(modules, config.precision.overrides, inventory, target, dtype, findings)
+    kv_cache = plan_kv_cache(
+        config.precision.kv_cache, dtype, scheme, inventory, tensors if stored else None, findings
+    )
+    route = None
+    if target.is_tensorrt_llm and inventory and checkpoint.config and not findings.failed:
+        dynamic = bool(scheme and scheme.default and scheme.default.dynamic)
+        model = Model(checkpoint.config, inventory, modules, kv_cache, dtype, dynamic)
+        route, modules = choose_route(model, config, target, findings)
     used = [module for module in modules.values() if not module.left_out]
     formats = {module.weights for module in used}.difference(UNQUANTIZED)
     if scheme and not stored:
         formats = formats or scheme.formats
-    kv_cache = plan_kv_cache(
-        config.precision.kv_cache, dtype, scheme, inventory, tensors if stored else None, findings
-    )
     memory = estimate(
         _sizes(used, checkpoint, inventory, config.precision.dtype, dtype),
         sum(part.size for part in left_out),
@@ -78,8 +86,10 @@ def make_plan(
     _check_context(config, inventory, findings)
     if inventory:
         _check_banks(inventory, modules, dtype, findings)
-    if memory.total_bytes and (message := shortfall(memory.total_bytes, target.gpu)):
-        findings.add("exceeds-gpu-memory", message)
+    family = (checkpoint.config or {}).get("model_type")
+    parts = modules, kv_cache.dtype, config.limits
+    splitter = (lambda: Splitter(checkpoint.config or {}, inventory, *parts)) if inventory else None
+    memory = fit(memory, target, str(family), splitter, findings)
     if tensors is None:
         source = "its configs" if checkpoint.config else "a quantization config"
         findings.add(
@@ -88,10 +98,9 @@ def make_plan(
     elif tensors.folder is None and formats and stored:
         findings.add("scales-unchecked", "Only headers were fetched, so no scale's value was read.")
 
-    architecture = (checkpoint.config or {}).get("model_type")
     return Plan(
         config.name,
-        architecture if isinstance(architecture, str) else None,
+        family if isinstance(family, str) else None,
         inventory.layers if inventory else None,
         "tensors" if tensors else "configs" if checkpoint.config else "quantization config",
         target,
@@ -104,6 +113,7 @@ def make_plan(
         left_out,
         memory,
         findings.sorted(),
+        route,
     )
 
 
@@ -132,7 +142,8 @@ def _decide(
     if config.precision.activations == "unquantized":
         weight_only = dict.fromkeys(("fp8", "nvfp4"), "precision.activations is unquantized")
     matcher = Matcher(scheme.rules if scheme else (), root, findings)
-    decider = Decider(scheme, matcher, dtype, weight_only, target.has_plugins, findings)
+    expert_inputs = {"plugin": ("fp8",), "native": ("fp8", "nvfp4")}.get(target.fused_ops, ())
+    decider = Decider(scheme, matcher, dtype, weight_only, expert_inputs, findings)
     if stored is None:
         modules = {name: decider.predicted(name, module) for name, module in declared.items()}
     else:

@@ -7,6 +7,8 @@ from trtq.gpus import backend_version, local_gpu
 
 def why_no_engine(bundle: Bundle) -> str | None:
     target, gpu = bundle.manifest.target, local_gpu()
+    if bundle.manifest.tensorrt_llm:
+        return "TensorRT-LLM runs this bundle on GPUs; `trtq inspect BUNDLE` has the commands"
     if not bundle.manifest.engines:
         return "the bundle has no engines; `trtq build BUNDLE` adds them"
     if gpu is None:

@@ -1,0 +1,1 @@
+"""The tensorrt-llm backend: a checkpoint that TensorRT-LLM reads correctly, and what runs it."""

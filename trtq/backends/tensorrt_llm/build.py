@@ -1,0 +1,90 @@
+"""Running `trtllm-build`: its progress is shown, its log is kept, and it never outlives trtq."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from trtq.backends.tensorrt_llm.commands import build_command
+from trtq.bundle import Handover
+from trtq.child import die_with_parent
+from trtq.errors import TrtqError
+from trtq.gpus import Target, backend_version
+from trtq.progress import Update
+from trtq.text import brief
+
+LOG = "build.log"
+_PATIENCE = "3600"  # seconds without a line of output
+
+
+def obstacle(target: Target, handover: Handover) -> str | None:
+    """Why this machine cannot finish the job, if it cannot."""
+    version = backend_version("tensorrt-llm")
+    if version is None:
+        return "TensorRT-LLM is not installed"
+    if version != handover.version:
+        return f"it is for TensorRT-LLM {handover.version}, and this machine has {version}"
+    if handover.route == "engines" and not shutil.which("trtllm-build"):
+        return "trtllm-build is not on PATH"
+    if handover.route == "engines" and not target.is_local:
+        return f"trtllm-build builds on the target GPU, and this machine has no sm_{target.gpu.sm}"
+    return None
+
+
+def run_builder(handover: Handover, checkpoint: Path, out: Path, log: Path, update: Update) -> None:
+    """Fill `out` with the engines, their config and the log. After a failure, `log` stays."""
+    patience = os.environ.get("TRTQ_BUILD_TIMEOUT") or _PATIENCE
+    if not (patience.isdecimal() and len(patience) < 10):
+        raise TrtqError(f"TRTQ_BUILD_TIMEOUT is {brief(patience)}. Use a whole number of seconds.")
+    # It finds quant_cfg.json by editing the checkpoint's path, so that path is kept plain.
+    cache = ["--output_timing_cache", str(out / "timing.cache")]
+    command = [*build_command(handover, checkpoint.name, str(out)), *cache]
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("wb") as writer:
+        process = subprocess.Popen(
+            command,
+            cwd=checkpoint.parent,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=writer,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+            preexec_fn=die_with_parent(signal.SIGKILL),
+        )
+    try:
+        failure = _follow(process, log, handover.gpus, int(patience), update)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any workers of its own
+        process.wait()
+
+    expected = ["config.json", *(f"rank{rank}.engine" for rank in range(handover.gpus))]
+    missing = [name for name in expected if not (out / name).is_file()]
+    if failure or missing:
+        cause = failure or f"it wrote no {missing[0]}."
+        raise TrtqError(f"trtllm-build failed: {cause}\nIts output is in {log}")
+    (out / "timing.cache").unlink(missing_ok=True)
+    shutil.move(log, out / LOG)
+
+
+def _follow(
+    process: "subprocess.Popen[bytes]", log: Path, ranks: int, patience: int, update: Update
+) -> str | None:
+    """Wait for it, and say what went wrong."""
+    done, last, heard = 0, "", time.monotonic()
+    with log.open(errors="replace") as reader:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+            for line in filter(None, map(str.strip, reader.readlines())):
+                last, heard = line[-500:], time.monotonic()
+                done += "Total time of building" in line and "all engines" not in line
+                update(f"rank {min(done, ranks - 1)}", min(done, ranks), ranks)
+            if (status := process.returncode) is not None:
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+                return f"it {how}: {last}" if status else None
+            if time.monotonic() - heard > patience:
+                return f"it was silent for {patience} s. Raise TRTQ_BUILD_TIMEOUT if it needs more."

@@ -1,0 +1,316 @@
+"""What TensorRT-LLM can take: the release and route for a model, and where its arithmetic differs.
+
+docs/tensorrt-llm.md lists the versions whose source these rules come from.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtq.config import BuildConfig
+from trtq.dtypes import FP8_MAX, UNQUANTIZED, byte_size
+from trtq.findings import Findings
+from trtq.gpus import FP4_SM, Target, release_of
+from trtq.precision.inventory import Inventory
+from trtq.precision.parallel import stages
+from trtq.precision.plan import KvPlan, ModulePlan, Route, SharedScale
+
+DEFAULT_VERSIONS = ("1.2.1", "1.3.0")  # tried in turn, if none is configured or installed
+_WITHOUT_ENGINES = (1, 3)
+_ENGINE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# model_type: its class, and the first release that runs it.
+ARCHITECTURES = {
+    "llama": ("LlamaForCausalLM", (1, 0)),
+    "mistral": ("MistralForCausalLM", (1, 0)),
+    "qwen2": ("Qwen2ForCausalLM", (1, 0)),
+    "qwen3": ("Qwen3ForCausalLM", (1, 0)),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", (1, 0)),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", (1, 0)),
+    "nemotron_h": ("NemotronHForCausalLM", (1, 2)),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", (1, 3)),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", (1, 3)),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", (1, 3)),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", (1, 3)),
+}
+# What it runs as one module. An engine keeps gate and up apart.
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "kv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+_FUSED_BY_FIRST = {leaves[0]: leaves for leaves in FUSED.values()}
+_SMALLEST_FP8 = 2.0**-9
+_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
+
+
+@dataclass
+class Model:
+    """What the choice of a route looks at."""
+
+    config: Mapping[str, Any]
+    inventory: Inventory
+    modules: dict[str, ModulePlan]
+    kv_cache: KvPlan
+    dtype: str
+    dynamic: bool  # the config's FP8 activations are scaled token by token
+
+
+def choose_route(
+    model: Model, config: BuildConfig, target: Target, findings: Findings
+) -> tuple[Route | None, dict[str, ModulePlan]]:
+    """Engines if they can be had, else the PyTorch runtime; and the modules as it holds them."""
+    family = model.config["model_type"]
+    versions = (target.version,) if target.version else DEFAULT_VERSIONS
+    if family not in ARCHITECTURES or ARCHITECTURES[family][1] > release_of(versions[-1]):
+        findings.add("architecture-unsupported", _lacks(family, versions[-1]))
+        return None, model.modules
+
+    why = f"the engine path has no {family}" if family not in _ENGINE_FAMILIES else ""
+    for version in (v for v in versions if release_of(v) >= ARCHITECTURES[family][1]):
+        if not why and release_of(version) >= _WITHOUT_ENGINES:
+            why = "engines end with 1.2"
+        for name in ("pytorch",) if why else ("engines", "pytorch"):
+            attempt = _Attempt(model, config, target, Route(name, version, why))
+            if not (obstacle := next(attempt.obstacles(), None)):
+                attempt.report(findings)
+                return attempt.route, attempt.modules
+            why = why or f"the engine path cannot take {obstacle}"
+    findings.add("option-unsupported", f"TensorRT-LLM {version} cannot take {obstacle}.")
+    return None, model.modules
+
+
+def _lacks(family: str, version: str) -> str:
+    if family not in ARCHITECTURES:
+        return f"No TensorRT-LLM release runs {family}. The other backends build it for one GPU."
+    first = "{}.{}".format(*ARCHITECTURES[family][1])
+    return f"TensorRT-LLM {version} does not run {family}. Set target.version to {first} or later."
+
+
+@dataclass
+class _Attempt:
+    model: Model
+    config: BuildConfig
+    target: Target
+    route: Route
+    widened: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.modules, self.family = dict(self.model.modules), self.model.config["model_type"]
+        self.is_engines = self.route.name == "engines"
+        algorithms = self.route.algorithms
+        for name, module in self.modules.items():
+            if module.weights not in UNQUANTIZED:
+                algorithms[name] = self._algorithm(module)
+        for name in list(algorithms):
+            kind, leaf = self.modules[name].kind, name.rpartition(".")[2]
+            if kind in ("head", "router") or (
+                kind == "absorbed" and algorithms[name] != "FP8_BLOCK_SCALES"
+            ):
+                self._widen(name, "TensorRT-LLM runs it unquantized")
+            elif leaf in FUSED["in_proj_ba"] or (
+                leaf in FUSED["in_proj_qkvz"] and "NVFP4" in algorithms[name]
+            ):
+                self._widen(name, "TensorRT-LLM cannot fuse it in that format")
+        for group in self._groups():
+            if len({algorithms.get(name) for name in group}) == 1:
+                self._share_scales(group)
+            elif self.modules[group[0]].kind != "expert":
+                for name in algorithms.keys() & group:
+                    self._widen(name, "TensorRT-LLM fuses it with a module of another format")
+
+    def _algorithm(self, module: ModulePlan) -> str:
+        """ModelOpt's name for how a module is quantized, which is TensorRT-LLM's too."""
+        stored, wanted = module.stored, self.config.precision.activations == "auto"
+        scaled = stored.input_scale is not None if stored else not self.model.dynamic
+        if module.weights == "nvfp4":
+            # It finds out for itself that a GPU has no FP4 tensor cores.
+            by_gpu = wanted and scaled and self.target.gpu.sm < FP4_SM
+            return "NVFP4" if module.activations == "nvfp4" or by_gpu else "W4A16_NVFP4"
+        if wanted and module.activations != "fp8" and (not stored or stored.block == (128, 128)):
+            return "FP8_BLOCK_SCALES"
+        if module.activations != "fp8":
+            return "weight-only FP8"
+        return "FP8" if scaled and not (stored and stored.scales) else "FP8_PER_CHANNEL_PER_TOKEN"
+
+    def _groups(self) -> Iterator[list[str]]:
+        for name in self.modules:
+            parent, _, leaf = name.rpartition(".")
+            if leaf in _FUSED_BY_FIRST and not (self.is_engines and leaf == "gate_proj"):
+                group = [f"{parent}.{member}" for member in _FUSED_BY_FIRST[leaf]]
+                if all(member in self.modules for member in group):
+                    yield group
+
+    def _widen(self, name: str, why: str) -> None:
+        module, dtype = self.modules[name], self.model.dtype
+        shape = module.stored.shape if module.stored else self.model.inventory.modules[name].shape
+        self.modules[name] = module._replace(
+            weights=dtype,
+            activations=dtype,
+            reason=f"stored as {module.weights}, and converted at build time: {why}",
+            size=byte_size(dtype, shape),
+        )
+        del self.route.algorithms[name]
+        self.widened.append(name)
+
+    def _share_scales(self, group: list[str]) -> None:
+        algorithm = self.route.algorithms.get(group[0], "")
+        parts = [stored for name in group if (stored := self.modules[name].stored)]
+        scales = {(part.weight_scale, part.input_scale or 0.0) for part in parts}
+        if len(scales) > 1 and (algorithm == "FP8" or "NVFP4" in algorithm):
+            weight, inputs = map(max, zip(*scales, strict=True))
+            # Its PyTorch runtime rounds FP8 parts to one scale as it loads them, but for Qwen3.5's.
+            by_loader = algorithm == "FP8" and not self.is_engines and ".in_proj_" not in group[0]
+            self.route.shared.update(dict.fromkeys(group, SharedScale(weight, inputs, by_loader)))
+
+    def obstacles(self) -> Iterator[str]:
+        algorithms, modules = self.route.algorithms, self.modules
+        release, sm = release_of(self.route.version), self.target.gpu.sm
+        used = set(algorithms.values())
+        if "weight-only FP8" in used:
+            yield "weight-only FP8, or FP8 in blocks other than 128 by 128"
+        for name, module in modules.items():
+            if module.stored and module.weights not in (module.stored.format, *UNQUANTIZED):
+                yield f"{name} as precision.overrides would make it, weight-only {module.weights}"
+        if any("NVFP4" in algorithm for algorithm in used) and sm < FP4_SM:
+            if sm != 90 or release < _WITHOUT_ENGINES:
+                yield f"NVFP4 on sm_{sm}; 1.3 takes it on sm_90"
+        elif "W4A16_NVFP4" in used and release < _WITHOUT_ENGINES:
+            yield "weight-only NVFP4; 1.3 takes it"
+        yield from (
+            self._engine_obstacles(used) if self.is_engines else self._runtime_obstacles(used)
+        )
+
+    def _engine_obstacles(self, used: set[str]) -> Iterator[str]:
+        config, inventory = self.model.config, self.model.inventory
+        yield from (f"{algorithm} weights" for algorithm in sorted(used - {"FP8", "NVFP4"}))
+        if self.family == "qwen3" and inventory.caches[0].key[0] == config["num_attention_heads"]:
+            yield "Qwen3 without grouped heads, whose q and k norms it gets wrong"
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        for key, usual in {"attention_factor": None, "mscale": None, "truncate": True}.items():
+            if rope.get(key, usual) != usual:
+                yield f"RoPE's `{key}`"
+        # Each stage numbers its layers from 0, and all stages read one list of exclusions.
+        seen: dict[tuple[int, str], str | None] = {}
+        for stage in stages(inventory.layers, self.target.parallel.pipeline):
+            for name in inventory.modules:
+                number, _, role = name.removeprefix(f"{inventory.root}layers.").partition(".")
+                if number.isdecimal() and int(number) in stage:
+                    algorithm = self.route.algorithms.get(name)
+                    if seen.setdefault((int(number) - stage.start, role), algorithm) != algorithm:
+                        yield f"pipeline stages whose formats differ, as at {name}"
+
+    def _runtime_obstacles(self, used: set[str]) -> Iterator[str]:
+        inventory, family = self.model.inventory, self.family
+        if len(used) > 1 and family == "nemotron_h" and release_of(self.route.version) < (1, 3):
+            yield "Nemotron-H in mixed formats; 1.3 takes it"
+        if family != "mistral" and any(cache.window for cache in inventory.caches):
+            yield f"{family} with a sliding window"
+        roots = {"nemotron_h": "backbone."}.get(family, "model.language_model." * ("3_5" in family))
+        if inventory.root not in ("model.", roots):
+            yield f"{family} under the name {inventory.root}"
+        banks: dict[str, str | None] = {}
+        for name, (kind, shape) in inventory.modules.items():
+            algorithm = self.route.algorithms.get(name)
+            if kind == "expert" and len(shape) == 3 and "3_5" not in family:
+                yield f"experts that are stored as one tensor, such as {name}"
+            elif kind == "expert":
+                if banks.setdefault(name.partition(".experts.")[0], algorithm) != algorithm:
+                    yield f"experts whose projections differ in format, as {name} does"
+            elif name.endswith((".qkv_proj", ".gate_up_proj")):
+                yield f"a module that is stored fused, such as {name}"
+
+    def report(self, findings: Findings) -> None:
+        if not self.is_engines:
+            findings.add(
+                "no-engine-file",
+                f"TensorRT-LLM {self.route.version} runs this on its PyTorch runtime, which makes "
+                f"no engine file, because {self.route.reason}.",
+            )
+        for change in (*self._weight_changes(), *self._activation_changes()):
+            findings.add("arithmetic-changed", change)
+
+    def _weight_changes(self) -> Iterator[str]:
+        dtype = self.model.dtype
+        if self.widened:
+            name = min(self.widened)
+            yield (
+                f"{len(self.widened):,} modules become {dtype}, with unquantized inputs, such as "
+                f"{name} ({self.modules[name].reason.partition(': ')[2]}). That changes each "
+                f"weight by up to {_ROUNDING[dtype]:.2g} of itself."
+            )
+        rounded = [
+            name
+            for name, shared in self.route.shared.items()
+            if (stored := self.modules[name].stored)
+            and math.frexp(shared.weight / stored.weight_scale)[0] != 0.5  # a power of two is exact
+        ]
+        if rounded:
+            yield (
+                f"TensorRT-LLM has one scale for a fused module, so {len(rounded):,} modules, such "
+                f"as {rounded[0]}, are rounded again to the largest. That changes their weights by "
+                "about 2.7%; a build measures each."
+            )
+        if self.is_engines and "FP8" in self.route.algorithms.values() and dtype != "float32":
+            yield (
+                f"An engine rounds FP8 scales to {dtype}, which changes each by up to "
+                f"{_ROUNDING[dtype]:.2g} of itself."
+            )
+
+    def _activation_changes(self) -> Iterator[str]:
+        scales: dict[object, list[float]] = {}
+        for name, algorithm in self.route.algorithms.items():
+            module = self.modules[name]
+            if module.stored and (scale := module.stored.input_scale) and "W4" not in algorithm:
+                stem, leaf = name.partition(".experts.")[0], name.endswith("down_proj")
+                group = (
+                    (stem, leaf) if module.kind == "expert" else self.route.shared.get(name, name)
+                )
+                scales.setdefault(group, []).append(scale)
+        if (ratio := max((max(s) / min(s) for s in scales.values()), default=1)) > 1:
+            yield (
+                "TensorRT-LLM has one input scale for a fused module, and for a layer's experts. "
+                f"It takes the largest, up to {ratio:.3g} times a module's own, {_floor(ratio)}."
+            )
+        used = set(self.route.algorithms.values())
+        if "FP8_BLOCK_SCALES" in used or (
+            "FP8_PER_CHANNEL_PER_TOKEN" in used and not self.model.dynamic
+        ):
+            yield (
+                "TensorRT-LLM finds FP8 input scales as it runs for weights that are scaled by "
+                "block or by row, and rounds each input by about 2.7%."
+            )
+        if self.is_engines and self.family == "qwen3":
+            yield (
+                "An engine's q and k norms use epsilon 1e-5, whatever config.json says. That "
+                "scales a head by up to 5e-6 over its mean square."
+            )
+        if change := self._kv_change():
+            yield change
+
+    def _kv_change(self) -> str | None:
+        pairs = list(self.model.kv_cache.scales.values())
+        if self.is_engines:
+            ratio = max((max(pair) / min(pair) for pair in pairs), default=1)
+            return (
+                f"An engine has one scale for K and V. It takes the larger, up to {ratio:.3g} "
+                f"times the other, {_floor(ratio)}."
+            ) * (ratio > 1)
+        least, most = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
+        if least == most == 1:
+            return None
+        clipped = f" Values of up to {most * FP8_MAX:.0f} are clipped to 448." * (most > 1)
+        return (
+            "The PyTorch runtime ignores KV scales and uses 1.0. The stored ones are "
+            f"{least:.3g} to {most:.3g}, {_floor(max(1 / least, 1))}.{clipped}"
+        )
+
+
+def _floor(ratio: float) -> str:
+    """A larger FP8 scale keeps the relative error, and loses more of the smallest values."""
+    return (
+        f"so a small value is off by up to {ratio * _SMALLEST_FP8 / 2 / FP8_MAX:.1g} "
+        "of the calibrated range"
+    )
