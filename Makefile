@@ -1,18 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The versions that the tests are run with. Override them to try others:
-#   make test VENV=.venv2 EXTRAS=dev PINS='numpy>=2'
+# To try other versions: make test VENV=.venv2 EXTRAS=dev CONSTRAINTS=other.txt
 EXTRAS ?= dev,serve
-PINS ?= torch==2.13.0 triton==3.6.0 numpy<2
+CONSTRAINTS ?= constraints.txt
 
-.PHONY: install quickstart quickstart-nvfp4 test lint format check-install gpu-check
+.PHONY: install quickstart quickstart-nvfp4 test lint format check-install check-images gpu-check
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(foreach pin,$(PINS),'$(pin)') --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$(EXTRAS)]'
 	touch $@
 
 quickstart quickstart-nvfp4: install
@@ -32,6 +31,9 @@ format: install
 
 check-install:
 	PYTHON=$(PYTHON) bash scripts/check_install.sh
+
+check-images:
+	PYTHON=$(PYTHON) bash scripts/check_images.sh
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py

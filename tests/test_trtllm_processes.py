@@ -130,7 +130,8 @@ def test_without_tensorrt_llm_a_build_stops_with_the_container_command(fp8_llama
     path = write_yaml(tmp_path, model=fp8_llama, target=TARGET, output="a $(b), c")
     folder = tmp_path / "a $(b), c" / "tensorrt_llm"
     command = shlex.split(cli("build", path, status=1).stderr.splitlines()[-1])
-    image = command.index("nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3")
+    image = command.index("trtllm-build") - 1
+    assert command[image].endswith("/nvidia/tritonserver:26.07-trtllm-python-py3")
     assert f'type=bind,"src={folder}",dst=/model' in command[:image]
     assert command[image + 1 : image + 6] == [
         "trtllm-build",

@@ -6,8 +6,9 @@ import numpy as np
 import psutil
 
 from trtq.backends.audit import audit, faults
+from trtq.backends.engines import plugin_faults
 from trtq.backends.report import parse_report
-from trtq.bundle import CHECKPOINT, Bundle, Check
+from trtq.bundle import CHECKPOINT, Bundle, Check, graph_path
 from trtq.dtypes import Array
 from trtq.errors import install_command, installed
 from trtq.gpus import local_gpu
@@ -45,7 +46,11 @@ def _check_audit(bundle: Bundle) -> Check:
         return Check(name="audit", status="not run", detail="the bundle has no engines")
     for engine in bundle.manifest.engines:
         report = (bundle.folder / engine.path).with_suffix(".layers.txt").read_text()
-        if found := faults(contract, engine.phase, audit(contract, parse_report(report))):
+        kernels = parse_report(report)
+        found = faults(contract, engine.phase, audit(contract, kernels))
+        if bundle.manifest.target.has_plugins:
+            found += plugin_faults(bundle.folder / graph_path(engine.phase), contract, kernels)
+        if found:
             return Check(name="audit", status="failed", detail=found[0])
     detail = f"{len(contract.products)} matrix products were built as planned in both engines"
     return Check(name="audit", status="passed", detail=detail)

@@ -127,6 +127,10 @@ def allocated_bytes(kernels: list[Kernel], contract: Contract, phase: Phase) -> 
     return peak
 
 
+def plugin_faults(graph: Path, contract: Contract, kernels: list[Kernel]) -> list[str]:
+    return bypassed(direct_operands(onnx.load(graph), contract), kernels)
+
+
 def _require_as_planned(contract: Contract, built: list[BuiltEngine], graphs: Path | None) -> None:
     """With `graphs`, their fused ops are plugins."""
     found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
@@ -138,8 +142,8 @@ def _require_as_planned(contract: Contract, built: list[BuiltEngine], graphs: Pa
     if graphs and not found:
         remedy = "Try another TensorRT version, and report this with the layer reports."
         for phase, report in zip(PHASES, reports, strict=True):
-            operands = direct_operands(onnx.load(graphs / f"{phase}.onnx"), contract)
-            found += bypassed(operands, parse_report(report.read_text()))
+            kernels = parse_report(report.read_text())
+            found += plugin_faults(graphs / f"{phase}.onnx", contract, kernels)
     if found:
         lines = "".join(f"\n  {fault}" for fault in found[:8])
         more = f"\n  and {len(found) - 8} more" if len(found) > 8 else ""

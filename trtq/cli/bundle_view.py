@@ -39,7 +39,8 @@ def show_outcome(outcome: Outcome) -> None:
     if outcome.bundle:
         say()
         show_bundle(outcome.bundle)
-        say(f"\nTry it: trtq run {shlex.quote(str(outcome.bundle.folder))} 'Hello'")
+        if not outcome.bundle.manifest.tensorrt_llm:
+            say(f"\nTry it: trtq run {shlex.quote(str(outcome.bundle.folder))} 'Hello'")
 
 
 def show_bundle(bundle: Bundle) -> None:

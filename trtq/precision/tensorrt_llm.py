@@ -272,7 +272,7 @@ class _Attempt:
         if (ratio := max((max(s) / min(s) for s in scales.values()), default=1)) > 1:
             yield (
                 "TensorRT-LLM has one input scale for a fused module, and for a layer's experts. "
-                f"It takes the largest, up to {ratio:.3g} times a module's own, {_floor(ratio)}."
+                f"It takes the largest, up to {ratio:.4g} times a module's own, {_floor(ratio)}."
             )
         used = set(self.route.algorithms.values())
         if "FP8_BLOCK_SCALES" in used or (

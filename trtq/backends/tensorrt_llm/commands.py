@@ -8,6 +8,7 @@ from trtq.gpus import release_of
 
 # Triton's images, by the TensorRT-LLM in them. Engines load only under the one that built them.
 _TRITON_TAGS = {"1.0.0": "25.10", "1.1.0": "26.02", "1.2.0": "26.03", "1.2.1": "26.07"}
+_IMAGES = "nvcr.io/nvidia"
 _TRITON = ["tritonserver", "--model-repository=triton"]
 
 
@@ -19,8 +20,8 @@ def build_command(handover: Handover, checkpoint: str, engines: str) -> list[str
 def in_container(bundle: Path, handover: Handover) -> dict[str, str]:
     """By purpose: `build`, `triton` and `serve`, where the route and the version have them."""
     tag = _TRITON_TAGS.get(handover.version)
-    release = f"nvcr.io/nvidia/tensorrt-llm/release:{handover.version}"
-    triton = tag and f"nvcr.io/nvidia/tritonserver:{tag}-trtllm-python-py3"
+    release = f"{_IMAGES}/tensorrt-llm/release:{handover.version}"
+    triton = tag and f"{_IMAGES}/tritonserver:{tag}-trtllm-python-py3"
     source = f"src={bundle.absolute() / TENSORRT_LLM}".replace('"', '""')  # --mount takes CSV
     quote = '"' * any(character in source for character in ',"\n')
     mount = f"type=bind,{quote}{source}{quote},dst=/model"

@@ -4,6 +4,7 @@ import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:
     part, shared = Part.whole(plan, tensors, name), route.shared.get(name)
     if name not in route.algorithms:  # float32 is exact, and the runtime rounds it as it loads
         return [Entry(f"{name}.weight", "float32", stored.shape, lambda: part.values("float32"))]
+    if shared and shared.by_loader:
+        part = replace(part, scale=stored.weight_scale)
     entries = list(_quantized(plan, name, part, route.algorithms[name]))
     if shared and not shared.by_loader:
         return entries
