@@ -4,22 +4,24 @@
 
 It checks and times every kernel through its plugin, as scripts/kernel_check.py does.
 For each installed backend it builds a small model of each family and format, runs the engines
-against the reference executor, runs a ragged batch, and times decoding. It does the same for any
-bundle that is named. It needs no network.
-Exit status: 0 passed, 1 a check failed, 3 none could run.
+against the reference executor, runs a ragged batch, and times decoding. It times both forms of the
+portable decode attention. A bundle that is named is checked too, and timed beside transformers.
+It needs no network. Exit status: 0 passed, 1 a check failed, 3 none could run.
 
 `--executor reference` rehearses the script on the CPU, which says nothing about a GPU.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # runs from a checkout, installed or not
 
@@ -33,6 +35,7 @@ from trtq import gpus, verify
 from trtq.bundle import Bundle, Check
 from trtq.cli.bundle_view import show_checks
 from trtq.errors import installed
+from trtq.graph import attention
 from trtq.runtime.availability import why_no_cuda
 from trtq.runtime.executor import Executor
 from trtq.runtime.reference import ReferenceExecutor
@@ -78,7 +81,9 @@ CASES = [
 ]
 
 
-def build_case(folder: Path, backend: str, family: str, algorithm: str, activations: str) -> Path:
+def build_case(
+    folder: Path, backend: str, family: str, algorithm: str, activations: str, **sizes: int
+) -> Path:
     configs = folder / "configs"
     configs.mkdir(parents=True)
     kv_cache = (
@@ -89,11 +94,20 @@ def build_case(folder: Path, backend: str, family: str, algorithm: str, activati
         "kv_cache_quant_algo": kv_cache,
         "ignore": ["lm_head"],
     }
-    config = BASE | FAMILIES[family] | {"model_type": family, "quantization_config": quantization}
+    config = (
+        BASE
+        | FAMILIES[family]
+        | sizes
+        | {"model_type": family, "quantization_config": quantization}
+    )
     (configs / "config.json").write_text(json.dumps(config))
     write_checkpoint(configs, folder / "model")
     forced = {"kv_cache": "fp8"} if " " in algorithm else {}
-    settings = {"target": {"backend": backend}, "precision": {"activations": activations} | forced}
+    settings: dict[str, Any] = {
+        "target": {"backend": backend},
+        "precision": {"activations": activations} | forced,
+    }
+    settings["limits"] = {"max_seq_len": 8448}
     return trtq.build(
         {"model": folder / "model", "output": folder / "bundle"} | settings, until="build"
     )
@@ -120,14 +134,44 @@ def ragged_logits(bundle: Bundle, executor: Executor, *, widen: bool = False) ->
     return torch.cat(steps).cpu().numpy()
 
 
-def decode_speed(bundle: Bundle, executor: Executor, steps: int) -> str:
-    runner = Runner(bundle.manifest.contract, executor)
-    lease = runner.pools.reserve(2 * steps)
+def tokens_per_second(step: Callable[[], object], steps: int, batch: int = 1) -> str:
     for _ in range(2):  # the first round warms up, and compiles TensorRT-RTX's kernels
         start = time.perf_counter()
         for _ in range(steps):
-            int(runner.step([Row(lease, [1])]).argmax())
-    return f"{steps / (time.perf_counter() - start):,.0f} tokens/s at batch 1"
+            step()
+    return f"{batch * steps / (time.perf_counter() - start):,.0f} tokens/s at batch {batch}"
+
+
+def decode_speed(
+    bundle: Bundle, executor: Executor, steps: int, batch: int = 1, context: int = 0
+) -> str:
+    runner = Runner(bundle.manifest.contract, executor, batch)
+    rows = [Row(runner.pools.reserve(context + 2 * steps), [1]) for _ in range(batch)]
+    for row in rows:
+        row.lease.position = context
+    speed = tokens_per_second(lambda: runner.step(rows).argmax(-1).tolist(), steps, batch)
+    return f"{speed} after {context:,} tokens"
+
+
+def transformers_speed(bundle: Path, executor: str) -> Check:
+    """The same architecture in bfloat16, with random weights, which cost the same time."""
+    name = f"{bundle.name} in transformers"
+    if not installed("transformers"):
+        return Check(name=name, status="not run", detail="transformers is not installed")
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(bundle / "checkpoint", trust_remote_code=False)
+    config.__dict__.pop("quantization_config", None)
+    with torch.device("cuda" if executor == "engine" else "cpu"), torch.inference_mode():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        token = torch.ones(1, 1, dtype=torch.long)
+        cache = model(token, use_cache=True).past_key_values
+
+        def step() -> int:
+            return int(model(token, past_key_values=cache, use_cache=True).logits.argmax())
+
+        speed = tokens_per_second(step, 64 if executor == "engine" else 2)
+    return Check(name=name, status="passed", detail=speed)
 
 
 def check_bundle(label: str, bundle: Bundle, executor_name: str) -> Iterator[Check]:
@@ -147,6 +191,25 @@ def check_kernels(only: str) -> Iterator[Check]:
         return
     for name, status, detail in kernel_check.check_kernels(only):
         yield Check.model_validate({"name": name, "status": status, "detail": detail})
+
+
+def time_attention(folder: Path, executor: str) -> Iterator[Check]:
+    """Decode attention as a sum over FP8 pages, beside the fused kernel on a 16-bit copy."""
+    on_gpu = executor == "engine"
+    sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128} if on_gpu else {}
+    loads = ((1, 1024), (8, 8192)) if on_gpu else ((2, 40),)
+    for form, heads in (("summed", attention.MOST_SUMMED_HEADS), ("fused", 0)):
+        with (
+            mock.patch.object(attention, "MOST_SUMMED_HEADS", heads),
+            mock.patch.dict(os.environ, TRTQ_CACHE=str(folder / f"cache-{form}")),
+        ):
+            path = build_case(folder / form, "tensorrt-rtx", "llama", "FP8", "auto", **sizes)
+        bundle = Bundle.open(path)
+        for load in loads:
+            speed = decode_speed(
+                bundle, open_executor(bundle, executor), 64 if on_gpu else 2, *load
+            )
+            yield Check(name=f"tensorrt-rtx attention, {form}", status="passed", detail=speed)
 
 
 def run_checks(bundles: list[Path], only: str, executor: str, folder: Path) -> Iterator[Check]:
@@ -179,10 +242,17 @@ def run_checks(bundles: list[Path], only: str, executor: str, folder: Path) -> I
                 yield Check(
                     name=label, status="not run" if lacking else "failed", detail=str(error)
                 )
+    try:
+        if only in "tensorrt-rtx attention":
+            yield from time_attention(folder, executor)
+    except (trtq.TrtqError, RuntimeError) as error:
+        status: Any = "not run" if unlisted else "failed"
+        yield Check(name="tensorrt-rtx attention", status=status, detail=str(error))
     for path in bundles:
         try:
             yield from check_bundle(path.name, Bundle.open(path), executor)
-        except (trtq.TrtqError, RuntimeError) as error:
+            yield transformers_speed(path, executor)
+        except (trtq.TrtqError, RuntimeError, ValueError) as error:
             yield Check(name=path.name, status="failed", detail=str(error))
 
 

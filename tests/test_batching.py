@@ -8,6 +8,7 @@ import families
 import producers
 import pytest
 import torch
+from benchmark_runtime import decoding_batch
 from helpers import EXACT, build, cli, cli_json
 
 from trtq.bundle import Bundle
@@ -81,15 +82,10 @@ class Idle(Executor):
 
 
 def test_the_runtimes_work_for_a_decode_step_does_not_grow_with_the_context(fp8_bundle):
-    contract = Bundle.open(fp8_bundle).manifest.contract.model_copy(
-        update=LIMITS | {"max_seq_len": 2**15}
-    )
+    contract = Bundle.open(fp8_bundle).manifest.contract
 
     def work(context):
-        batcher, calls = Batcher(Runner(contract, Idle(contract), 8), 0), []
-        for each in (request([0] * context, 9) for _ in range(8)):
-            batcher.scheduler.add(each)
-            each.lease.position, each.tokens = context, [0]
+        batcher, calls = decoding_batch(contract, context, 9), []
         batcher.step()
         sys.setprofile(lambda frame, event, argument: calls.append(event))
         batcher.step()

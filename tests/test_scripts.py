@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -27,3 +28,10 @@ def test_gpu_check_can_be_rehearsed_on_the_cpu():
     assert result.returncode == 0, result.stdout + result.stderr
     assert "A rehearsal on the CPU" in result.stdout
     assert result.stdout.count("passed") == 2
+
+
+def test_gpu_check_times_both_forms_of_attention_and_transformers(fp8_bundle):
+    result = gpu_check("--executor", "reference", "--only", "rtx attention", fp8_bundle)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for row in ("attention, summed", "attention, fused", "in transformers"):
+        assert re.search(rf"{row} +passed +[\d,]+ tokens/s", result.stdout)

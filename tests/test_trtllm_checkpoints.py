@@ -172,9 +172,6 @@ def check_runtime_checkpoint(model, tmp_path, **settings):
     checkpoint = folder / "checkpoint"
     # What the runtime rounds as it loads is written exactly.
     rewritten = [c for c in report["conversions"] if c["built"] == "nvfp4 with a shared scale"]
-    rewritten += [
-        c for c in report["conversions"] if ".in_proj_" in c["name"] and "fp8 " in c["built"]
-    ]
     rewritten.append({"name": "", "error": 0})
     assert_same_weights(reader.hugging_face(checkpoint), reader.hugging_face(model), rewritten)
     formats = list(reader.runtime_formats(checkpoint))
@@ -186,6 +183,12 @@ def check_runtime_checkpoint(model, tmp_path, **settings):
 def test_the_pytorch_route_keeps_a_dense_models_weights(dense, name, tmp_path):
     _, formats = check_runtime_checkpoint(dense[name], tmp_path, version="1.3.0", tensor_parallel=2)
     assert formats - {None} == ({"FP8", "NVFP4"} if name == "mixed" else {DENSE[name][2]})
+
+
+AS_ASSUMED = {
+    "nemotron-latent": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+}
 
 
 @pytest.mark.parametrize(
@@ -203,7 +206,10 @@ def test_the_pytorch_route_names_each_exclusion_as_the_runtime_does(
     name, recipe, exclude, tmp_path
 ):
     model = producers.quantize(
-        families.model(name), tmp_path / "m", f"{recipe}_DEFAULT_CFG", exclude=exclude
+        families.model(name, **AS_ASSUMED.get(name, {})),
+        tmp_path / "m",
+        f"{recipe}_DEFAULT_CFG",
+        exclude=exclude,
     )
     folder, formats = check_runtime_checkpoint(model, tmp_path)
     assert formats == {None, recipe}
@@ -225,6 +231,28 @@ def test_unchanged_shards_are_linked_and_rope_is_spelled_for_transformers_4(dens
     )
     assert config["rope_theta"] == source["rope_parameters"]["rope_theta"]
     assert (config["torch_dtype"], "quantization_config" in config) == ("bfloat16", False)
+
+
+def test_modules_whose_scales_the_loader_would_drop_are_widened(tmp_path):
+    def formats(name, recipe, **settings):
+        model = producers.quantize(families.model(name), tmp_path / f"{name}-{recipe}", recipe)
+        return {
+            m["name"].rpartition(".")[2]: m["weights"] for m in plan(model, **settings)["modules"]
+        }
+
+    assert formats("deepseek", "FP8_DEFAULT_CFG")["kv_a_proj_with_mqa"] == "bfloat16"
+    assert formats("deepseek", "NVFP4_DEFAULT_CFG")["kv_a_proj_with_mqa"] == "nvfp4"
+    found = formats("qwen3_5", "FP8_DEFAULT_CFG")
+    assert (found["in_proj_z"], found["out_proj"]) == ("bfloat16", "fp8")
+
+
+def test_nvfp4_on_an_h100_asks_for_the_marlin_kernels(tmp_path):
+    model = producers.quantize(families.model("nemotron"), tmp_path / "m", "NVFP4_DEFAULT_CFG")
+    with pytest.warns(UserWarning, match="weight-only-on-target"):
+        folder, _ = hand_over(model, tmp_path / "b", gpu="h100")
+    options = yaml.safe_load((folder / "llm_api.yaml").read_text())
+    assert options["nvfp4_gemm_config"] == {"allowed_backends": ["marlin"]}
+    assert options["moe_config"] == {"backend": "MARLIN"}
 
 
 def as_autoround(model):
@@ -337,6 +365,7 @@ def test_the_route_follows_the_version_and_the_architecture(configs, dense):
     assert "no engine file" in findings(plan(configs(NANO)), "note")["no-engine-file"]
     assert route(configs(NANO), gpu="h100") == ("pytorch", "1.3.0")
     assert "cannot take NVFP4 on sm_90" in route(configs(NANO), gpu="h100", version="1.2.1")
+    assert "`norm_topk_prob` False" in route(configs(NANO | {"norm_topk_prob": False}))
     assert "1.1.0 does not run nemotron_h" in route(configs(NANO), version="1.1")
 
 

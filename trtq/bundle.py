@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ValidationError
 
 from trtq.backends.audit import Built, is_as_planned
+from trtq.backends.report import Kernel, parse_report
+from trtq.backends.traffic import decode_step
 from trtq.checkpoint.tensors import Tensors, open_tensors
 from trtq.contract import PHASES, Contract, Phase, Product, each_expert
 from trtq.errors import TrtqError
@@ -244,6 +246,17 @@ class Bundle:
             for direction, entries in (("input", inputs), ("output", outputs))
             for name, dtype, role in entries
         ]
+
+    def kernels(self, phase: Phase) -> list[Kernel]:
+        return parse_report((self.folder / f"engines/{phase}.layers.txt").read_text())
+
+    def decode_step(self, batch: int, context: int | None) -> dict[str, Any] | None:
+        """Its traffic, by the model of `traffic`. None without engines."""
+        contract, plugins = self.manifest.contract, self.manifest.target.has_plugins
+        if not self.manifest.engines or contract.max_seq_len == 1:
+            return None
+        context = context or min(1024, contract.max_seq_len - 1)
+        return decode_step(contract, self.kernels("decode"), batch, context, plugins=plugins)
 
     def rank_engines(self) -> list[dict[str, Any]]:
         """TensorRT-LLM's, which a container may have added after the build."""

@@ -23,6 +23,16 @@ DISCARD = 1  # takes the rows that nobody will read
 RESERVED = 2
 
 
+def padded(axis: Literal["batch", "pages"], length: int, plugins: bool) -> int:
+    """What an engine's decode step pads an axis to, so that there are few CUDA graphs."""
+    power = 1 << (length - 1).bit_length()
+    if axis == "batch":
+        return power
+    # A plugin reads only a row's own pages. The portable body reads the whole table.
+    step = max(32, power) if plugins else max(4, power // 16)
+    return -(-length // step) * step
+
+
 def each_expert(names: list[str], experts: int) -> list[str]:
     """Fill `{}` in the names with each expert's number, one expert after the other."""
     if not experts:
@@ -39,10 +49,15 @@ class Weight(Schema):
     tensors: list[str]
     experts: int = 0
     embedded: bool = False  # the builder takes it as a constant, so it is no input of the engine
+    share: float = 1.0  # the part of it that one token needs
+    gathered: bool = False  # each token needs another part: its experts, or its embedding
 
     @property
     def size(self) -> int:
         return byte_size(self.dtype, self.shape)
+
+    def read_by(self, tokens: int) -> int:
+        return round(self.size * self.share * (tokens if self.gathered else 1))
 
     @property
     def content(self) -> object:

@@ -67,6 +67,7 @@ class Outcome:
     stages: list[Stage] = field(default_factory=list)
     bundle: Bundle | None = None
     findings: list[dict[str, str]] = field(default_factory=list)
+    builder_seconds: list[float] = field(default_factory=list)  # for each engine
     unfinished: str | None = None  # why there are no engines, though they were asked for
 
     def require_finished(self) -> None:
@@ -272,6 +273,7 @@ class _Build:
         status = "reused" if all(engine.reused for engine in built) else "done"
         detail = f"{self.target.backend} {built[0].version}; audit passed"
         self.outcome.stages.append(Stage("build", status, detail, time.perf_counter() - start))
+        self.outcome.builder_seconds = [engine.seconds for engine in built]
         return built
 
     def _hand_over(

@@ -7,7 +7,6 @@ import psutil
 
 from trtq.backends.audit import audit, faults
 from trtq.backends.engines import plugin_faults
-from trtq.backends.report import parse_report
 from trtq.bundle import CHECKPOINT, Bundle, Check, graph_path
 from trtq.dtypes import Array
 from trtq.errors import install_command, installed
@@ -45,8 +44,7 @@ def _check_audit(bundle: Bundle) -> Check:
     if not bundle.manifest.engines:
         return Check(name="audit", status="not run", detail="the bundle has no engines")
     for engine in bundle.manifest.engines:
-        report = (bundle.folder / engine.path).with_suffix(".layers.txt").read_text()
-        kernels = parse_report(report)
+        kernels = bundle.kernels(engine.phase)
         found = faults(contract, engine.phase, audit(contract, kernels))
         if bundle.manifest.target.has_plugins:
             found += plugin_faults(bundle.folder / graph_path(engine.phase), contract, kernels)

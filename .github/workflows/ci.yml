@@ -17,7 +17,7 @@ jobs:
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
       - run: docker build --target test --tag trtq:test .
-      - run: docker run --rm trtq:test sh -c 'ruff check . && ruff format --check . && mypy'
+      - run: docker run --rm trtq:test sh -c 'ruff check . && ruff format --check . && mypy && lint-imports'
       # Triton's Python backend needs more shared memory than Docker's default, and repeatable
       # engine bytes need a call that its seccomp profile forbids.
       - run: docker run --rm --shm-size 1g --security-opt seccomp=unconfined trtq:test

@@ -1,10 +1,9 @@
 """The builder's layer report against the plan: was each product built as it was planned?"""
 
 import math
-import re
 from collections import defaultdict
 
-from trtq.backends.report import Kernel
+from trtq.backends.report import Kernel, plain
 from trtq.contract import Contract, Phase
 from trtq.dtypes import DTYPES, UNQUANTIZED
 from trtq.schema import Schema
@@ -26,12 +25,12 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
         for node in kernel.nodes:
             covering[node].append(kernel)
         for operand in kernel.inputs:
-            reading[_plain(operand.name)].append(kernel)
+            reading[plain(operand.name)].append(kernel)
     shapes = {weight.name: weight.shape for weight in contract.weights}
 
     built = {}
     for product in contract.products:
-        readers = reading[_plain(product.weight)]
+        readers = reading[plain(product.weight)]
         if product.plugin:  # its kernel was compiled for the plan; `bypassed` checks that it runs
             built[product.node] = Built(precision=product.planned)
             continue
@@ -60,18 +59,13 @@ def bypassed(operands: dict[str, list[str]], kernels: list[Kernel]) -> list[str]
     read: dict[str, set[str]] = defaultdict(set)
     for kernel in kernels:
         for node in (kernel.name.partition("_myl")[0], *kernel.nodes) if kernel.is_plugin else ():
-            read[_plain(node)].update(_plain(operand.name) for operand in kernel.inputs)
+            read[plain(node)].update(plain(operand.name) for operand in kernel.inputs)
     return [
         f"{node}: its plugin does not read {name} directly"
         for node, names in operands.items()
         for name in names
-        if _plain(name) not in read[_plain(node)]
+        if plain(name) not in read[plain(node)]
     ]
-
-
-def _plain(name: str) -> str:
-    """TensorRT 10 reports `layers.0` as `layers_0`."""
-    return re.sub(r"\W", "_", name)
 
 
 def _gemms_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kernel]:
@@ -82,7 +76,7 @@ def _gemms_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kerne
             reader
             for k in kernels
             for output in k.outputs
-            for reader in reading[_plain(output.name)]
+            for reader in reading[plain(output.name)]
         ]
         if gemms := [kernel for kernel in kernels if kernel.is_gemm]:
             return gemms

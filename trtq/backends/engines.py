@@ -29,6 +29,7 @@ class BuiltEngine:
     version: str
     entry: Engine
     files: dict[str, Path]  # by their place in the bundle
+    seconds: float  # inside TensorRT's calls
 
 
 def obstacle(target: Target) -> str | None:
@@ -86,7 +87,8 @@ def build_engines(
             entry.path: folder / "engine",
             f"engines/{phase}.layers.txt": folder / "layers.txt",
         }
-        return BuiltEngine(key, reused, version, entry, files)
+        seconds = 0 if reused else json.loads((folder / "facts.json").read_text())["seconds"]
+        return BuiltEngine(key, reused, version, entry, files, seconds)
 
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
     with ThreadPoolExecutor(1 if local else 2) as pool, Children() as children:

@@ -1,6 +1,7 @@
 """The builder's layer report: every kernel of an engine, with its operands."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _LAYER = re.compile(r"Name: (.*?), LayerType: (\w+), ")
@@ -35,6 +36,7 @@ class Kernel(NamedTuple):
     inputs: list[Operand]
     outputs: list[Operand]
     nodes: list[str]  # the ONNX nodes that it covers
+    constants: Sequence[Operand] = ()
 
     @property
     def is_launch(self) -> bool:
@@ -50,6 +52,11 @@ class Kernel(NamedTuple):
         return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None
 
 
+def plain(name: str) -> str:
+    """TensorRT 10 reports `layers.0` as `layers_0`."""
+    return re.sub(r"\W", "_", name)
+
+
 def parse_report(text: str) -> list[Kernel]:
     kernels = []
     for line in text.split("\n"):
@@ -57,7 +64,8 @@ def parse_report(text: str) -> list[Kernel]:
         if layer and layer[2] not in _NOT_KERNELS:
             lists = {found[1]: _operands(found[2] or "") for found in _LIST.finditer(line)}
             inputs, outputs = lists.get("Inputs", []), lists.get("Outputs", [])
-            kernels.append(Kernel(layer[1], layer[2], inputs, outputs, _NODE.findall(line)))
+            nodes, constants = _NODE.findall(line), lists.get("Constants", [])
+            kernels.append(Kernel(layer[1], layer[2], inputs, outputs, nodes, constants))
     return kernels
 
 

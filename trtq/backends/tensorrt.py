@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -39,13 +40,15 @@ def build(
         # A new thread gets a new heap, so the builder's objects land at the same addresses each
         # time, whatever the imports and paths were. The engine's bytes depend on them.
         job = (trt, logger, serialized, embedded, _shapes(model, contract.ranges(phase)))
+        start = time.perf_counter()
         thread.submit(_run_builder, *job, sm if backend == "tensorrt-rtx" else None, file).result()
+        seconds = time.perf_counter() - start
     if logger.ignored_inputs:
         raise TrtqError(f"the builder ignored an input of the graph: {logger.ignored_inputs[0]}")
     if not logger.layers:
         raise TrtqError(f"{trt.__name__} {trt.__version__} gave no layer report to audit.")
     Path(out, "layers.txt").write_text(logger.layers)
-    facts = {"scratch_bytes": logger.scratch_bytes}
+    facts = {"scratch_bytes": logger.scratch_bytes, "seconds": seconds}
     Path(out, "facts.json").write_text(json.dumps(facts))
 
 

@@ -126,6 +126,22 @@ def show_audit(bundle: Bundle) -> None:
     )
 
 
+def show_traffic(step: dict[str, Any] | None) -> None:
+    if step is None:
+        return
+    say("\nDecoding at batch {batch} after {context:,} tokens ({basis}):".format(**step))
+    say(
+        f"{step['kernels']:,} kernels, and {step['runtime_kernels']} of the runtime's, move "
+        f"{human_bytes(step['bytes'])}, which is {step['ratio']:.2f} times the floor of "
+        f"{human_bytes(step['floor_bytes'])}."
+    )
+    rows = [(s["name"], s["bytes"], s["floor_bytes"]) for s in step["sources"]]
+    table(
+        ((name, *map(human_bytes, (moved, floor, moved - floor))) for name, moved, floor in rows),
+        *("source", "moved>", "floor>", "excess>"),
+    )
+
+
 def show_checks(checks: Iterable[Check]) -> None:
     table((check.name, check.status, check.detail) for check in checks)
 

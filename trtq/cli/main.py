@@ -123,6 +123,7 @@ def build(
             {
                 "bundle": bundle and str(bundle.folder),
                 "stages": [asdict(stage) for stage in outcome.stages],
+                "builder_seconds": outcome.builder_seconds,
                 "findings": outcome.findings,
                 **(bundle.describe() if bundle else {}),
             }
@@ -183,20 +184,29 @@ def plan(
 
 
 @app.command()
-def inspect(bundle: BundlePath, as_json: Json = False) -> None:
-    """Show a bundle's manifest, and planned against built precision."""
+def inspect(
+    bundle: BundlePath,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences in the modelled decode step.")] = 1,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Their cached tokens; 1,024 by default.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a bundle's manifest, planned against built precision, and a decode step's traffic."""
     from trtq.bundle import Bundle
-    from trtq.cli.bundle_view import show_audit, show_bundle
+    from trtq.cli.bundle_view import show_audit, show_bundle, show_traffic
     from trtq.cli.output import print_json
 
     with _reported(as_json):
         opened = Bundle.open(bundle)
         opened.require_whole()
+        step = opened.decode_step(batch, context)
         if as_json:
-            print_json(opened.describe())
+            print_json(opened.describe() | {"decode_step": step})
         else:
             show_bundle(opened)
             show_audit(opened)
+            show_traffic(step)
 
 
 @app.command()

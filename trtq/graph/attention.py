@@ -9,6 +9,9 @@ from trtq.precision.memory import PAGE_SIZE, pages_for
 # Added to the score of a hidden key. Finite, so that a fused kernel which starts on a tile of
 # hidden keys never subtracts infinity from infinity, and small enough for float16.
 _HIDDEN = -30000.0
+# Up to so many query heads to a KV head, decoding does without tensor cores. Past it the
+# arithmetic would take longer than copying the cache.
+MOST_SUMMED_HEADS = 8
 
 
 def paged_attention(
@@ -60,6 +63,10 @@ def _body(
     window: int,
     latent: int,
 ) -> list[Tensor]:
+    if q.shape[1] == 1 and not latent and q.width(2) // k.width(2) <= MOST_SUMMED_HEADS:
+        keys = _with_past(k.float(), k_pool, k_scale, table)
+        values = _with_past(v.float(), v_pool, v_scale, table)
+        return [_summed(q, keys, values, _mask(q, keys, table, starts, window), sinks, scale)]
     # With one query and over about 24,000 keys the builder has no fused kernel. With two it has,
     # and a tensor-core tile is many rows high anyway.
     doubled = q.shape[1] == 1 and not latent
@@ -79,7 +86,9 @@ def _with_past(new: Tensor, pool: Tensor, scale: Tensor | None, table: Tensor) -
     if scale:
         pool = dequantize(pool, scale, new.dtype)
         new = dequantize(quantize(new, scale), scale, new.dtype)
-    return concat([pool.take(table).reshape(0, -1, new.width(2), new.width(3)), new], 1)
+    return concat(
+        [pool.take(table).to(new.dtype).reshape(0, -1, new.width(2), new.width(3)), new], 1
+    )
 
 
 def _mask(q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int) -> Tensor:
@@ -101,6 +110,27 @@ def _mask(q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int) -
     if window:
         seen &= query - key < window
     return q.graph.constant(0, "float32").where(seen, _HIDDEN)
+
+
+def _summed(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float
+) -> Tensor:
+    """One query, by multiplying and summing in float32.
+
+    The builder fuses that with unpacking the pages. Its attention kernel needs a 16-bit copy.
+    """
+    heads, kv_heads = q.width(2), keys.width(2)
+    queries = q.float().reshape(0, 1, kv_heads, heads // kv_heads, q.width()) * scale
+    scores = (queries * keys.unsqueeze(3)).sum(-1, keep=True) + mask.reshape(0, -1, 1, 1, 1)
+    highest = scores.max(1, keep=True)
+    if sinks:
+        sinks = sinks.float().reshape(kv_heads, -1, 1)
+        highest = highest.at_least(sinks)
+    weights = (scores - highest).exp()
+    total = weights.sum(1, keep=True)
+    total = total + (sinks - highest).exp() if sinks else total
+    mixed = (weights * values.unsqueeze(3)).sum(1, keep=True) / total
+    return mixed.to(q.dtype).reshape(0, 1, heads, values.width())
 
 
 def _grouped(

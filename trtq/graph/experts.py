@@ -46,6 +46,7 @@ def routed_experts(
             )
         label = bank.replace(".{}", "")
         codes, scales, block = packed(step, label, [first], x.dtype, experts=experts)
+        step.note_share(chosen.width() / count, codes, scales, gathered=True)
         global_scales = [part.weight_scale for part in parts if part] * (1 if experts else count)
         fp8_input = all(module.activations == "fp8" for module in modules)
         input_scales = [part.input_scale for part in parts if part and part.input_scale]

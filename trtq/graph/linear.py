@@ -104,7 +104,9 @@ def per_head(x: Tensor, name: str, rows: range, *, transposed: bool) -> Tensor:
     # Each use gets an input of its own, in the same memory; a shared one would be cut up in a copy.
     stack = _Stack(step, f"{name}:{rows.start}", [stored])
     _declare(stack, [] if rows.start else [name], x.dtype, unpacked=True)
-    weight = stack.packed(x.dtype).unpack()
+    whole = stack.packed(x.dtype)
+    step.note_share(len(rows) * x.width(1) / stored.shape[0], *whole[:2], gathered=False)
+    weight = whole.unpack()
     if stored.format not in UNQUANTIZED:
         weight *= stack.scale()
     weight = weight.reshape(x.width(1), -1, weight.width()).slice(rows.start, rows.stop, axis=1)

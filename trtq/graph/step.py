@@ -91,6 +91,12 @@ class Step(Graph):
         )
         return self.input(name, dtype, shape)
 
+    def note_share(self, share: float, *weights: Tensor | None, gathered: bool) -> None:
+        """Say that a token reads only a part of these weights."""
+        for name in (weight.name for weight in weights if weight):
+            update = {"share": share, "gathered": gathered}
+            self.weights[name] = self.weights[name].model_copy(update=update)
+
     def values(self, tensor: str) -> Array:
         """A small tensor of the checkpoint, in float32, to embed as a constant."""
         return self.tensors.array(tensor).astype(np.float32)

@@ -227,7 +227,9 @@ class Decoder:
         # A tied head gets an input of its own, bound to the same memory. Were it this one, the
         # builder would transpose the whole table on every step.
         name, shape = f"{self.embedding}.weight", self.inventory.modules[self.embedding].shape
-        x = step.weight(name, step.plan.dtype, shape, [name]).take(step.ids.reshape(-1))
+        table = step.weight(name, step.plan.dtype, shape, [name])
+        step.note_share(1 / shape[0], table, gathered=True)
+        x = table.take(step.ids.reshape(-1))
         for layer in self.layers:
             for norm, mixer in layer:
                 x += mixer(norm(x))

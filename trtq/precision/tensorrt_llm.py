@@ -42,6 +42,20 @@ FUSED = {
     "kv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 _FUSED_BY_FIRST = {leaves[0]: leaves for leaves in FUSED.values()}
+# Keys of config.json that the PyTorch runtime does not read: their default, and what it assumes.
+_ASSUMED: dict[str, dict[str, tuple[object, object]]] = {
+    "nemotron_h": {"norm_topk_prob": (True, True)},
+    "qwen3_moe": {
+        "norm_topk_prob": (False, True),
+        "mlp_only_layers": (False, False),
+        "decoder_sparse_step": (1, 1),
+    },
+    "deepseek_v3": {
+        "norm_topk_prob": (True, True),
+        "rope_interleave": (True, True),
+        "attention_bias": (False, False),
+    },
+}
 _SMALLEST_FP8 = 2.0**-9
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 
@@ -100,20 +114,15 @@ class _Attempt:
     def __post_init__(self) -> None:
         self.modules, self.family = dict(self.model.modules), self.model.config["model_type"]
         self.is_engines = self.route.name == "engines"
+        self._kv_heads = {cache.name: cache.key[0] for cache in self.model.inventory.caches}
         algorithms = self.route.algorithms
         for name, module in self.modules.items():
             if module.weights not in UNQUANTIZED:
                 algorithms[name] = self._algorithm(module)
+        only_nvfp4 = set(algorithms.values()) == {"NVFP4"}
         for name in list(algorithms):
-            kind, leaf = self.modules[name].kind, name.rpartition(".")[2]
-            if kind in ("head", "router") or (
-                kind == "absorbed" and algorithms[name] != "FP8_BLOCK_SCALES"
-            ):
-                self._widen(name, "TensorRT-LLM runs it unquantized")
-            elif leaf in FUSED["in_proj_ba"] or (
-                leaf in FUSED["in_proj_qkvz"] and "NVFP4" in algorithms[name]
-            ):
-                self._widen(name, "TensorRT-LLM cannot fuse it in that format")
+            if not self._keeps_its_scales(name, only_nvfp4):
+                self._widen(name, "TensorRT-LLM's loader has no place for its scales")
         for group in self._groups():
             if len({algorithms.get(name) for name in group}) == 1:
                 self._share_scales(group)
@@ -126,7 +135,7 @@ class _Attempt:
         stored, wanted = module.stored, self.config.precision.activations == "auto"
         scaled = stored.input_scale is not None if stored else not self.model.dynamic
         if module.weights == "nvfp4":
-            # It finds out for itself that a GPU has no FP4 tensor cores.
+            # Without FP4 tensor cores, its Marlin kernels read the same checkpoint.
             by_gpu = wanted and scaled and self.target.gpu.sm < FP4_SM
             return "NVFP4" if module.activations == "nvfp4" or by_gpu else "W4A16_NVFP4"
         if wanted and module.activations != "fp8" and (not stored or stored.block == (128, 128)):
@@ -134,6 +143,22 @@ class _Attempt:
         if module.activations != "fp8":
             return "weight-only FP8"
         return "FP8" if scaled and not (stored and stored.scales) else "FP8_PER_CHANNEL_PER_TOKEN"
+
+    def _keeps_its_scales(self, name: str, only_nvfp4: bool) -> bool:
+        kind, algorithm = self.modules[name].kind, self.route.algorithms[name]
+        parent, _, leaf = name.rpartition(".")
+        tensor, is_blocked = self.target.parallel.tensor, algorithm == "FP8_BLOCK_SCALES"
+        if kind == "absorbed":
+            return is_blocked
+        if leaf in FUSED["kv_a_proj_with_mqa"]:
+            return is_blocked or only_nvfp4
+        if is_blocked or algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+            # It reorders Mamba's rows for each rank, and repeats KV heads, without such scales.
+            if leaf == "in_proj" and tensor > 1:
+                return False
+            if leaf in ("k_proj", "v_proj") and tensor > self._kv_heads.get(parent, tensor):
+                return False
+        return kind not in ("head", "router") and not leaf.startswith("in_proj_")
 
     def _groups(self) -> Iterator[list[str]]:
         for name in self.modules:
@@ -161,8 +186,8 @@ class _Attempt:
         scales = {(part.weight_scale, part.input_scale or 0.0) for part in parts}
         if len(scales) > 1 and (algorithm == "FP8" or "NVFP4" in algorithm):
             weight, inputs = map(max, zip(*scales, strict=True))
-            # Its PyTorch runtime rounds FP8 parts to one scale as it loads them, but for Qwen3.5's.
-            by_loader = algorithm == "FP8" and not self.is_engines and ".in_proj_" not in group[0]
+            # Its PyTorch runtime rounds FP8 parts to one scale as it loads them.
+            by_loader = algorithm == "FP8" and not self.is_engines
             self.route.shared.update(dict.fromkeys(group, SharedScale(weight, inputs, by_loader)))
 
     def obstacles(self) -> Iterator[str]:
@@ -188,6 +213,11 @@ class _Attempt:
         yield from (f"{algorithm} weights" for algorithm in sorted(used - {"FP8", "NVFP4"}))
         if self.family == "qwen3" and inventory.caches[0].key[0] == config["num_attention_heads"]:
             yield "Qwen3 without grouped heads, whose q and k norms it gets wrong"
+        if (
+            "qwen" in self.family
+            and f"{inventory.caches[0].name}.o_proj.bias" in inventory.parameters
+        ):
+            yield "a bias on Qwen's o_proj"
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         for key, usual in {"attention_factor": None, "mscale": None, "truncate": True}.items():
             if rope.get(key, usual) != usual:
@@ -204,8 +234,13 @@ class _Attempt:
 
     def _runtime_obstacles(self, used: set[str]) -> Iterator[str]:
         inventory, family = self.model.inventory, self.family
-        if len(used) > 1 and family == "nemotron_h" and release_of(self.route.version) < (1, 3):
-            yield "Nemotron-H in mixed formats; 1.3 takes it"
+        is_old = release_of(self.route.version) < _WITHOUT_ENGINES
+        if len(used) > 1 and is_old and family in ("nemotron_h", "deepseek_v3"):
+            yield f"{family} in mixed formats; 1.3 takes it"
+        for key, (default, assumed) in _ASSUMED.get(family, {}).items():
+            value = self.model.config.get(key, default)
+            if (value or False) != assumed:
+                yield f"{family} with `{key}` {value}, which it would ignore"
         if family != "mistral" and any(cache.window for cache in inventory.caches):
             yield f"{family} with a sliding window"
         roots = {"nemotron_h": "backbone."}.get(family, "model.language_model." * ("3_5" in family))
@@ -216,6 +251,8 @@ class _Attempt:
             algorithm = self.route.algorithms.get(name)
             if kind == "expert" and len(shape) == 3 and "3_5" not in family:
                 yield f"experts that are stored as one tensor, such as {name}"
+            elif kind == "expert" and algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+                yield "FP8 experts that are scaled by row or by token"
             elif kind == "expert":
                 if banks.setdefault(name.partition(".experts.")[0], algorithm) != algorithm:
                     yield f"experts whose projections differ in format, as {name} does"

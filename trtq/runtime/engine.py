@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from trtq.bundle import Bundle
-from trtq.contract import Phase
+from trtq.contract import Phase, padded
 from trtq.errors import TrtqError, require
 from trtq.gpus import BACKEND_MODULES
 from trtq.runtime.executor import TORCH_DTYPES, Executor
@@ -133,12 +133,7 @@ class EngineExecutor(Executor):
         return int(0.9 * (free_memory(self.device) - self._allocated_in_a_step))
 
     def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
-        power = 1 << (length - 1).bit_length()
-        if axis == "batch":
-            return power
-        # A plugin reads only a row's own pages. The portable body reads the whole table.
-        step = max(4, power // 16) if self._is_rtx else max(32, power)
-        return -(-length // step) * step
+        return padded(axis, length, not self._is_rtx)
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Tensors:
         inputs = {name: feeds[name] for name in self._inputs[phase]}

@@ -123,6 +123,10 @@ def _runtime_names(name: str, family: str) -> list[str]:
     return [f"{place}.{end}" if place else end for place in parents for end in leaves]
 
 
+def _bank(expert: str) -> str:
+    return expert.partition(".experts.")[0] + ".experts"
+
+
 def _quantization(plan: Plan) -> dict[str, Any] | None:
     assert plan.route is not None
     algorithms, family = plan.route.algorithms, plan.architecture or ""
@@ -133,7 +137,7 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
     for name, module in plan.modules.items():
         if name not in algorithms and module.kind not in ("norm", "embedding"):
             if module.kind == "expert":  # the runtime has one module for them all
-                bank = _runtime_names(name.partition(".experts.")[0] + ".experts", family)[0]
+                bank = _runtime_names(_bank(name), family)[0]
                 excluded += [bank, f"{bank}.*"]
             else:
                 excluded += _runtime_names(name, family)
@@ -150,7 +154,8 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
         document["quantized_layers"] = {
             spelling: settings(algorithm)
             for name, algorithm in algorithms.items()
-            for spelling in _runtime_names(name, family)
+            for own in dict.fromkeys((name, _bank(name) if ".experts." in name else name))
+            for spelling in _runtime_names(own, family)
         }
     return document
 
@@ -161,13 +166,15 @@ def _config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
     Without `auto_map`, the runtime needs none of the checkpoint's code.
     """
     family = plan.architecture or ""
+    is_tied = all(module.kind != "head" for module in plan.modules.values())
+    if "qwen3_5" in family:  # as a text model, or the runtime would look for an image processor
+        config, family = config.get("text_config") or config, family.removesuffix("_text") + "_text"
     dropped = ("quantization_config", "compression_config", "auto_map")
     result = {key: value for key, value in config.items() if key not in dropped}
-    result |= {"architectures": [ARCHITECTURES[family][0]]}
-    result |= dict.fromkeys(("dtype", "torch_dtype"), plan.dtype)
-    if isinstance(text := result.get("text_config"), dict):
-        kept = {key: value for key, value in text.items() if key not in dropped}
-        result["text_config"] = kept | {"dtype": plan.dtype}
+    result |= {"model_type": family, "architectures": [ARCHITECTURES[family][0]]}
+    result |= {"dtype": plan.dtype, "torch_dtype": plan.dtype, "tie_word_embeddings": is_tied}
+    if family == "deepseek_v3":
+        result.setdefault("moe_layer_freq", 1)
     if (rope := result.get("rope_parameters")) and "qwen3_5" not in family:
         scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         kind = scaling.get("rope_type") or scaling.get("type") or "default"

@@ -8,6 +8,7 @@ from trtq.bundle import Handover
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import LimitsSection
 from trtq.deploy.config import config_text, text_model
+from trtq.gpus import release_of
 from trtq.precision.inventory import Inventory
 
 # Those of the tensorrtllm backend that `text` uses, with their types and shapes.
@@ -29,6 +30,9 @@ _REQUIRED = ("input_ids", "input_lengths", "request_output_len")
 def write_repository(
     out: Path, handover: Handover, inventory: Inventory, source: Checkpoint, limits: LimitsSection
 ) -> None:
+    # Before 1.3, the PyTorch runtime takes these and ignores them.
+    is_deaf = handover.route == "pytorch" and release_of(handover.version) < (1, 3)
+    ignored = ("seed", "repetition_penalty", "frequency_penalty", "presence_penalty") * is_deaf
     configs = {"text": text_model(without=("messages",))}
     if handover.route == "engines":
         configs["tensorrt_llm"] = _engine_model(handover, inventory, limits)
@@ -42,7 +46,12 @@ def write_repository(
     (model / "model.py").write_bytes(Path(__file__).with_name("text_model.py").read_bytes())
     config = source.config or {}
     ends = [part.get("eos_token_id") for part in (config, config.get("text_config") or {})]
-    settings = {"route": handover.route, "max_seq_len": limits.max_seq_len, "eos_token_ids": ends}
+    settings: dict[str, Any] = {
+        "route": handover.route,
+        "max_seq_len": limits.max_seq_len,
+        "eos_token_ids": ends,
+    }
+    settings |= {"refused": ignored}
     (model / "settings.json").write_text(json.dumps(settings))
 
 

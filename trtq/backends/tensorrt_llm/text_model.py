@@ -16,7 +16,7 @@ import tokenizers.decoders
 import triton_python_backend_utils as pb_utils
 import yaml
 
-_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_NEUTRAL = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_REQUESTS = 1024  # each has a thread
 Tokens = Generator[int, None, None]
@@ -33,6 +33,7 @@ class TritonPythonModel:
         if (generation := root / "checkpoint" / "generation_config.json").is_file():
             ends.append(json.loads(generation.read_bytes()).get("eos_token_id"))
         self.end_ids = sorted({int(n) for end in ends if end is not None for n in np.ravel(end)})
+        self.refused = settings["refused"]
         self.room = threading.Semaphore(_MOST_REQUESTS)
         self.llm: Any = None
         if settings["route"] == "pytorch":
@@ -64,6 +65,11 @@ class TritonPythonModel:
             self.room.release()
 
     def _generate(self, given: dict[str, Any], stops: list[str], sender: Any) -> None:
+        for name in self.refused:
+            if given.get(name, _NEUTRAL.get(name)) != _NEUTRAL.get(name):
+                raise ValueError(
+                    f"This TensorRT-LLM would ignore {name}. Leave it out, or use 1.3."
+                )
         prompt = given.get("text_input", b"").decode()
         ids = self.tokenizer.encode(prompt).ids
         if len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.tokenizer.encode("").ids:
@@ -75,7 +81,7 @@ class TritonPythonModel:
             )
         narrowed = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
         temperature = given.get("temperature", float(narrowed))
-        sampling = {name: given[name] for name in _PENALTIES if name in given}
+        sampling = {name: given[name] for name in _NEUTRAL if name in given}
         sampling |= {"min_tokens": given["min_length"]} if given.get("min_length") else {}
         if temperature:
             sampling |= {"temperature": temperature, "top_p": given.get("top_p", 1.0)}

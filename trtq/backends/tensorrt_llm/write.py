@@ -15,6 +15,7 @@ from trtq.bundle import TENSORRT_LLM, Handover
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.config import LimitsSection
 from trtq.files import copy_file
+from trtq.gpus import FP4_SM
 from trtq.precision.convert import Conversion
 from trtq.precision.inventory import Inventory
 from trtq.precision.plan import Plan
@@ -93,7 +94,7 @@ def _options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> dict[st
     cache: dict[str, Any] = {"dtype": "fp8" if plan.kv_cache.dtype == "fp8" else "auto"}
     if inventory.states:  # state cannot be shared by prefix, and `auto` may mean 16 bits
         cache |= {"enable_block_reuse": False, "mamba_ssm_cache_dtype": "float32"}
-    options = {
+    options: dict[str, Any] = {
         "tensor_parallel_size": parallel.tensor,
         "pipeline_parallel_size": parallel.pipeline,
         "max_batch_size": limits.max_batch_size,
@@ -102,6 +103,10 @@ def _options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> dict[st
         "kv_cache_config": cache,
     }
     has_experts = any(module.kind == "expert" for module in inventory.modules.values())
+    if plan.target.gpu.sm < FP4_SM:  # it takes its kernels for packed weights only when told to
+        packed = {m.kind for m in plan.modules.values() if m.weights == "nvfp4"}
+        options |= {"nvfp4_gemm_config": {"allowed_backends": ["marlin"]}} if packed else {}
+        options |= {"moe_config": {"backend": "MARLIN"}} if "expert" in packed else {}
     return options | ({"moe_expert_parallel_size": parallel.expert} if has_experts else {})
 
 
