@@ -54,11 +54,10 @@ def test_inspect_lists_the_inputs_and_outputs_that_the_builder_reports(fp8_bundl
     assert caches == ["fp8"] * 5  # K and V of two layers, and the stacked new rows
 
 
-def test_an_fp8_decode_layer_is_at_most_12_kernels_with_fused_attention(fp8_bundle):
+def test_an_fp8_decode_layer_is_at_most_12_kernels(fp8_bundle):
     names = [kernel.name for kernel in kernels(fp8_bundle, "decode")]
     first, second = (index for index, name in enumerate(names) if "q_proj+k_proj+v_proj" in name)
     assert second - first <= 12
-    assert sum("mha" in name for name in names) == 2
 
 
 def test_a_16_bit_fallback_fails_the_audit(fp8_llama, tmp_path, monkeypatch, empty_cache):
@@ -142,12 +141,17 @@ def test_other_targets_and_types_build(fp8_llama, gpu, dtype, tmp_path):
     assert {row["built"] for row in cli_json("inspect", bundle)["audit"]} == {"fp8", dtype}
 
 
-def test_a_context_of_131072_tokens_builds_with_fused_attention(fp8_llama, tmp_path):
+@pytest.mark.parametrize(("heads", "fused"), [(4, ["prefill"]), (16, BOTH)])
+def test_a_context_of_131072_tokens_builds_with_fused_attention(heads, fused, tmp_path):
+    """Decoding uses the fused kernel only where many heads share a KV head."""
+    model = producers.random_model("llama", num_attention_heads=heads, num_key_value_heads=1)
+    folder = producers.quantize(model, tmp_path / "model")
     with pytest.warns(UserWarning, match="context-beyond-training"):
-        bundle = build(fp8_llama, tmp_path / "bundle", limits={"max_seq_len": 131072})
-    assert all(
-        sum("mha" in kernel.name for kernel in kernels(bundle, phase)) == 2 for phase in BOTH
-    )
+        bundle = build(folder, tmp_path / "bundle", limits={"max_seq_len": 131072})
+    for phase in BOTH:
+        assert sum("mha" in kernel.name for kernel in kernels(bundle, phase)) == 2 * (
+            phase in fused
+        )
 
 
 def test_the_same_inputs_give_the_same_engine_bytes(

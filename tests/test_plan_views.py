@@ -39,7 +39,7 @@ def test_88_layers_and_67584_experts_fold_into_one_screen(large):
     assert re.search(
         r"mlp\.experts\.\*\.up_proj +nvfp4 +bfloat16 +portable +22,528 +13\.3 GB +0-87", text
     )
-    assert re.search(r"self_attn\.q_proj +bfloat16 +bfloat16 +4 .* 0-2, 87", text)
+    assert re.search(r"self_attn\.q_proj +bfloat16 +bfloat16 +native +4 .* 0-2, 87", text)
 
 
 def test_a_config_on_its_own_is_a_scheme_and_exclusions_by_layer(large):

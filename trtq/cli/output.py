@@ -1,6 +1,7 @@
 """Printing. Names and messages come from users' files, so nothing is read as markup."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from rich.text import Text
 from trtq.progress import Progress, Update
 
 out = Console(markup=False, highlight=False, emoji=False)
+if not (out.is_terminal or "COLUMNS" in os.environ):  # a log is not 80 columns wide
+    out.width = 120
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _STYLES = {

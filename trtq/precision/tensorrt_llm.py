@@ -119,7 +119,10 @@ class _Attempt:
         for name, module in self.modules.items():
             if module.weights not in UNQUANTIZED:
                 algorithms[name] = self._algorithm(module)
-        only_nvfp4 = set(algorithms.values()) == {"NVFP4"}
+        only_nvfp4 = all(
+            algorithm == "NVFP4" or self.modules[name].kind in ("absorbed", "head", "router")
+            for name, algorithm in algorithms.items()
+        )
         for name in list(algorithms):
             if not self._keeps_its_scales(name, only_nvfp4):
                 self._widen(name, "TensorRT-LLM's loader has no place for its scales")
