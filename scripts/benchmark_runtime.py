@@ -79,11 +79,13 @@ def measure(bundle: Bundle) -> Iterator[str]:
     plain = tokens_per_second(bundle, PlainExecutor(bundle), 5)
     ours = tokens_per_second(bundle, ReferenceExecutor(bundle), 30)
     yield f"reference executor {ours:.2f} tokens/s, plain {plain:.2f}: {ours / plain:.1f}x"
-    for context in (128, 2048, 32768):
-        batcher, times = decoding_batch(bundle.manifest.contract, context, 300), []
-        for _ in range(256):
+    contexts = (128, 2048, 32768)
+    batchers = {n: decoding_batch(bundle.manifest.contract, n, 300) for n in contexts}
+    times: dict[int, list[float]] = {n: [] for n in contexts}
+    for _ in range(256):  # in turn, so that a change in the machine's speed meets all alike
+        for context, batcher in batchers.items():
             start = time.perf_counter()
             batcher.step()
-            times.append(time.perf_counter() - start)
-        median, mean = 1e6 * statistics.median(times), 1e6 * statistics.mean(times)
-        yield f"runtime alone, batch 8 after {context:,}: {median:.0f} us (mean {mean:.0f})"
+            times[context].append(time.perf_counter() - start)
+    for context, found in times.items():
+        yield f"runtime alone, batch 8 after {context:,}: {1e6 * statistics.mean(found):.0f} us"

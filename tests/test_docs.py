@@ -9,6 +9,7 @@ from helpers import ROOT
 
 from trtq.cli.main import app
 from trtq.config import known_keys, load_config
+from trtq.deploy.config import INPUTS, OUTPUTS
 from trtq.findings import CODES
 from trtq.models import FAMILIES
 
@@ -50,3 +51,12 @@ def test_links_lead_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", ["plugins", "tensorrt-llm"])
+def test_other_yaml_examples_load(name):
+    assert load_config(yaml.safe_load(re.search(r"```yaml\n(.*?)```", page(name), re.S)[1])).model
+
+
+def test_every_tensor_of_the_triton_model_is_listed():
+    assert [name for name in INPUTS | OUTPUTS if f"`{name}`" not in page("serving")] == []
