@@ -150,6 +150,10 @@ def test_without_tensorrt_llm_a_build_stops_with_the_container_command(fp8_llama
     said = cli("build", path, "--set", "target.version=1.3.0", status=1).stderr
     assert "release:1.3.0 trtllm-serve checkpoint --config llm_api.yaml" in said
     assert not (folder / "engines").exists()
+    (folder / "llm_api.yaml").write_text("mine: true")
+    cli("build", folder.parent, "--until", "lower", "--set", "target.tensor_parallel=1")
+    assert "tensor_parallel_size: 1" in (folder / "llm_api.yaml").read_text()
+    assert (folder / "llm_api.yaml.edited").read_text() == "mine: true"
     assert trtq.load(folder.parent, "reference").generate("Hi", max_tokens=2)
 
 
@@ -200,7 +204,7 @@ def test_the_real_triton_serves_text_around_a_stand_in(fp8_llama, version, tmp_p
         config = folder / "triton/tensorrt_llm/config.pbtxt"
         config.write_text(config.read_text().replace('"tensorrtllm"', '"python"'))
         (folder / "triton/tensorrt_llm/1/model.py").write_text(STAND_IN_BACKEND)
-    starting, port = tritonserver(folder, "--model-repository=triton")
+    starting, port = tritonserver(folder, "--model-repository=triton", "--exit-timeout-secs=1")
     url = f"http://127.0.0.1:{port}/v2/models/text/generate"
 
     def generate(**body):

@@ -28,7 +28,7 @@ MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint"
 TRITON_CONFIG = "config.pbtxt"
 TENSORRT_LLM = "tensorrt_llm"  # the folder of that backend
-_EDITABLE = (TRITON_CONFIG, "llm_api.yaml")
+EDITABLE = (TRITON_CONFIG, "llm_api.yaml")
 
 
 class File(Schema):
@@ -162,7 +162,7 @@ class Bundle:
             path = self.folder / name
             if not path.is_file():
                 return f"{name} is missing"
-            if path.name in _EDITABLE:
+            if path.name in EDITABLE:
                 continue
             if (size := path.stat().st_size) != expected.bytes:
                 return f"{name} has {size:,} bytes, and the manifest says {expected.bytes:,}"

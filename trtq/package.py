@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trtq.bundle import (
+    EDITABLE,
     MANIFEST,
     TENSORRT_LLM,
     TRITON_CONFIG,
@@ -93,9 +94,14 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
     if not (old / MANIFEST).is_file():
         return
     listed = read_json(old / MANIFEST).get("files", {})
-    ours, config = {MANIFEST, *listed}, old / TRITON_CONFIG
-    if config.is_file() and _describe(config).model_dump() != listed.get(TRITON_CONFIG):
-        (new / TRITON_CONFIG).write_bytes(config.read_bytes())
+    ours = {MANIFEST, *listed}
+    for path in (path for name in EDITABLE for path in old.rglob(name)):
+        name = path.relative_to(old).as_posix()
+        if name in listed and _describe(path).model_dump() != listed[name]:
+            # The model's own config never depends on the build. TensorRT-LLM's files do.
+            kept = new / (name if name == TRITON_CONFIG else f"{name}.edited")
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_bytes(path.read_bytes())
     for path in old.rglob("*"):
         name = path.relative_to(old).as_posix()
         # Engines that a container built are of the old weights.
