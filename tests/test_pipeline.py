@@ -269,3 +269,20 @@ def test_planning_and_building_never_import_torch(fp8_llama, tmp_path):
     )
     command = [sys.executable, "-c", script, write_yaml(tmp_path, model=fp8_llama)]
     assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+def test_a_rebuild_in_place_does_not_bless_damaged_weights(fp8_bundle, copy_of):
+    folder = copy_of(fp8_bundle)
+    assert cli_json("build", folder, "--until", "lower")["model"] == "llama"
+    with (folder / "checkpoint" / "model.safetensors").open("r+b") as file:
+        file.seek(-100, 2)
+        file.write(bytes(100))
+    assert "has changed since the build" in cli("build", folder, status=1).stderr
+
+
+@pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
+def test_a_build_that_cannot_make_engines_keeps_those_that_are_there(fp8_bundle, copy_of):
+    folder = copy_of(fp8_bundle)
+    before = contents(folder)
+    assert "left as it is" in cli("build", folder, "--set", "target.gpu=h100", status=1).stderr
+    assert contents(folder) == before

@@ -186,6 +186,7 @@ def test_bad_requests_and_a_full_queue_disturb_no_other_request(server, alone):
         ({"text_input": "x", "top_p": 1.5}, "top_p is 1.5"),
         ({"text_input": "x", "temperature": -1}, "temperature is -1"),
         ({"text_input": "x", "temprature": 1}, "Send the input temperature"),
+        ({"text_input": "x", "random_seed": 1}, "Only seed and"),
         ({"messages": "Hi"}, "messages must be JSON"),
         ({"max_tokens": 3}, "either text_input or messages"),
     ]:

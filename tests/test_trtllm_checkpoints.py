@@ -347,6 +347,8 @@ def test_a_model_too_large_for_a_card_gets_the_smallest_split_that_fits(configs)
         if split:
             assert f"fits {count} of them" in findings(result, "warning")["exceeds-gpu-memory"]
             assert "exceeds-gpu-memory" not in findings(plan(folder, gpu=gpu, **split), "warning")
+    for refused in ({"target": {"gpu": "a100"}}, {"precision": {"activations": "unquantized"}}):
+        assert trtq.plan({"model": folder} | refused)["memory"]["suggested_split"] is None
     path = write_yaml(folder, model=folder, target=target(tensor_parallel=2))
     assert "rank 0-1" in cli("plan", path).stdout
 

@@ -142,11 +142,14 @@ def test_without_tensorrt_llm_a_build_stops_with_the_container_command(fp8_llama
     ]
     assert (folder / "checkpoint" / "rank1.safetensors").is_file()
 
-    (
-        folder / "engines"
-    ).mkdir()  # as that command would, and then they must not outlive their weights
-    (folder / "engines" / "rank0.engine").write_text("no engine")
-    assert len(cli_json("inspect", folder.parent)["engines"]) == 1
+    (folder / "engines").mkdir()  # as that command would
+    for name in ("config.json", "rank0.engine", "rank1.engine"):
+        (folder / "engines" / name).write_text("no engine")
+    for source in (path, folder.parent):
+        assert len(cli_json("build", source)["engines"]) == 2
+    other = ("--set", "limits.max_seq_len=99")
+    assert "left as it is" in cli("build", path, *other, status=1).stderr
+    assert "engines are gone" in cli("build", path, *other, "--until", "lower").stdout
     said = cli("build", path, "--set", "target.version=1.3.0", status=1).stderr
     assert "release:1.3.0 trtllm-serve checkpoint --config llm_api.yaml" in said
     assert not (folder / "engines").exists()

@@ -156,10 +156,12 @@ class Bundle:
                 f"{folder / MANIFEST} is damaged: {describe(error.errors()[0])} Build it again."
             ) from None
 
-    def damage(self) -> str | None:
+    def damage(self, under: str = "") -> str | None:
         """What is wrong with the bundle's files, if anything."""
         for name, expected in self.manifest.files.items():
             path = self.folder / name
+            if not name.startswith(under):
+                continue
             if not path.is_file():
                 return f"{name} is missing"
             if path.name in EDITABLE:
@@ -170,9 +172,12 @@ class Bundle:
                 return f"{name} has changed since the build"
         return None
 
-    def require_whole(self) -> None:
-        if damage := self.damage():
-            raise TrtqError(f"{self.folder}: {damage}. Copy the bundle again, or build it again.")
+    def require_whole(self, under: str = "") -> None:
+        if damage := self.damage(under):
+            raise TrtqError(
+                f"{self.folder}: {damage}. Copy the bundle again, or build it again from the "
+                "original checkpoint."
+            )
 
     def tensors(self) -> Tensors:
         tensors = open_tensors(self.folder / CHECKPOINT, Findings())

@@ -89,7 +89,8 @@ class TargetSection(Section):
     def _only_for_tensorrt_llm(self) -> "TargetSection":
         given = self.model_dump(exclude={"gpu", "backend"}, exclude_defaults=True)
         if given and self.backend != "tensorrt-llm":
-            raise ValueError(f"{next(iter(given))} needs `backend: tensorrt-llm`")
+            unset = " ".join(f"--set target.{key}=null" for key in given)
+            raise ValueError(f"{next(iter(given))} needs `backend: tensorrt-llm`; or give {unset}")
         return self
 
     def resolved(self) -> Target:

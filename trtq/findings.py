@@ -19,8 +19,8 @@ CODES = {
     "config-missing": ("error", "Put the model's config.json beside its weights."),
     "config-invalid": ("error", "Correct that key, or restore the file from its source."),
     "configs-disagree": ("error", "Correct or remove the file that is out of date."),
-    "architecture-unsupported": ("error", "Build a supported architecture."),
-    "option-unsupported": ("error", "Use a checkpoint with a supported setting."),
+    "architecture-unsupported": ("error", "Choose a model and a backend that go together."),
+    "option-unsupported": ("error", "Change that setting, or use a checkpoint without it."),
     "format-unsupported": (
         "error",
         "Use an FP8 or NVFP4 checkpoint, or the unquantized model with a `quantize` section.",
@@ -66,7 +66,10 @@ CODES = {
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
     "arithmetic-changed": ("warning", "Check accuracy, or use another backend."),
     "context-beyond-training": ("warning", "Lower limits.max_seq_len."),
-    "exceeds-gpu-memory": ("warning", "Lower the limits, or choose a GPU with more memory."),
+    "exceeds-gpu-memory": (
+        "warning",
+        "Use more GPU memory, or lower the limits if the caches are large.",
+    ),
     "file-cleaned": ("note", "Other loaders need plain JSON."),
     "config-silent": ("note", ""),
     "weights-absent": ("note", "Plan the whole checkpoint to check its tensors."),

@@ -45,12 +45,16 @@ def check_space(output: Path, shards: list[Path]) -> None:
     require_space(output, sum(file.st_blocks * 512 for file in files if file.st_dev != device))
 
 
-def unchanged(output: Path, key: str) -> Bundle | None:
+def previous(output: Path) -> Bundle | None:
     try:
-        bundle = Bundle.open(output)
+        return Bundle.open(output)
     except TrtqError:
         return None
-    return bundle if bundle.manifest.key == key and not bundle.damage() else None
+
+
+def unchanged(output: Path, key: str) -> Bundle | None:
+    bundle = previous(output)
+    return bundle if bundle and bundle.manifest.key == key and not bundle.damage() else None
 
 
 def package(
@@ -104,7 +108,7 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
             kept.write_bytes(path.read_bytes())
     for path in old.rglob("*"):
         name = path.relative_to(old).as_posix()
-        # Engines that a container built are of the old weights.
+        # Engines that are still right for the new weights were among the sources.
         if name in ours or name.startswith(_RANK_ENGINES) or (new / name).exists():
             continue
         if path.is_symlink():

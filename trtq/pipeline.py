@@ -116,6 +116,7 @@ class _Build:
         self.config, self.output, self.progress = config, output, progress
         self.stages = STAGES[: STAGES.index(until) + 1]
         self.target = config.target.resolved()
+        self.source = None if is_on_hub(config) else package.previous(Path(config.model))
         self.outcome = Outcome()
 
     def run(self) -> Outcome:
@@ -212,6 +213,8 @@ class _Build:
     def _fetch(self) -> Checkpoint:
         if not is_on_hub(self.config):
             self._skip("fetch", "not needed", "a local folder")
+            if self.source:  # or damaged weights would get a new, valid manifest
+                self.source.require_whole(f"{CHECKPOINT}/")
             return self._read(Path(self.config.model))
         from trtq.checkpoint.hub import Repository
 
@@ -289,11 +292,20 @@ class _Build:
         handover = handed.handover
         assert handover is not None
         self.outcome.stages[-1].detail = f"TensorRT-LLM {handover.version}, {handover.route} route"
-        if "build" not in self.stages:
-            return handed
-        self.outcome.unfinished = trtllm_build.obstacle(self.target, handover)
-        if self.outcome.unfinished:
-            self._skip("build", "not run", self.outcome.unfinished)
+        obstacle, old = trtllm_build.obstacle(self.target, handover), package.previous(self.output)
+        same_gpu = old is not None and old.manifest.target.sm == self.target.gpu.sm
+        if (
+            (obstacle or "build" not in self.stages)
+            and old
+            and same_gpu
+            and handed.keep_engines(old)
+        ):
+            self._skip("build", "reused", "the bundle's engines are of the same checkpoint")
+        elif "build" not in self.stages:
+            pass
+        elif obstacle:
+            self._skip("build", "not run", obstacle)
+            self.outcome.unfinished = obstacle
         elif handover.route == "pytorch":
             self._skip("build", "not needed", "the PyTorch runtime makes no engine file")
         else:
@@ -334,7 +346,7 @@ class _Build:
                 [engine.key for engine in built],
                 "verify" in self.stages and self.target.is_local,
             ),
-            model=self.config.name,
+            model=self.source.manifest.model if self.source else self.config.name,
             architecture=summary["architecture"],
             layers=summary["layers"],
             config=config,
@@ -374,7 +386,17 @@ class _Build:
     def _package(
         self, manifest: Manifest, sources: dict[str, Path], summary: dict[str, Any]
     ) -> None:
+        old, had_engines = package.previous(self.output), False
+        if old and not manifest.engines and not any(n.endswith(".engine") for n in sources):
+            had_engines = bool(old.manifest.engines or old.rank_engines())
+        if had_engines and self.outcome.unfinished:
+            raise TrtqError(
+                f"The new bundle would have no engines, because {self.outcome.unfinished}. "
+                f"{self.output} has some, so it was left as it is. Set `output` to another folder, "
+                "or add --until compile to replace it."
+            )
         with self._stage("package") as (stage, update):
+            stage.detail = "the previous bundle's engines are gone" * had_engines
             bundle = package.unchanged(self.output, manifest.key)
             stage.status = "reused" if bundle else "done"
             bundle = bundle or package.package(

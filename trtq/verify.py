@@ -41,6 +41,8 @@ def verify(bundle: Bundle) -> list[Check]:
 
 def _check_audit(bundle: Bundle) -> Check:
     contract = bundle.manifest.contract
+    if bundle.manifest.tensorrt_llm:
+        return Check(name="audit", status="not run", detail="TensorRT-LLM's work is not audited")
     if not bundle.manifest.engines:
         return Check(name="audit", status="not run", detail="the bundle has no engines")
     for engine in bundle.manifest.engines:

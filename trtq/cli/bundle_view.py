@@ -73,7 +73,8 @@ def show_bundle(bundle: Bundle) -> None:
             *(_handover(bundle) or engines or [("engines", "not built")]),
             (
                 "memory a rank" if manifest.tensorrt_llm else "GPU memory",
-                f"{human_bytes(memory.total)}: weights {human_bytes(memory.weights_bytes)}, "
+                f"{human_bytes(memory.total)}: weights{' and engines' * bool(engines)} "
+                f"{human_bytes(memory.weights_bytes)}, "
                 f"caches {human_bytes(memory.cache_bytes)}, scratch {scratch}",
             ),
             ("run on a GPU", f"{check.status}: {check.detail}"),
@@ -92,7 +93,7 @@ def _handover(bundle: Bundle) -> list[tuple[str, str]]:
     sizes = [engine["bytes"] for engine in bundle.rank_engines()]
     engines = f"{len(sizes)}, {human_bytes(sum(sizes))}; not audited" if sizes else "not built"
     return [
-        ("route", f"{handover.route}, TensorRT-LLM {handover.version}, on {handover.gpus} GPUs"),
+        ("route", f"{handover.route}, TensorRT-LLM {handover.version}; ranks: {handover.gpus}"),
         ("engines", engines if handover.route == "engines" else "none: this route makes no file"),
     ]
 

@@ -149,7 +149,9 @@ class TritonPythonModel:
 
 def _read(incoming: Any) -> dict[str, Any]:
     # Triton passes on whatever is no input as a parameter, and clients add some of their own.
-    for name in list(json.loads(incoming.parameters() or "{}"))[:64]:
+    for name, value in list(json.loads(incoming.parameters() or "{}").items())[:64]:
+        if value and name in ("random_seed", "stop", "bad_words"):  # other servers' names
+            raise TrtqError(f"The parameter {name} is not read. Only seed and stop_words are.")
         if guess := difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8):
             raise TrtqError(f"The parameter {brief(name)} is not read. Send the input {guess[0]}.")
     given = {}

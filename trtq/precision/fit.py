@@ -16,6 +16,8 @@ def fit(
     family: str,
     make_splitter: Callable[[], Splitter] | None,
     findings: Findings,
+    *,
+    suggests: bool,
 ) -> Memory:
     """`memory`, with what each rank holds and any suggestion."""
     needed, parallel, splitter = memory.total_bytes or 0, target.parallel, None
@@ -34,7 +36,9 @@ def fit(
         return memory
 
     if make_splitter and family in ARCHITECTURES:
-        if split := (splitter or make_splitter()).smallest(card_for(target.gpu).memory or 0):
+        card = card_for(target.gpu).memory or 0
+        can_run = (suggests or target.is_tensorrt_llm) and not findings.failed
+        if can_run and (split := (splitter or make_splitter()).smallest(card)):
             message += f" It fits {split.gpus} of them with backend: tensorrt-llm, {split}."
             memory = replace(memory, suggested_split=split.settings())
     elif make_splitter:

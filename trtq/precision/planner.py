@@ -89,7 +89,9 @@ def make_plan(
     family = (checkpoint.config or {}).get("model_type")
     parts = modules, kv_cache.dtype, config.limits
     splitter = (lambda: Splitter(checkpoint.config or {}, inventory, *parts)) if inventory else None
-    memory = fit(memory, target, str(family), splitter, findings)
+    # TensorRT-LLM would refuse what these settings make.
+    suggests = not (config.precision.overrides or config.precision.activations != "auto")
+    memory = fit(memory, target, str(family), splitter, findings, suggests=suggests)
     if tensors is None:
         source = "its configs" if checkpoint.config else "a quantization config"
         findings.add(

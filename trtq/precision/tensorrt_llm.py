@@ -92,7 +92,8 @@ def choose_route(
                 attempt.report(findings)
                 return attempt.route, attempt.modules
             why = why or f"the engine path cannot take {obstacle}"
-    findings.add("option-unsupported", f"TensorRT-LLM {version} cannot take {obstacle}.")
+    which = " or ".join(versions)
+    findings.add("option-unsupported", f"TensorRT-LLM {which} cannot take {obstacle}.")
     return None, model.modules
 
 
@@ -100,7 +101,9 @@ def _lacks(family: str, version: str) -> str:
     if family not in ARCHITECTURES:
         return f"No TensorRT-LLM release runs {family}. The other backends build it for one GPU."
     first = "{}.{}".format(*ARCHITECTURES[family][1])
-    return f"TensorRT-LLM {version} does not run {family}. Set target.version to {first} or later."
+    return (
+        f"TensorRT-LLM {version} does not run {family}. It runs it from target.version {first} on."
+    )
 
 
 @dataclass
@@ -197,11 +200,13 @@ class _Attempt:
         algorithms, modules = self.route.algorithms, self.modules
         release, sm = release_of(self.route.version), self.target.gpu.sm
         used = set(algorithms.values())
-        if "weight-only FP8" in used:
-            yield "weight-only FP8, or FP8 in blocks other than 128 by 128"
         for name, module in modules.items():
             if module.stored and module.weights not in (module.stored.format, *UNQUANTIZED):
                 yield f"{name} as precision.overrides would make it, weight-only {module.weights}"
+        if "weight-only FP8" in used:
+            if self.config.precision.overrides or self.config.precision.activations != "auto":
+                yield "the weight-only FP8 that precision.activations or precision.overrides makes"
+            yield "weight-only FP8, or FP8 in blocks other than 128 by 128"
         if any("NVFP4" in algorithm for algorithm in used) and sm < FP4_SM:
             if sm != 90 or release < _WITHOUT_ENGINES:
                 yield f"NVFP4 on sm_{sm}; 1.3 takes it on sm_90"

@@ -11,10 +11,10 @@ from trtq.backends.tensorrt_llm.hugging_face import write_checkpoint
 from trtq.backends.tensorrt_llm.ranks import RankWriter
 from trtq.backends.tensorrt_llm.repository import write_repository
 from trtq.backends.tensorrt_llm.weights import roundings
-from trtq.bundle import TENSORRT_LLM, Handover
+from trtq.bundle import TENSORRT_LLM, Bundle, Handover
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.config import LimitsSection
-from trtq.files import copy_file
+from trtq.files import copy_file, digest
 from trtq.gpus import FP4_SM
 from trtq.precision.convert import Conversion
 from trtq.precision.inventory import Inventory
@@ -48,6 +48,21 @@ class HandedOver:
         handed = HandedOver(record.handover, record.conversions, linked)
         handed.add(folder, "")
         return handed
+
+    def keep_engines(self, old: Bundle) -> bool:
+        """Take over a bundle's engines, which a container may have built, if they still fit."""
+        ours = f"{TENSORRT_LLM}/checkpoint/"
+        before = {n: file.digest for n, file in old.manifest.files.items() if n.startswith(ours)}
+        fits = (
+            self.handover is not None
+            and old.manifest.tensorrt_llm == self.handover
+            and len(old.rank_engines()) == self.handover.gpus
+            and not old.damage(f"{TENSORRT_LLM}/engines/")
+            and before == {n: digest(path) for n, path in self.files.items() if n.startswith(ours)}
+        )
+        if fits:
+            self.add(old.folder / TENSORRT_LLM / "engines", "engines/")
+        return fits
 
     def add(self, folder: Path, place: str) -> None:
         for path in sorted(folder.rglob("[!.]*")):
