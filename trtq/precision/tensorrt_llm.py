@@ -1,17 +1,17 @@
-"""What TensorRT-LLM can take: the release and route for a model, and where its arithmetic differs.
+"""What TensorRT-LLM can take: the release and the route for a model, and each module's format.
 
 docs/tensorrt-llm.md lists the versions whose source these rules come from.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from trtq.config import BuildConfig
-from trtq.dtypes import FP8_MAX, UNQUANTIZED, byte_size
+from trtq.dtypes import UNQUANTIZED, byte_size
 from trtq.findings import Findings
 from trtq.gpus import FP4_SM, Target, release_of
+from trtq.precision.changes import Changes
 from trtq.precision.inventory import Inventory
 from trtq.precision.parallel import stages
 from trtq.precision.plan import KvPlan, ModulePlan, Route, SharedScale
@@ -56,8 +56,6 @@ _ASSUMED: dict[str, dict[str, tuple[object, object]]] = {
         "attention_bias": (False, False),
     },
 }
-_SMALLEST_FP8 = 2.0**-9
-_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 
 
 @dataclass
@@ -274,88 +272,7 @@ class _Attempt:
                 f"TensorRT-LLM {self.route.version} runs this on its PyTorch runtime, which makes "
                 f"no engine file, because {self.route.reason}.",
             )
-        for change in (*self._weight_changes(), *self._activation_changes()):
+        model = self.model
+        parts = self.modules, self.widened, model.kv_cache, model.dtype, model.dynamic
+        for change in Changes(self.route, self.family, *parts).all():
             findings.add("arithmetic-changed", change)
-
-    def _weight_changes(self) -> Iterator[str]:
-        dtype = self.model.dtype
-        if self.widened:
-            name = min(self.widened)
-            yield (
-                f"{len(self.widened):,} modules become {dtype}, with unquantized inputs, such as "
-                f"{name} ({self.modules[name].reason.partition(': ')[2]}). That changes each "
-                f"weight by up to {_ROUNDING[dtype]:.2g} of itself."
-            )
-        rounded = [
-            name
-            for name, shared in self.route.shared.items()
-            if (stored := self.modules[name].stored)
-            and math.frexp(shared.weight / stored.weight_scale)[0] != 0.5  # a power of two is exact
-        ]
-        if rounded:
-            yield (
-                f"TensorRT-LLM has one scale for a fused module, so {len(rounded):,} modules, such "
-                f"as {rounded[0]}, are rounded again to the largest. That changes their weights by "
-                "about 2.7%; a build measures each."
-            )
-        if self.is_engines and "FP8" in self.route.algorithms.values() and dtype != "float32":
-            yield (
-                f"An engine rounds FP8 scales to {dtype}, which changes each by up to "
-                f"{_ROUNDING[dtype]:.2g} of itself."
-            )
-
-    def _activation_changes(self) -> Iterator[str]:
-        scales: dict[object, list[float]] = {}
-        for name, algorithm in self.route.algorithms.items():
-            module = self.modules[name]
-            if module.stored and (scale := module.stored.input_scale) and "W4" not in algorithm:
-                stem, leaf = name.partition(".experts.")[0], name.endswith("down_proj")
-                group = (
-                    (stem, leaf) if module.kind == "expert" else self.route.shared.get(name, name)
-                )
-                scales.setdefault(group, []).append(scale)
-        if (ratio := max((max(s) / min(s) for s in scales.values()), default=1)) > 1:
-            yield (
-                "TensorRT-LLM has one input scale for a fused module, and for a layer's experts. "
-                f"It takes the largest, up to {ratio:.4g} times a module's own, {_floor(ratio)}."
-            )
-        used = set(self.route.algorithms.values())
-        if "FP8_BLOCK_SCALES" in used or (
-            "FP8_PER_CHANNEL_PER_TOKEN" in used and not self.model.dynamic
-        ):
-            yield (
-                "TensorRT-LLM finds FP8 input scales as it runs for weights that are scaled by "
-                "block or by row, and rounds each input by about 2.7%."
-            )
-        if self.is_engines and self.family == "qwen3":
-            yield (
-                "An engine's q and k norms use epsilon 1e-5, whatever config.json says. That "
-                "scales a head by up to 5e-6 over its mean square."
-            )
-        if change := self._kv_change():
-            yield change
-
-    def _kv_change(self) -> str | None:
-        pairs = list(self.model.kv_cache.scales.values())
-        if self.is_engines:
-            ratio = max((max(pair) / min(pair) for pair in pairs), default=1)
-            return (
-                f"An engine has one scale for K and V. It takes the larger, up to {ratio:.3g} "
-                f"times the other, {_floor(ratio)}."
-            ) * (ratio > 1)
-        least, most = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
-        if least == most == 1:
-            return None
-        clipped = f" Values of up to {most * FP8_MAX:.0f} are clipped to 448." * (most > 1)
-        return (
-            "The PyTorch runtime ignores KV scales and uses 1.0. The stored ones are "
-            f"{least:.3g} to {most:.3g}, {_floor(max(1 / least, 1))}.{clipped}"
-        )
-
-
-def _floor(ratio: float) -> str:
-    """A larger FP8 scale keeps the relative error, and loses more of the smallest values."""
-    return (
-        f"so a small value is off by up to {ratio * _SMALLEST_FP8 / 2 / FP8_MAX:.1g} "
-        "of the calibrated range"
-    )
