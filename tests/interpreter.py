@@ -74,7 +74,14 @@ def _call(function, *arguments, **keywords):
     return function.rewrite()(*arguments, **keywords)
 
 
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """It takes `int` of an array of one number, which numpy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 interpreter.InterpretedFunction.__call__ = _call
+interpreter._patch_lang_tensor = _patch_tensor
 
 
 def _function(kernel):
