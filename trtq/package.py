@@ -52,11 +52,6 @@ def previous(output: Path) -> Bundle | None:
         return None
 
 
-def unchanged(output: Path, key: str) -> Bundle | None:
-    bundle = previous(output)
-    return bundle if bundle and bundle.manifest.key == key and not bundle.damage() else None
-
-
 def package(
     output: Path,
     manifest: Manifest,

@@ -24,6 +24,7 @@ from trtq.bundle import (
     Check,
     Engine,
     GpuMemory,
+    Handover,
     Manifest,
     graph_path,
     is_bundle,
@@ -119,6 +120,11 @@ class _Build:
         self.source = None if is_on_hub(config) else package.previous(Path(config.model))
         self.outcome = Outcome()
 
+    @functools.cached_property
+    def previous(self) -> Bundle | None:
+        """The bundle that this build replaces. Read once `check_output` has recovered it."""
+        return package.previous(self.output)
+
     def run(self) -> Outcome:
         if "lower" in self.stages:
             package.check_output(self.output)
@@ -173,8 +179,9 @@ class _Build:
             summary,
             contract,
             conversions + handed.conversions,
+            handed.handover,
             built,
-        ).model_copy(update={"tensorrt_llm": handed.handover})
+        )
         self._package(manifest, sources, summary)
         return self.outcome
 
@@ -292,18 +299,15 @@ class _Build:
         handover = handed.handover
         assert handover is not None
         self.outcome.stages[-1].detail = f"TensorRT-LLM {handover.version}, {handover.route} route"
-        obstacle, old = trtllm_build.obstacle(self.target, handover), package.previous(self.output)
-        same_gpu = old is not None and old.manifest.target.sm == self.target.gpu.sm
-        if (
-            (obstacle or "build" not in self.stages)
-            and old
-            and same_gpu
-            and handed.keep_engines(old)
-        ):
+        wanted, old = "build" in self.stages, self.previous
+        obstacle = trtllm_build.obstacle(self.target, handover)
+        may_keep = old and old.manifest.target.sm == self.target.gpu.sm and (obstacle or not wanted)
+        if old and may_keep and handed.keep_engines(old):
             self._skip("build", "reused", "the bundle's engines are of the same checkpoint")
-        elif "build" not in self.stages:
-            pass
-        elif obstacle:
+            return handed
+        if not wanted:
+            return handed
+        if obstacle:
             self._skip("build", "not run", obstacle)
             self.outcome.unfinished = obstacle
         elif handover.route == "pytorch":
@@ -326,6 +330,7 @@ class _Build:
         summary: dict[str, Any],
         contract: Contract,
         conversions: list[Conversion],
+        handover: Handover | None,
         built: list[engine_stage.BuiltEngine],
     ) -> Manifest:
         gpu = self.target.gpu
@@ -368,6 +373,7 @@ class _Build:
             ),
             engines=engines,
             conversions=conversions,
+            tensorrt_llm=handover,
             contract=contract,
             files={},
         )
@@ -386,7 +392,7 @@ class _Build:
     def _package(
         self, manifest: Manifest, sources: dict[str, Path], summary: dict[str, Any]
     ) -> None:
-        old, had_engines = package.previous(self.output), False
+        old, had_engines = self.previous, False
         if old and not manifest.engines and not any(n.endswith(".engine") for n in sources):
             had_engines = bool(old.manifest.engines or old.rank_engines())
         if had_engines and self.outcome.unfinished:
@@ -397,7 +403,7 @@ class _Build:
             )
         with self._stage("package") as (stage, update):
             stage.detail = "the previous bundle's engines are gone" * had_engines
-            bundle = package.unchanged(self.output, manifest.key)
+            bundle = old if old and old.manifest.key == manifest.key and not old.damage() else None
             stage.status = "reused" if bundle else "done"
             bundle = bundle or package.package(
                 self.output, manifest, sources, summary, self._verify, update

@@ -59,9 +59,8 @@ def compile_kernels(
     carried = bundle / KERNELS / _STAMP
     if carried.is_file() and carried.read_text() == stamp:
         Bundle.open(bundle).require_whole()
-        return cached("compile", key_of(list(map(digest, sorted(carried.parent.iterdir())))), copy)[
-            0
-        ], True
+        key = key_of(list(map(digest, sorted(carried.parent.iterdir()))))
+        return cached("compile", key, copy)[0], True
     require("Compiling plugins for the tensorrt backend", "plugins", "triton")
     return cached("compile", key_of(stamp, importlib.metadata.version("triton")), make)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from trtq.config import LimitsSection
 from trtq.dtypes import byte_size
 from trtq.gpus import CARDS, Gpu
-from trtq.precision.inventory import Inventory
+from trtq.precision.inventory import Cache, Inventory
 from trtq.text import human_bytes
 
 PAGE_SIZE = 32  # tokens in a page of the KV cache
@@ -42,6 +42,14 @@ def pages_for(tokens: int, window: int | None) -> int:
     return max(1, -(-kept // PAGE_SIZE))
 
 
+def token_bytes(cache: Cache, kv_dtype: str) -> int:
+    return byte_size(kv_dtype, [math.prod(cache.key) + math.prod(cache.value)])
+
+
+def sequence_bytes(cache: Cache, kv_dtype: str, tokens: int) -> int:
+    return token_bytes(cache, kv_dtype) * PAGE_SIZE * pages_for(tokens, cache.window)
+
+
 def estimate(
     parts: dict[str, int],
     left_out: int,
@@ -52,16 +60,9 @@ def estimate(
 ) -> Memory:
     per_token = per_sequence = caches = None
     if inventory:
-        rows = [
-            byte_size(kv_dtype, [math.prod(cache.key) + math.prod(cache.value)])
-            for cache in inventory.caches
-        ]
-        per_token = sum(rows)
+        per_token = sum(token_bytes(cache, kv_dtype) for cache in inventory.caches)
         per_sequence = sum(byte_size("float32", state.shape) for state in inventory.states)
-        paged = sum(
-            row * PAGE_SIZE * pages_for(limits.max_seq_len, cache.window)
-            for row, cache in zip(rows, inventory.caches, strict=True)
-        )
+        paged = sum(sequence_bytes(c, kv_dtype, limits.max_seq_len) for c in inventory.caches)
         caches = limits.max_batch_size * (paged + per_sequence)
     weights = sum(parts.values()) if parts else None
     total = weights + (caches or 0) if weights else None

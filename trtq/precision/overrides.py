@@ -49,12 +49,8 @@ def apply_overrides(
         assert declared is not None
         weights, count = dtype if format_ == "unquantized" else format_, math.prod(declared.shape)
         sizes = {"fp8": count + 4 * declared.shape[0], "nvfp4": count // 2 + count // NVFP4_BLOCK}
-        modules[name] = module._replace(
-            weights=weights,
-            activations=dtype,
-            reason=f"stored as {module.weights}, and converted at build time: {why}",
-            size=sizes.get(weights) or byte_size(dtype, [count]),
-        )
+        size = sizes.get(weights) or byte_size(dtype, [count])
+        modules[name] = module.converted(weights, dtype, size, why)
 
 
 def _obstacle(module: ModulePlan, format_: str, shape: tuple[int, ...] | None) -> str | None:

@@ -11,7 +11,7 @@ from trtq.dtypes import NVFP4_BLOCK, UNQUANTIZED, byte_size
 from trtq.gpus import Parallel
 from trtq.precision.folding import split_layer
 from trtq.precision.inventory import Inventory
-from trtq.precision.memory import PAGE_SIZE, Rank, pages_for
+from trtq.precision.memory import Rank, sequence_bytes
 from trtq.precision.plan import ModulePlan
 
 _MOST_GPUS = 64
@@ -135,9 +135,8 @@ class Splitter:
         inventory, limits, tensor = self._inventory, self._limits, parallel.tensor
         each: Counter[int | None] = Counter()  # by layer: a sequence's caches on one rank
         for cache in inventory.caches:
-            row = byte_size(self._kv_dtype, [math.prod(cache.key) + math.prod(cache.value)])
-            tokens = PAGE_SIZE * pages_for(limits.max_seq_len, cache.window)
-            each[split_layer(cache.name)[0]] += row * tokens // min(tensor, cache.key[0])
+            whole = sequence_bytes(cache, self._kv_dtype, limits.max_seq_len)
+            each[split_layer(cache.name)[0]] += whole // min(tensor, cache.key[0])
         for state in inventory.states:
             each[split_layer(state.name)[0]] += byte_size("float32", state.shape) // tensor
 

@@ -23,6 +23,11 @@ class ModulePlan(NamedTuple):
     stored: Stored | None  # None if predicted from configs
     rule: Rule | None
 
+    def converted(self, weights: str, dtype: str, size: int, why: str) -> "ModulePlan":
+        """Held in another format than it is stored in, with inputs in `dtype`."""
+        reason = f"stored as {self.weights}, and converted at build time: {why}"
+        return self._replace(weights=weights, activations=dtype, reason=reason, size=size)
+
     def is_fused_op(self, target: Target) -> bool:
         if self.kind in ("conv", "expert"):
             return True

@@ -175,12 +175,7 @@ class _Attempt:
     def _widen(self, name: str, why: str) -> None:
         module, dtype = self.modules[name], self.model.dtype
         shape = module.stored.shape if module.stored else self.model.inventory.modules[name].shape
-        self.modules[name] = module._replace(
-            weights=dtype,
-            activations=dtype,
-            reason=f"stored as {module.weights}, and converted at build time: {why}",
-            size=byte_size(dtype, shape),
-        )
+        self.modules[name] = module.converted(dtype, dtype, byte_size(dtype, shape), why)
         del self.route.algorithms[name]
         self.widened.append(name)
 

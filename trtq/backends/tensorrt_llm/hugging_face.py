@@ -81,9 +81,6 @@ def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:
 def _quantized(plan: Plan, name: str, part: Part, algorithm: str) -> Iterator[Entry]:
     stored, (rows, columns) = part.stored, part.stored.shape
 
-    def number(leaf: str, value: float) -> Entry:
-        return Entry(f"{name}.{leaf}", "float32", (), lambda: [np.array(value, np.float32)])
-
     def floats(leaf: str, *shape: int) -> Entry:
         def values() -> list[Array]:
             scales = (
@@ -94,17 +91,17 @@ def _quantized(plan: Plan, name: str, part: Part, algorithm: str) -> Iterator[En
         return Entry(f"{name}.{leaf}", "float32", shape, values)
 
     if algorithm in ("FP8", "NVFP4"):
-        yield number("input_scale", input_scale(plan, name))
+        yield Entry.of(f"{name}.input_scale", "float32", input_scale(plan, name))
     if "NVFP4" in algorithm:
         yield Entry(f"{name}.weight", "uint8", (rows, columns // 2), part.codes)
         yield Entry(
             f"{name}.weight_scale", "fp8", (rows, columns // NVFP4_BLOCK), part.block_scales
         )
-        yield number("weight_scale_2", part.scale)
+        yield Entry.of(f"{name}.weight_scale_2", "float32", part.scale)
         return
     yield Entry(f"{name}.weight", "fp8", (rows, columns), part.codes)
     if algorithm == "FP8":
-        yield number("weight_scale", part.scale)
+        yield Entry.of(f"{name}.weight_scale", "float32", part.scale)
     elif algorithm == "FP8_BLOCK_SCALES":
         yield floats("weight_scale_inv", -(-rows // 128), -(-columns // 128))
     else:

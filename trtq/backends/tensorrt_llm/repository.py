@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trtq.bundle import Handover
+from trtq.bundle import TRITON_CONFIG, Handover
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import LimitsSection
 from trtq.deploy.config import config_text, text_model
@@ -33,26 +33,28 @@ def write_repository(
     # Before 1.3, the PyTorch runtime takes these and ignores them.
     is_deaf = handover.route == "pytorch" and release_of(handover.version) < (1, 3)
     ignored = ("seed", "repetition_penalty", "frequency_penalty", "presence_penalty") * is_deaf
-    configs = {"text": text_model(without=("messages",))}
+    model = _add_model(out, "text", text_model(without=("messages",)))
     if handover.route == "engines":
-        configs["tensorrt_llm"] = _engine_model(handover, inventory, limits)
-    for name, config in configs.items():
-        (out / "triton" / name / "1").mkdir(parents=True)
-        (out / "triton" / name / "config.pbtxt").write_text(config_text(config))
-        (out / "triton" / name / "1" / "version").touch()  # an empty folder is easily lost
-
-    model = out / "triton" / "text" / "1"
-    (model / "version").unlink()
+        engines = _add_model(out, "tensorrt_llm", _engine_model(handover, inventory, limits))
+        (engines / "version").touch()  # an empty folder is easily lost
     (model / "model.py").write_bytes(Path(__file__).with_name("text_model.py").read_bytes())
     config = source.config or {}
     ends = [part.get("eos_token_id") for part in (config, config.get("text_config") or {})]
-    settings: dict[str, Any] = {
+    settings = {
         "route": handover.route,
         "max_seq_len": limits.max_seq_len,
         "eos_token_ids": ends,
+        "refused": ignored,
     }
-    settings |= {"refused": ignored}
     (model / "settings.json").write_text(json.dumps(settings))
+
+
+def _add_model(out: Path, name: str, config: dict[str, Any]) -> Path:
+    """Returns the folder of its one version."""
+    version = out / "triton" / name / "1"
+    version.mkdir(parents=True)
+    version.with_name(TRITON_CONFIG).write_text(config_text(config))
+    return version
 
 
 def _engine_model(
