@@ -255,6 +255,30 @@ def test_nvfp4_on_an_h100_asks_for_the_marlin_kernels(tmp_path):
     assert options["moe_config"] == {"backend": "MARLIN"}
 
 
+def test_the_pytorch_route_takes_weight_only_nvfp4(dense, copy_of, tmp_path):
+    model = copy_of(dense["nvfp4 qwen3, tied"])
+    with editing_tensors(model) as tensors:
+        for name in [name for name in tensors if name.endswith(".input_scale")]:
+            del tensors[name]
+    (model / "hf_quant_config.json").unlink()
+    with editing_json(model / "config.json") as config:
+        config["quantization_config"] = {"quant_algo": "W4A16_NVFP4"}
+    assert check_runtime_checkpoint(model, tmp_path)[1] == {"W4A16_NVFP4"}
+
+
+def test_the_pytorch_route_takes_block_fp8(tmp_path):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 320}  # one block would be one scale
+    model = producers.save(producers.random_model("llama", **sizes), tmp_path / "m")
+    with editing_tensors(model) as tensors:
+        for name in [name for name in tensors if "_proj" in name]:
+            grid = [-(-length // 128) for length in tensors[name].shape]
+            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = (torch.rand(grid) / 100 + 0.01).bfloat16()
+    with editing_json(model / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert check_runtime_checkpoint(model, tmp_path)[1] == {None, "FP8_BLOCK_SCALES"}
+
+
 def as_autoround(model):
     """AutoRound's and llm-compressor's layout: other names, and reciprocal global scales."""
     with editing_tensors(model) as tensors:

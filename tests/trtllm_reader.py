@@ -31,6 +31,9 @@ def hugging_face(folder):
             plain[name] = unpack(value, scale) * stored[f"{module}.weight_scale_2"]
         elif leaf == "weight" and scale is not None:
             plain[name] = value.double() * scale.double().reshape(-1, 1)
+        elif leaf == "weight" and f"{name}_scale_inv" in stored:
+            blocks = torch.kron(stored[f"{name}_scale_inv"].double(), torch.ones(128, 128))
+            plain[name] = value.double() * blocks[: len(value), : value.shape[1]]
         elif "_scale" not in leaf:
             plain[name] = value.double()
     return plain
@@ -164,13 +167,14 @@ def runtime_formats(folder):
             expected = None
         scales = {
             leaf: stored[f"{module}.{leaf}"].dim()
-            for leaf in ("weight_scale", "weight_scale_2", "input_scale")
+            for leaf in ("weight_scale", "weight_scale_2", "weight_scale_inv", "input_scale")
             if f"{module}.{leaf}" in stored
         }
         layouts = {
             None: {},
             "FP8": {"weight_scale": 0, "input_scale": 0},
             "FP8_PER_CHANNEL_PER_TOKEN": {"weight_scale": 1},
+            "FP8_BLOCK_SCALES": {"weight_scale_inv": 2},
             "NVFP4": {"weight_scale": 2, "weight_scale_2": 0, "input_scale": 0},
             "W4A16_NVFP4": {"weight_scale": 2, "weight_scale_2": 0},
         }
