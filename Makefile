@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS ?= dev,serve
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: install quickstart quickstart-nvfp4 test lint format check-install check-images gpu-check
+.PHONY: install quickstart quickstart-nvfp4 test lint format check-install check-images gpu-check gpu-kit
 
 install: $(VENV)/.installed
 
@@ -38,3 +38,6 @@ check-images:
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py
+
+gpu-kit: install
+	$(BIN)/python scripts/gpu_kit.py
