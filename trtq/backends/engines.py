@@ -1,7 +1,6 @@
 """The `build` stage: each graph to an engine, in a child process, and then the audit."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from trtq.files import digest
 from trtq.gpus import Target, backend_version, local_gpu, why_unusable
 from trtq.graph.plugins import direct_operands
 from trtq.progress import Progress
+from trtq.threads import Workers
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ def build_engines(
         return BuiltEngine(key, reused, version, entry, files, seconds)
 
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
-    with ThreadPoolExecutor(1 if local else 2) as pool, Children() as children:
-        built = list(pool.map(build, PHASES))
+    with Workers(1 if local else 2) as pool, Children() as children:
+        built = pool.map(build, PHASES)
     _require_as_planned(contract, built, lowered if cubins else None)
     return built
 

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from trtq.errors import TrtqError, require
 from trtq.files import copy_file, digest
 from trtq.graph.plugins import with_plugins
 from trtq.progress import Update
+from trtq.threads import Workers
 from trtq_plugins.program import Kernel
 
 KERNELS = "kernels"  # their folder in a bundle
@@ -52,8 +52,8 @@ def compile_kernels(
             log = cache_folder() / "logs" / f"compile-{stamp}-{worker}.log"
             children.run(__name__, job, "Compiling the kernels", log, note)
 
-        with ThreadPoolExecutor(workers or 1) as pool, child.Children() as children:
-            list(pool.map(work, range(workers)))
+        with Workers(workers) as pool, child.Children() as children:
+            pool.map(work, range(workers))
         (out / _STAMP).write_text(stamp)
 
     carried = bundle / KERNELS / _STAMP
