@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 EXTRAS ?= dev,serve
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: install quickstart quickstart-nvfp4 test lint format check-install check-images gpu-check gpu-kit
+.PHONY: install quickstart quickstart-nvfp4 test lint format constraints gpu-check gpu-kit
+.PHONY: check-resolution check-install check-extras check-images
 
 install: $(VENV)/.installed
 
@@ -30,8 +31,24 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# Keeps each pin that still fits. To move one: make constraints UPGRADE='--upgrade-package torch'
+constraints:
+	$(BIN)/uv pip compile pyproject.toml --quiet --no-config --no-python-downloads \
+		--extra dev --extra serve --extra tensorrt $(UPGRADE) \
+		--python-version 3.11 --python-platform x86_64-manylinux_2_35 \
+		--no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+	sed -i 's/^numpy==1[0-9.]*$$/& ; python_version < "3.13"  # for the server in nvidia-pytriton/' \
+		constraints.txt
+
+check-resolution: install
+	$(BIN)/python scripts/check_resolution.py
+
 check-install:
 	PYTHON=$(PYTHON) bash scripts/check_install.sh
+
+check-extras: install
+	UV=$(abspath $(BIN))/uv bash scripts/check_extras.sh oldest
+	UV=$(abspath $(BIN))/uv bash scripts/check_extras.sh newest
 
 check-images:
 	PYTHON=$(PYTHON) bash scripts/check_images.sh

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Build a tiny made-up FP8 checkpoint in the working folder, with the trtq and python on PATH.
+# It leaves the checkpoint in tiny, and the bundle in models/tiny.
 set -euo pipefail
 mkdir configs
 cat > configs/config.json <<'JSON'
@@ -8,7 +9,8 @@ cat > configs/config.json <<'JSON'
  "quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "ignore": ["lm_head"]}}
 JSON
 printf 'model: tiny\ntarget: {gpu: sm_120, backend: tensorrt-rtx}\n' > build.yaml
-python "$(dirname "$0")/synthetic_checkpoint.py" configs tiny
+python "$(dirname "$0")/synthetic_checkpoint.py" configs tiny --words 256
+chmod 600 tiny/*.safetensors # as the safetensors library leaves them
 TRTQ_CACHE="$PWD/cache" trtq build build.yaml
 test -s models/tiny/engines/decode.engine
 python -c "import numpy; print('Built, on numpy', numpy.__version__)"

@@ -1,9 +1,10 @@
 """Write a checkpoint in ModelOpt's layout for a folder of configs, with made-up weights.
 
-    python scripts/synthetic_checkpoint.py CONFIGS OUT [--hollow]
+    python scripts/synthetic_checkpoint.py CONFIGS OUT [--hollow] [--words N]
 
 With --hollow the weights are holes in sparse files, so a 600 GB model takes a few megabytes of
 disk. That serves to measure planning and building. Neither kind says anything of accuracy.
+With --words it gets a tokenizer of that many words, w0, w1 and so on, and so can generate text.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 
 from trtq.checkpoint.tensors import INDEX
 from trtq.checkpoint.writer import Entry, write_tensors
@@ -90,10 +92,20 @@ def write_checkpoint(configs: Path, out: Path, *, hollow: bool = False) -> None:
     (out / INDEX).write_text(json.dumps({"weight_map": index}))
 
 
+def write_tokenizer(out: Path, words: int) -> None:
+    vocabulary = {f"w{number}": number for number in range(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(out / "tokenizer.json"))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--hollow", action="store_true")
+    parser.add_argument("--words", type=int)
     arguments = parser.parse_args()
     write_checkpoint(arguments.configs, arguments.out, hollow=arguments.hollow)
+    if arguments.words:
+        write_tokenizer(arguments.out, arguments.words)
