@@ -10,7 +10,14 @@ from trtq.cache import cache_folder
 from trtq.deploy.server import find_server
 from trtq.errors import TrtqError, install_command, installed
 from trtq.files import existing_parent
-from trtq.gpus import BACKEND_SMS, backend_version, local_gpu, why_unusable
+from trtq.gpus import (
+    BACKEND_SMS,
+    backend_version,
+    local_gpu,
+    tensorrt_llm_script,
+    why_no_tensorrt_llm,
+    why_unusable,
+)
 from trtq.runtime.availability import why_no_cuda
 
 
@@ -18,6 +25,7 @@ def examine() -> dict[str, Any]:
     gpu = local_gpu()
     rtx, full = backend_version("tensorrt-rtx"), backend_version("tensorrt")
     llm = backend_version("tensorrt-llm")
+    llm_script = tensorrt_llm_script()
     no_gpu = None if gpu else "it needs an NVIDIA GPU and its driver"
     no_full = why_unusable("tensorrt")
     rtx_runs_here = rtx and gpu and gpu.sm in BACKEND_SMS["tensorrt-rtx"]
@@ -49,8 +57,8 @@ def examine() -> dict[str, Any]:
         ),
         (
             "build with tensorrt-llm",
-            f"{llm}",
-            None if llm else "--until lower needs nothing; the rest runs in NVIDIA's container",
+            f"{llm}: {llm_script}" if llm_script else f"{llm}",
+            None if llm else f"{why_no_tensorrt_llm()}; --until lower needs none",
         ),
         ("run on the CPU", versions("torch", "onnx"), needs("run", "torch")),
         (

@@ -5,8 +5,10 @@ import functools
 import importlib.metadata
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+from trtq.environments import find_script, version_beside
 from trtq.errors import install_command, installed
 from trtq.text import brief, nearest
 
@@ -19,7 +21,9 @@ BACKEND_MODULES = {
     "tensorrt": "tensorrt",
     "tensorrt-llm": "tensorrt_llm",
 }
-_OLDEST = {"tensorrt-rtx": (1, 7), "tensorrt": (10, 14)}  # 10.14 first parses ONNX's Attention
+# The builder of TensorRT 10 fails on FP8 and FP4 weights that are an engine's inputs.
+_OLDEST = {"tensorrt-rtx": (1, 7), "tensorrt": (11, 0)}
+_TENSORRT_LLM_SCRIPTS = ("trtllm-build", "trtllm-serve")  # 1.3 has only the second
 BACKEND_SMS: dict[str, tuple[int, ...]] = {
     "tensorrt-rtx": (80, 86, 89, 120, 121),
     "tensorrt": (80, 86, 87, 89, 90, 100, 103, 110, 120, 121),
@@ -94,8 +98,31 @@ def local_gpu() -> Gpu | None:
     )
 
 
+def tensorrt_llm_script() -> Path | None:
+    return next(filter(None, map(find_script, _TENSORRT_LLM_SCRIPTS)), None)
+
+
+def why_no_tensorrt_llm() -> str:
+    """For a machine on which `backend_version` finds none."""
+    if script := tensorrt_llm_script():
+        return (
+            f"no Python with TensorRT-LLM was found behind {script} "
+            "(put the bin folder of its own environment first on PATH)"
+        )
+    return (
+        "TensorRT-LLM is not installed (use NVIDIA's container, or give it an environment of its "
+        "own with trtllm-build on PATH)"
+    )
+
+
 def backend_version(backend: str) -> str | None:
-    """The installed version, found without loading the library."""
+    """The installed version, found without loading the library.
+
+    TensorRT-LLM's is that of its scripts on PATH, which may have a Python environment of their own.
+    """
+    script = tensorrt_llm_script() if backend == "tensorrt-llm" else None
+    if script and (version := version_beside(script, "tensorrt_llm")) is not None:
+        return version or None
     for name in (backend, f"{backend}-cu13", f"{backend}-cu12"):
         try:
             return importlib.metadata.version(name)

@@ -11,8 +11,9 @@ from pathlib import Path
 from trtq.backends.tensorrt_llm.commands import build_command
 from trtq.bundle import Handover
 from trtq.child import die_with_parent
+from trtq.environments import find_script, script_environment
 from trtq.errors import TrtqError
-from trtq.gpus import Target, backend_version
+from trtq.gpus import Target, backend_version, why_no_tensorrt_llm
 from trtq.progress import Update
 from trtq.text import brief
 
@@ -24,10 +25,10 @@ def obstacle(target: Target, handover: Handover) -> str | None:
     """Why this machine cannot finish the job, if it cannot."""
     version = backend_version("tensorrt-llm")
     if version is None:
-        return "TensorRT-LLM is not installed"
+        return why_no_tensorrt_llm()
     if version != handover.version:
         return f"it is for TensorRT-LLM {handover.version}, and this machine has {version}"
-    if handover.route == "engines" and not shutil.which("trtllm-build"):
+    if handover.route == "engines" and not find_script("trtllm-build"):
         return "trtllm-build is not on PATH"
     if handover.route == "engines" and not target.is_local:
         return f"trtllm-build builds on the target GPU, and this machine has no sm_{target.gpu.sm}"
@@ -46,8 +47,9 @@ def run_builder(handover: Handover, checkpoint: Path, out: Path, log: Path, upda
     with log.open("wb") as writer:
         process = subprocess.Popen(
             command,
+            executable=find_script(command[0]),  # PATH may be relative to the working folder
             cwd=checkpoint.parent,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=script_environment() | {"PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=subprocess.STDOUT,
