@@ -222,7 +222,7 @@ def test_the_pytorch_route_names_each_exclusion_as_the_runtime_does(
 
 def test_unchanged_shards_are_linked_and_rope_is_spelled_for_transformers_4(dense, tmp_path):
     model = dense["fp8 with biases"]
-    folder, _ = hand_over(model, tmp_path / "b", version="1.3.0rc9")
+    folder, _ = hand_over(model, tmp_path / "b", version="1.3.0rc21")
     assert (folder / "checkpoint" / "model.safetensors").samefile(
         folder.parent / "checkpoint" / "model.safetensors"
     )
@@ -266,17 +266,45 @@ def test_the_pytorch_route_takes_weight_only_nvfp4(dense, copy_of, tmp_path):
     assert check_runtime_checkpoint(model, tmp_path)[1] == {"W4A16_NVFP4"}
 
 
-def test_the_pytorch_route_takes_block_fp8(tmp_path):
-    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 320}  # one block would be one scale
-    model = producers.save(producers.random_model("llama", **sizes), tmp_path / "m")
-    with editing_tensors(model) as tensors:
+def block_fp8(model, folder):
+    """In DeepSeek's layout, with scales that are no powers of two."""
+    producers.save(model, folder)
+    with editing_tensors(folder) as tensors:
         for name in [name for name in tensors if "_proj" in name]:
             grid = [-(-length // 128) for length in tensors[name].shape]
             tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = (torch.rand(grid) / 100 + 0.01).bfloat16()
-    with editing_json(model / "config.json") as config:
+    with editing_json(folder / "config.json") as config:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return folder
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(256, 384), (128, 256), (128, 128)])
+def test_the_pytorch_route_takes_block_fp8_even_of_one_block(hidden, inner, tmp_path):
+    sizes = SIZES | {"hidden_size": hidden, "intermediate_size": inner, "head_dim": 64}
+    model = block_fp8(producers.random_model("llama", **sizes), tmp_path / "m")
     assert check_runtime_checkpoint(model, tmp_path)[1] == {None, "FP8_BLOCK_SCALES"}
+    projections = [module for module in plan(model)["modules"] if "_proj" in module["name"]]
+    assert {module["weights"] for module in projections} == {"fp8"}
+
+
+def test_block_fp8_parts_that_would_be_fused_inside_a_block_are_widened(tmp_path):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 320}
+    model = block_fp8(producers.random_model("llama", **sizes), tmp_path / "m")
+    assert check_runtime_checkpoint(model, tmp_path)[1] == {None, "FP8_BLOCK_SCALES"}
+    kept = {m["name"].rpartition(".")[2] for m in plan(model)["modules"] if m["weights"] == "fp8"}
+    assert kept == {"o_proj", "down_proj"}
+
+
+def test_nemotrons_draft_layers_are_spelled_as_letters(tmp_path):
+    model = producers.save(families.model("nemotron"), tmp_path / "m")
+    with editing_json(model / "config.json") as config:
+        config["num_nextn_predict_layers"] = 1
+        config["mtp_layers_block_type"] = ["full_attention", "moe", "linear_attention"]
+    folder, _ = hand_over(model, tmp_path / "b", version="1.3.0")
+    written = (folder / "checkpoint" / "config.json").read_text()
+    assert json.loads(written)["mtp_hybrid_override_pattern"] == "*EM"
+    assert '_attention"' not in written and "layers_block_type" not in written
 
 
 def as_autoround(model):
@@ -385,7 +413,8 @@ def test_the_route_follows_the_version_and_the_architecture(configs, dense):
 
     llama = dense["fp8 with biases"]
     assert route(llama) == route(llama, version=1.2) == ("engines", "1.2.1")
-    assert route(llama, version="1.3.0rc20") == ("pytorch", "1.3.0rc20")
+    assert route(llama, version="1.3.0rc20") == ("engines", "1.3.0rc20")
+    assert route(llama, version="1.3.0rc21") == ("pytorch", "1.3.0rc21")
     assert route(dense["fp8 with exclusions"], pipeline_parallel=3) == ("pytorch", "1.2.1")
     assert route(configs(NANO)) == ("pytorch", "1.2.1")
     assert "no engine file" in findings(plan(configs(NANO)), "note")["no-engine-file"]

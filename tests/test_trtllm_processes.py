@@ -12,15 +12,20 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import build, cli, cli_json, contents, write_yaml
+import requests
+from helpers import build, cli, cli_json, contents, editing_json, write_yaml
 from serving import http, tritonserver
 from tokenizers import Tokenizer
+from trtllm_environment import stand_in_environment
 
 import trtq
 from trtq import gpus
+from trtq.backends.tensorrt_llm.commands import triton_command
+from trtq.bundle import Bundle
 
 pytestmark = pytest.mark.filterwarnings("ignore:arithmetic-changed")
 TARGET = {"gpu": "h100", "backend": "tensorrt-llm", "tensor_parallel": 2}
@@ -28,6 +33,7 @@ STAND_IN_BUILDER = """
 import json, os, pathlib, subprocess, sys, time
 flags, mode = dict(zip(sys.argv[1::2], sys.argv[2::2])), os.environ["STAND_IN"]
 config = json.loads(pathlib.Path(flags["--checkpoint_dir"], "config.json").read_text())
+assert "PYTHONPATH" not in os.environ and sys.prefix.endswith("theirs")
 print("a stand-in for trtllm-build", *sys.argv[1:])
 if mode == "fail":
     sys.exit("RuntimeError: out of luck")
@@ -45,17 +51,10 @@ AS_IF_ON_AN_H100 = "from trtq import gpus; gpus.local_gpu = lambda: gpus.CARDS['
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch, fp8_llama, empty_cache):
-    tools = tmp_path / "tools"
-    (tools / "tensorrt_llm-1.2.1.dist-info").mkdir(parents=True)
-    (tools / "tensorrt_llm-1.2.1.dist-info" / "METADATA").write_text(
-        "Name: tensorrt_llm\nVersion: 1.2.1\n"
-    )
-    (tools / "trtllm-build").write_text(f"#!{sys.executable}{STAND_IN_BUILDER}")
-    (tools / "trtllm-build").chmod(0o755)
-    monkeypatch.syspath_prepend(tools)
+    script = stand_in_environment(tmp_path / "theirs", "1.2.1", STAND_IN_BUILDER)
     monkeypatch.setattr(gpus, "local_gpu", lambda: gpus.CARDS["h100"])
-    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(tools))
+    monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "ours"))
     monkeypatch.setenv("STAND_IN_PIDS", str(tmp_path / "pids"))
     monkeypatch.setenv("STAND_IN", "work")
     return write_yaml(tmp_path, model=fp8_llama, target=TARGET)
@@ -145,6 +144,9 @@ def test_without_tensorrt_llm_a_build_stops_with_the_container_command(fp8_llama
     (folder / "engines").mkdir()  # as that command would
     for name in ("config.json", "rank0.engine", "rank1.engine"):
         (folder / "engines" / name).write_text("no engine")
+    with editing_json(folder.parent / "manifest.json") as manifest:  # as the first release wrote it
+        del manifest["tensorrt_llm"]["serve_arguments"]
+    assert "trtllm-serve" not in cli("inspect", folder.parent).stdout
     for source in (path, folder.parent):
         assert len(cli_json("build", source)["engines"]) == 2
     other = ("--set", "limits.max_seq_len=99")
@@ -230,8 +232,51 @@ def test_the_real_triton_serves_text_around_a_stand_in(fp8_llama, version, tmp_p
         ).content
         pieces = [json.loads(line[5:]) for line in lines.splitlines() if line]
         assert [piece["text_output"] for piece in pieces] == ["f", "ü", "r", ""]
-        assert sum(piece["num_output_tokens"] for piece in pieces) == 4
+        # Four bytes, and the end token that a runtime keeps back when it stops early.
+        assert sum(piece["num_output_tokens"] for piece in pieces) == 5
         http.close()
+
+
+# It gives no first token until a whole batch has arrived, or its time is up.
+STAND_IN_BATCH = """
+import threading, numpy as np, triton_python_backend_utils as pb
+class TritonPythonModel:
+    batch = threading.Barrier(40, timeout=60)
+    def execute(self, requests):
+        for request in requests:
+            threading.Thread(target=self.answer, args=(request.get_response_sender(),)).start()
+    def answer(self, sender):
+        tensors = {"output_ids": [[[70]]], "sequence_length": [[1]]}
+        try:
+            self.batch.wait()
+            tensors = [pb.Tensor(n, np.array(v, np.int32)) for n, v in tensors.items()]
+            sender.send(pb.InferenceResponse(tensors))
+        except threading.BrokenBarrierError:
+            sender.send(pb.InferenceResponse(error=pb.TritonError("the batch was not filled")))
+        sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+
+
+def test_the_real_triton_passes_a_whole_batch_to_a_stand_in_at_once(fp8_llama, tmp_path):
+    pytest.importorskip("pytriton", reason="needs the serve extra")
+    limits = {"max_batch_size": 40, "max_seq_len": 64}
+    bundle = build(fp8_llama, tmp_path / "b", "lower", target=TARGET, limits=limits)
+    folder = bundle / "tensorrt_llm"
+    flags = triton_command(Bundle.open(bundle).manifest.tensorrt_llm)[1:]
+    config = folder / "triton/tensorrt_llm/config.pbtxt"
+    config.write_text(config.read_text().replace('"tensorrtllm"', '"python"'))
+    (folder / "triton/tensorrt_llm/1/model.py").write_text(STAND_IN_BATCH)
+    starting, port = tritonserver(folder, *flags, "--exit-timeout-secs=1")
+
+    def generate(_):
+        with requests.Session() as session:
+            session.trust_env = False
+            url = f"http://127.0.0.1:{port}/v2/models/text/generate"
+            reply = session.post(url, json={"text_input": "a", "max_tokens": 1}, timeout=120).json()
+        return reply.get("error") or reply["finish_reason"]
+
+    with starting, ThreadPoolExecutor(40) as pool:
+        assert set(pool.map(generate, range(40))) == {"length"}
 
 
 @pytest.mark.tensorrt_llm
@@ -241,13 +286,13 @@ def test_the_real_triton_serves_text_around_a_stand_in(fp8_llama, version, tmp_p
 def test_the_real_trtllm_build_makes_an_engine_that_agrees_with_the_reference(tmp_path):
     import producers
     import torch
-    from tensorrt_llm.runtime import ModelRunnerCpp
 
+    runtime = pytest.importorskip("tensorrt_llm.runtime", reason="needs it in this Python")
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
     model = producers.quantize(producers.random_model("llama", **sizes), tmp_path / "model")
     bundle = build(model, tmp_path / "b", target={"backend": "tensorrt-llm"})
     ids = Tokenizer.from_file(str(model / "tokenizer.json")).encode("A river rises").ids
-    runner = ModelRunnerCpp.from_dir(
+    runner = runtime.ModelRunnerCpp.from_dir(
         str(bundle / "tensorrt_llm/engines"), max_tokens_in_paged_kv_cache=1024
     )
     output = runner.generate(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trtq.dtypes import FP8_MAX
+from trtq.precision import releases
 from trtq.precision.plan import KvPlan, ModulePlan, Route
 
 _SMALLEST_FP8 = 2.0**-9
@@ -15,6 +16,7 @@ _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 class Changes:
     route: Route
     family: str
+    sm: int
     modules: dict[str, ModulePlan]
     widened: list[str]
     kv_cache: KvPlan
@@ -48,6 +50,14 @@ class Changes:
                 f"TensorRT-LLM has one scale for a fused module, so {len(rounded):,} modules, such "
                 f"as {rounded[0]}, are rounded again to the largest. That changes their weights by "
                 "about 2.7%; a build measures each."
+            )
+        is_late = releases.reaches(self.route.version, releases.BLOCK_FP8_ON_SM120)
+        needs_powers_of_two = self.sm in (100, 103) or (self.sm == 120 and is_late)
+        if needs_powers_of_two and "FP8_BLOCK_SCALES" in self.route.algorithms.values():
+            yield (
+                f"On sm_{self.sm}, TensorRT-LLM rounds block FP8 weights again as it loads them, "
+                "to scales that are powers of two. That changes them by about 2.7%, unless their "
+                "scales are powers of two already."
             )
         if self.is_engines and "FP8" in self.route.algorithms.values() and dtype != "float32":
             yield (

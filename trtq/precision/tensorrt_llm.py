@@ -7,31 +7,37 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtq.checkpoint.stored import Stored
 from trtq.config import BuildConfig
 from trtq.dtypes import UNQUANTIZED, byte_size
 from trtq.findings import Findings
-from trtq.gpus import FP4_SM, Target, release_of
+from trtq.gpus import FP4_SM, Target
+from trtq.precision import releases
 from trtq.precision.changes import Changes
 from trtq.precision.inventory import Inventory
 from trtq.precision.parallel import stages
 from trtq.precision.plan import KvPlan, ModulePlan, Route, SharedScale
+from trtq.precision.prefill import STEP_TOKENS, why_unchunked
+from trtq.precision.releases import reaches
 
 DEFAULT_VERSIONS = ("1.2.1", "1.3.0")  # tried in turn, if none is configured or installed
-_WITHOUT_ENGINES = (1, 3)
+_BLOCK = 128  # the rows and the columns under one scale of block FP8
+_MARLIN = {89: releases.MARLIN_ON_ADA, 90: releases.MARLIN_ON_HOPPER}  # NVFP4 kernels, by sm
+_MIXED = {"nemotron_h": releases.MIXED_NEMOTRON, "deepseek_v3": releases.MIXED_DEEPSEEK}
 _ENGINE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # model_type: its class, and the first release that runs it.
 ARCHITECTURES = {
-    "llama": ("LlamaForCausalLM", (1, 0)),
-    "mistral": ("MistralForCausalLM", (1, 0)),
-    "qwen2": ("Qwen2ForCausalLM", (1, 0)),
-    "qwen3": ("Qwen3ForCausalLM", (1, 0)),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", (1, 0)),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", (1, 0)),
-    "nemotron_h": ("NemotronHForCausalLM", (1, 2)),
-    "qwen3_5": ("Qwen3_5ForConditionalGeneration", (1, 3)),
-    "qwen3_5_text": ("Qwen3_5ForCausalLM", (1, 3)),
-    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", (1, 3)),
-    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", (1, 3)),
+    "llama": ("LlamaForCausalLM", "1.0"),
+    "mistral": ("MistralForCausalLM", "1.0"),
+    "qwen2": ("Qwen2ForCausalLM", "1.0"),
+    "qwen3": ("Qwen3ForCausalLM", "1.0"),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", "1.0"),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", "1.0"),
+    "nemotron_h": ("NemotronHForCausalLM", "1.2"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", releases.QWEN3_5),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", releases.QWEN3_5),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", releases.QWEN3_5),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", releases.QWEN3_5),
 }
 # What it runs as one module. An engine keeps gate and up apart.
 FUSED = {
@@ -76,14 +82,14 @@ def choose_route(
     """Engines if they can be had, else the PyTorch runtime; and the modules as it holds them."""
     family = model.config["model_type"]
     versions = (target.version,) if target.version else DEFAULT_VERSIONS
-    if family not in ARCHITECTURES or ARCHITECTURES[family][1] > release_of(versions[-1]):
+    if family not in ARCHITECTURES or not reaches(versions[-1], ARCHITECTURES[family][1]):
         findings.add("architecture-unsupported", _lacks(family, versions[-1]))
         return None, model.modules
 
     why = f"the engine path has no {family}" if family not in _ENGINE_FAMILIES else ""
-    for version in (v for v in versions if release_of(v) >= ARCHITECTURES[family][1]):
-        if not why and release_of(version) >= _WITHOUT_ENGINES:
-            why = "engines end with 1.2"
+    for version in (v for v in versions if reaches(v, ARCHITECTURES[family][1])):
+        if not why and reaches(version, releases.NO_ENGINES):
+            why = f"{releases.NO_ENGINES} removed engines"
         for name in ("pytorch",) if why else ("engines", "pytorch"):
             attempt = _Attempt(model, config, target, Route(name, version, why))
             if not (obstacle := next(attempt.obstacles(), None)):
@@ -98,7 +104,7 @@ def choose_route(
 def _lacks(family: str, version: str) -> str:
     if family not in ARCHITECTURES:
         return f"No TensorRT-LLM release runs {family}. The other backends build it for one GPU."
-    first = "{}.{}".format(*ARCHITECTURES[family][1])
+    first = ARCHITECTURES[family][1]
     return (
         f"TensorRT-LLM {version} does not run {family}. It runs it from target.version {first} on."
     )
@@ -116,6 +122,11 @@ class _Attempt:
         self.modules, self.family = dict(self.model.modules), self.model.config["model_type"]
         self.is_engines = self.route.name == "engines"
         self._kv_heads = {cache.name: cache.key[0] for cache in self.model.inventory.caches}
+        self._has_blocks = any(
+            stored.block == (_BLOCK, _BLOCK) or stored.parts[-1].endswith(".weight_scale_inv")
+            for module in self.modules.values()
+            if (stored := module.stored)
+        )
         algorithms = self.route.algorithms
         for name, module in self.modules.items():
             if module.weights not in UNQUANTIZED:
@@ -128,7 +139,10 @@ class _Attempt:
             if not self._keeps_its_scales(name, only_nvfp4):
                 self._widen(name, "TensorRT-LLM's loader has no place for its scales")
         for group in self._groups():
-            if len({algorithms.get(name) for name in group}) == 1:
+            if self._cuts_a_block(group):
+                for name in group:
+                    self._widen(name, "TensorRT-LLM fuses it in the middle of a block of scales")
+            elif len({algorithms.get(name) for name in group}) == 1:
                 self._share_scales(group)
             elif self.modules[group[0]].kind != "expert":
                 for name in algorithms.keys() & group:
@@ -142,11 +156,26 @@ class _Attempt:
             # Without FP4 tensor cores, its Marlin kernels read the same checkpoint.
             by_gpu = wanted and scaled and self.target.gpu.sm < FP4_SM
             return "NVFP4" if module.activations == "nvfp4" or by_gpu else "W4A16_NVFP4"
-        if wanted and module.activations != "fp8" and (not stored or stored.block == (128, 128)):
+        if wanted and module.activations != "fp8" and (not stored or self._is_blocked(stored)):
             return "FP8_BLOCK_SCALES"
         if module.activations != "fp8":
             return "weight-only FP8"
         return "FP8" if scaled and not (stored and stored.scales) else "FP8_PER_CHANNEL_PER_TOKEN"
+
+    def _is_blocked(self, stored: Stored) -> bool:
+        """A matrix within one block has one scale, so it reads as one that is scaled by tensor."""
+        if stored.block:
+            return stored.block == (_BLOCK, _BLOCK)
+        return self._has_blocks and max(stored.shape) <= _BLOCK
+
+    def _cuts_a_block(self, group: list[str]) -> bool:
+        """The loader stacks the parts' scales, so each part but the last must fill its blocks."""
+        declared = self.model.inventory.modules
+        return (
+            all(self.route.algorithms.get(name) == "FP8_BLOCK_SCALES" for name in group)
+            and self.modules[group[0]].kind != "expert"
+            and any(declared[name].shape[0] % _BLOCK for name in group[:-1] if name in declared)
+        )
 
     def _keeps_its_scales(self, name: str, only_nvfp4: bool) -> bool:
         kind, algorithm = self.modules[name].kind, self.route.algorithms[name]
@@ -191,7 +220,6 @@ class _Attempt:
 
     def obstacles(self) -> Iterator[str]:
         algorithms, modules = self.route.algorithms, self.modules
-        release, sm = release_of(self.route.version), self.target.gpu.sm
         used = set(algorithms.values())
         for name, module in modules.items():
             if module.stored and module.weights not in (module.stored.format, *UNQUANTIZED):
@@ -200,14 +228,41 @@ class _Attempt:
             if self.config.precision.overrides or self.config.precision.activations != "auto":
                 yield "the weight-only FP8 that precision.activations or precision.overrides makes"
             yield "weight-only FP8, or FP8 in blocks other than 128 by 128"
-        if any("NVFP4" in algorithm for algorithm in used) and sm < FP4_SM:
-            if sm != 90 or release < _WITHOUT_ENGINES:
-                yield f"NVFP4 on sm_{sm}; 1.3 takes it on sm_90"
-        elif "W4A16_NVFP4" in used and release < _WITHOUT_ENGINES:
-            yield "weight-only NVFP4; 1.3 takes it"
+        if any("NVFP4" in algorithm for algorithm in used):
+            yield from self._nvfp4_obstacles(used)
         yield from (
             self._engine_obstacles(used) if self.is_engines else self._runtime_obstacles(used)
         )
+
+    def _has(self, feature: str) -> bool:
+        return reaches(self.route.version, feature)
+
+    def _nvfp4_obstacles(self, used: set[str]) -> Iterator[str]:
+        sm, dtype = self.target.gpu.sm, self.model.dtype
+        if sm < FP4_SM:
+            if sm not in _MARLIN:
+                yield f"NVFP4 on sm_{sm}; it needs sm_89 or later"
+            elif self.is_engines or not self._has(_MARLIN[sm]):
+                yield f"NVFP4 on sm_{sm}; the PyTorch runtime takes it from {_MARLIN[sm]} on"
+            if dtype != "bfloat16":
+                yield f"NVFP4 with {dtype} on sm_{sm}; set precision.dtype: bfloat16"
+        if "W4A16_NVFP4" in used and not self._has(releases.WEIGHT_ONLY_NVFP4):
+            yield f"weight-only NVFP4; {DEFAULT_VERSIONS[-1]} takes it"
+        if "qwen3_5" in self.family and not self._has(releases.QWEN3_5_NVFP4):
+            yield f"Qwen3.5 in NVFP4; {releases.QWEN3_5_NVFP4} takes it"
+
+    def _block_fp8_obstacles(self) -> Iterator[str]:
+        sm, dtype = self.target.gpu.sm, self.model.dtype
+        if dtype != "bfloat16":
+            yield f"block FP8 with {dtype}; set precision.dtype: bfloat16"
+        has_experts = any(
+            algorithm == "FP8_BLOCK_SCALES" and self.modules[name].kind == "expert"
+            for name, algorithm in self.route.algorithms.items()
+        )
+        if has_experts and sm not in (90, 100, 103, 120):
+            yield f"block FP8 experts on sm_{sm}; it runs them on sm_90, sm_100, sm_103 and sm_120"
+        if has_experts and sm == 120 and not self._has(releases.BLOCK_FP8_ON_SM120):
+            yield f"block FP8 experts on sm_120; {DEFAULT_VERSIONS[-1]} takes them"
 
     def _engine_obstacles(self, used: set[str]) -> Iterator[str]:
         config, inventory = self.model.config, self.model.inventory
@@ -235,9 +290,10 @@ class _Attempt:
 
     def _runtime_obstacles(self, used: set[str]) -> Iterator[str]:
         inventory, family = self.model.inventory, self.family
-        is_old = release_of(self.route.version) < _WITHOUT_ENGINES
-        if len(used) > 1 and is_old and family in ("nemotron_h", "deepseek_v3"):
-            yield f"{family} in mixed formats; 1.3 takes it"
+        if len(used) > 1 and family in _MIXED and not self._has(_MIXED[family]):
+            yield f"{family} in mixed formats; {_MIXED[family]} takes it"
+        if "FP8_BLOCK_SCALES" in used:
+            yield from self._block_fp8_obstacles()
         for key, (default, assumed) in _ASSUMED.get(family, {}).items():
             value = self.model.config.get(key, default)
             if (value or False) != assumed:
@@ -267,7 +323,15 @@ class _Attempt:
                 f"TensorRT-LLM {self.route.version} runs this on its PyTorch runtime, which makes "
                 f"no engine file, because {self.route.reason}.",
             )
-        model = self.model
+        model, sm, longest = self.model, self.target.gpu.sm, self.config.limits.max_seq_len
+        why = why_unchunked(self.route, self.family, sm, self.modules, model.kv_cache.dtype)
+        if why and longest > STEP_TOKENS:
+            findings.add(
+                "prefill-unchunked",
+                f"TensorRT-LLM {self.route.version} cannot feed this model a prompt in chunks: "
+                f"{why}. So it keeps activations for a step of {longest:,} tokens, which the "
+                "ranks' memory does not count.",
+            )
         parts = self.modules, self.widened, model.kv_cache, model.dtype, model.dynamic
-        for change in Changes(self.route, self.family, *parts).all():
+        for change in Changes(self.route, self.family, sm, *parts).all():
             findings.add("arithmetic-changed", change)

@@ -3,18 +3,35 @@
 import shlex
 from pathlib import Path
 
+from trtq.backends.tensorrt_llm import options, serve
 from trtq.bundle import TENSORRT_LLM, Handover
-from trtq.gpus import release_of
 
 # Triton's images, by the TensorRT-LLM in them. Engines load only under the one that built them.
 _TRITON_TAGS = {"1.0.0": "25.10", "1.1.0": "26.02", "1.2.0": "26.03", "1.2.1": "26.07"}
 _IMAGES = "nvcr.io/nvidia"
-_TRITON = ["tritonserver", "--model-repository=triton"]
+_BLS_THREADS = 32  # the Python backend's default
 
 
 def build_command(handover: Handover, checkpoint: str, engines: str) -> list[str]:
     paths = ["--checkpoint_dir", checkpoint, "--output_dir", engines]
     return ["trtllm-build", *paths, *handover.build_flags]
+
+
+def triton_command(handover: Handover) -> list[str]:
+    command = ["tritonserver", "--model-repository=triton"]
+    if handover.route == "engines":
+        # A call from `text` to the engines holds one of these threads until its first token.
+        batch = int(handover.build_flags[handover.build_flags.index("--max_batch_size") + 1])
+        if batch > _BLS_THREADS:
+            command.append(f"--backend-config=python,thread-pool-size={batch}")
+    return command
+
+
+def _serve_arguments(handover: Handover) -> list[str]:
+    """The first bundles record none, and have a file of options only on the PyTorch route."""
+    if handover.serve_arguments or handover.route == "engines":
+        return handover.serve_arguments
+    return ["checkpoint", serve.options_flag(handover.version), options.FILE]
 
 
 def in_container(bundle: Path, handover: Handover) -> dict[str, str]:
@@ -26,22 +43,19 @@ def in_container(bundle: Path, handover: Handover) -> dict[str, str]:
     quote = '"' * any(character in source for character in ',"\n')
     mount = f"type=bind,{quote}{source}{quote},dst=/model"
 
-    def docker(image: str, command: list[str], *options: str) -> str:
+    def docker(image: str, command: list[str], *flags: str) -> str:
         start = ["docker", "run", "--rm", "--gpus", "all", "--ipc", "host", "--mount", mount]
-        return shlex.join([*start, "--workdir", "/model", *options, image, *command])
+        return shlex.join([*start, "--workdir", "/model", *flags, image, *command])
 
     port, commands = ("--publish", "127.0.0.1:8000:8000"), {}
-    if handover.route == "engines":
-        commands["build"] = docker(
-            triton or release, build_command(handover, "checkpoint", "engines")
-        )
-    else:
-        flag = "--config" if release_of(handover.version) >= (1, 3) else "--extra_llm_api_options"
-        serve = ["trtllm-serve", "checkpoint", flag, "llm_api.yaml", "--host", "0.0.0.0"]
-        commands["serve"] = docker(release, serve, *port)
+    is_engines = handover.route == "engines"
+    image = (triton or release) if is_engines else release
+    if is_engines:
+        commands["build"] = docker(image, build_command(handover, "checkpoint", "engines"))
+    if arguments := _serve_arguments(handover):
+        commands["serve"] = docker(image, ["trtllm-serve", *arguments, "--host", "0.0.0.0"], *port)
     if triton:
-        spawns = handover.route == "engines" and handover.gpus > 1  # a process for each rank
-        commands["triton"] = docker(
-            triton, _TRITON, *port, *["--env", "TRTLLM_ORCHESTRATOR=1"] * spawns
-        )
+        spawns = is_engines and handover.gpus > 1  # a process for each rank
+        orchestrator = ["--env", "TRTLLM_ORCHESTRATOR=1"] if spawns else []
+        commands["triton"] = docker(triton, triton_command(handover), *port, *orchestrator)
     return commands

@@ -47,7 +47,10 @@ def write_checkpoint(
     for done, (shard, entries) in enumerate(new.items()):
         update(shard, done, len(new))
         write_tensors(out / shard, entries)
-    documents = {INDEX: {"metadata": {}, "weight_map": index}, "config.json": _config(plan, config)}
+    documents = {
+        INDEX: {"metadata": {}, "weight_map": index},
+        "config.json": model_config(plan, config),
+    }
     if quantization := _quantization(plan):
         producer = {"name": "modelopt", "version": "trtq"}
         documents["hf_quant_config.json"] = {"producer": producer, "quantization": quantization}
@@ -84,7 +87,7 @@ def _quantized(plan: Plan, name: str, part: Part, algorithm: str) -> Iterator[En
     def floats(leaf: str, *shape: int) -> Entry:
         def values() -> list[Array]:
             scales = (
-                part.tensors.array(stored.scales) if stored.scales else np.full(rows, part.scale)
+                part.tensors.array(stored.scales) if stored.scales else np.full(shape, part.scale)
             )
             return [scales.astype(np.float32)]
 
@@ -157,7 +160,7 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
     return document
 
 
-def _config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
+def model_config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
     """Spelled for transformers 4 too, which would take its defaults for keys that it lacks.
 
     Without `auto_map`, the runtime needs none of the checkpoint's code.
@@ -185,4 +188,8 @@ def _config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
         pattern = "".join(nemotron_h.Config.read(dict(config)).pattern())
         result.pop("layers_block_type", None)
         result |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        # The names of layer types differ between releases of transformers, and the letters do not.
+        if names := result.pop("mtp_layers_block_type", None):
+            draft = nemotron_h.Config.read(dict(config) | {"layers_block_type": names})
+            result["mtp_hybrid_override_pattern"] = "".join(draft.pattern())
     return result

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trtq.backends.tensorrt_llm.options import is_chunked, step_tokens
 from trtq.backends.tensorrt_llm.weights import Part, input_scale
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.writer import Entry, write_tensors
@@ -20,6 +21,7 @@ from trtq.models.rope import read_parameters
 from trtq.precision.inventory import Inventory
 from trtq.precision.parallel import stages
 from trtq.precision.plan import Plan
+from trtq.precision.prefill import has_fp8_attention
 from trtq.precision.tensorrt_llm import ARCHITECTURES, FUSED
 from trtq.progress import Update
 
@@ -37,7 +39,6 @@ _LINEARS = {
     "mlp.gate": ("mlp.up_proj",),
     "mlp.proj": ("mlp.down_proj",),
 }
-_MOST_TOKENS = 8192  # in one step, where prompts can be fed in chunks
 
 
 def _share(whole: range, index: int, count: int) -> range:
@@ -212,15 +213,12 @@ class RankWriter:
         )
 
     def _flags(self, used: list[str], limits: LimitsSection) -> list[str]:
-        # FP8 attention writes the next GEMM's quantized input, and paged FP8 keys need it.
-        is_fp8 = self.plan.kv_cache.dtype == "fp8"
-        dense = [a for name, a in self.algorithms.items() if name.endswith("attention.dense")]
-        fp8_attention = is_fp8 and len(used) == 1 and all(dense)
-        paged = fp8_attention or not is_fp8
+        fp8_attention = has_fp8_attention(self.route, self.plan.modules, self.plan.kv_cache.dtype)
+        paged = is_chunked(self.plan)
         flags = {
             "max_batch_size": limits.max_batch_size,
             "max_seq_len": limits.max_seq_len,
-            "max_num_tokens": max(_MOST_TOKENS, 0 if paged else limits.max_seq_len),
+            "max_num_tokens": step_tokens(self.plan, limits),
             "kv_cache_type": "paged",
             "gemm_plugin": "nvfp4" if "NVFP4" in used else "disable" if used else "auto",
             "use_fused_mlp": "disable" if used else "enable",  # it would round both to one scale

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trtq.backends.tensorrt_llm.options import attention_windows
 from trtq.bundle import TRITON_CONFIG, Handover
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import LimitsSection
 from trtq.deploy.config import config_text, text_model
-from trtq.gpus import release_of
+from trtq.precision import releases
 from trtq.precision.inventory import Inventory
 
 # Those of the tensorrtllm backend that `text` uses, with their types and shapes.
@@ -30,9 +31,6 @@ _REQUIRED = ("input_ids", "input_lengths", "request_output_len")
 def write_repository(
     out: Path, handover: Handover, inventory: Inventory, source: Checkpoint, limits: LimitsSection
 ) -> None:
-    # Before 1.3, the PyTorch runtime takes these and ignores them.
-    is_deaf = handover.route == "pytorch" and release_of(handover.version) < (1, 3)
-    ignored = ("seed", "repetition_penalty", "frequency_penalty", "presence_penalty") * is_deaf
     model = _add_model(out, "text", text_model(without=("messages",)))
     if handover.route == "engines":
         engines = _add_model(out, "tensorrt_llm", _engine_model(handover, inventory, limits))
@@ -44,9 +42,20 @@ def write_repository(
         "route": handover.route,
         "max_seq_len": limits.max_seq_len,
         "eos_token_ids": ends,
-        "refused": ignored,
+        "refused": _ignored_inputs(handover),
     }
     (model / "settings.json").write_text(json.dumps(settings))
+
+
+def _ignored_inputs(handover: Handover) -> dict[str, str]:
+    """Those that the runtime would take and ignore, each with a release that obeys it."""
+    if handover.route == "engines":
+        return {}
+    penalties = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+    first = {"seed": releases.SEEDS, **dict.fromkeys(penalties, releases.PENALTIES)}
+    if releases.reaches(handover.version, "1.1"):  # for 1.0, llm_api.yaml turns sampling on
+        first["temperature"] = releases.SAMPLING_BY_DEFAULT
+    return {name: v for name, v in first.items() if not releases.reaches(handover.version, v)}
 
 
 def _add_model(out: Path, name: str, config: dict[str, Any]) -> Path:
@@ -71,9 +80,7 @@ def _engine_model(
         **dict.fromkeys(("tokenizer_dir", "xgrammar_tokenizer_info_path"), ""),
         "guided_decoding_backend": "",
     }
-    if any(cache.window for cache in inventory.caches):  # an engine does not know its windows
-        longest = limits.max_seq_len
-        windows = [min(cache.window or longest, longest) for cache in inventory.caches]
+    if windows := attention_windows(inventory, limits):
         parameters["max_attention_window_size"] = ",".join(map(str, windows))
     return {
         "backend": "tensorrtllm",

@@ -17,6 +17,7 @@ import triton_python_backend_utils as pb_utils
 import yaml
 
 _NEUTRAL = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+_COLDEST = 1e-5  # below this, a temperature means greedy
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_REQUESTS = 1024  # each has a thread
 Tokens = Generator[int, None, None]
@@ -29,10 +30,10 @@ class TritonPythonModel:
         self.tokenizer = tokenizers.Tokenizer.from_file(str(root / "checkpoint" / "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.max_seq_len, ends = settings["max_seq_len"], settings["eos_token_ids"]
-        if (generation := root / "checkpoint" / "generation_config.json").is_file():
-            ends.append(json.loads(generation.read_bytes()).get("eos_token_id"))
-        self.end_ids = sorted({int(n) for end in ends if end is not None for n in np.ravel(end)})
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = {token.content: n for n, token in added.items() if token.special}
+        self.max_seq_len = settings["max_seq_len"]
+        self.end_ids = self._end_ids(root / "checkpoint", settings["eos_token_ids"])
         self.refused = settings["refused"]
         self.room = threading.Semaphore(_MOST_REQUESTS)
         self.llm: Any = None
@@ -41,6 +42,21 @@ class TritonPythonModel:
 
             options = yaml.safe_load((root / "llm_api.yaml").read_bytes())
             self.llm = LLM(model=str(root / "checkpoint"), **options)
+
+    def _end_ids(self, folder: Path, configured: list[Any]) -> set[int]:
+        """Those of config.json, of generation_config.json, and the tokenizer's own."""
+
+        def optional(name: str) -> dict[str, Any]:
+            return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+
+        named = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+        token = named.get("eos_token") or ""
+        ends = [
+            *configured,
+            optional("generation_config.json").get("eos_token_id"),
+            self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token),
+        ]
+        return {int(n) for end in ends if end is not None for n in np.ravel(end)}
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -64,12 +80,40 @@ class TritonPythonModel:
         finally:
             self.room.release()
 
-    def _generate(self, given: dict[str, Any], stops: list[str], sender: Any) -> None:
-        for name in self.refused:
-            if given.get(name, _NEUTRAL.get(name)) != _NEUTRAL.get(name):
+    def _sampling(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Under the names of TensorRT-LLM's SamplingParams."""
+        narrowed = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
+        temperature = given.get("temperature", float(narrowed))
+        is_greedy = 0 <= temperature < _COLDEST
+        asked = given | {"temperature": None if is_greedy else temperature}
+        for name, release in self.refused.items():
+            if asked.get(name, _NEUTRAL.get(name)) != _NEUTRAL.get(name):
+                what = "temperature, top_k and top_p" if name == "temperature" else name
                 raise ValueError(
-                    f"This TensorRT-LLM would ignore {name}. Leave it out, or use 1.3."
+                    f"This TensorRT-LLM would ignore {what}. Leave that out, or use {release}."
                 )
+        sampling = {name: given[name] for name in _NEUTRAL if name in given}
+        if is_greedy:
+            return sampling | {"top_k": 1}
+        return sampling | {
+            "temperature": temperature,
+            "top_p": given.get("top_p", 1.0),
+            "top_k": given.get("top_k", 0),
+            "seed": given.get("seed", random.getrandbits(63)),
+        }
+
+    def _decoder(self, prompt: list[int]) -> Any:
+        """Fed the prompt's end, on which it depends whether a word starts with a space."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        tail = prompt[-8:]
+        while tail and self.tokenizer.decode(tail).startswith("\ufffd"):
+            del tail[0]
+        for token in tail:  # the constructor takes them only from tokenizers 0.22 on
+            stream.step(self.tokenizer, token)
+        return stream
+
+    def _generate(self, given: dict[str, Any], stops: list[str], sender: Any) -> None:
+        sampling = self._sampling(given)
         prompt = given.get("text_input", b"").decode()
         ids = self.tokenizer.encode(prompt).ids
         if len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.tokenizer.encode("").ids:
@@ -79,27 +123,22 @@ class TritonPythonModel:
             raise ValueError(
                 f"text_input needs 1 to {self.max_seq_len - 1:,} tokens, and max_tokens at least 1."
             )
-        narrowed = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
-        temperature = given.get("temperature", float(narrowed))
-        sampling = {name: given[name] for name in _NEUTRAL if name in given}
-        sampling |= {"min_tokens": given["min_length"]} if given.get("min_length") else {}
-        if temperature:
-            sampling |= {"temperature": temperature, "top_p": given.get("top_p", 1.0)}
-            sampling |= {"top_k": given.get("top_k", 0)}
-            sampling |= {"seed": given.get("seed", random.getrandbits(63))}
-        else:
-            sampling |= {"top_k": 1}
+        least = max(0, given.get("min_length", 0))
+        # Decoded text never shows a special token, so such a stop word is an end id.
+        ends = self.end_ids | {self.special_ids[w] for w in stops if w in self.special_ids}
 
         unsent = "" if given.get("exclude_input_in_output", True) else prompt
         held, longest = "", max(map(len, stops), default=1)  # what may still become a stop word
-        stream = tokenizers.decoders.DecodeStream(ids=ids[-4:], skip_special_tokens=True)
+        stream = self._decoder(ids)
         count = reported = 0
         source = self._from_engines if self.llm is None else self._from_runtime
-        with closing(source(ids, limit, sampling)) as tokens:
+        with closing(source(ids, limit, least, sorted(ends), sampling)) as tokens:
             reason = "stop"
             for count, token in enumerate(tokens, 1):
-                if token in self.end_ids or sender.is_cancelled():
+                if (token in ends and count > least) or sender.is_cancelled():
                     break
+                if token in ends:  # TensorRT-LLM can hold back one end id at most
+                    continue
                 held += stream.step(self.tokenizer, token) or ""
                 if found := [held.index(word) for word in stops if word in held]:
                     held = held[: min(found)]
@@ -110,13 +149,20 @@ class TritonPythonModel:
                     sender.send(_response(unsent, "", len(ids), count - reported))
                     unsent, reported = "", count
             else:
-                reason = "length" if count == limit else "stop"
+                if count == limit:
+                    reason = "length"
+                else:
+                    count += 1  # it stopped on an end id and kept that back, but trtq counts it
         sender.send(_response(unsent + held, reason, len(ids), count - reported), flags=_FINAL)
 
-    def _from_runtime(self, ids: list[int], limit: int, sampling: dict[str, Any]) -> Tokens:
+    def _from_runtime(
+        self, ids: list[int], limit: int, least: int, ends: list[int], sampling: dict[str, Any]
+    ) -> Tokens:
         from tensorrt_llm import SamplingParams
 
-        settings = SamplingParams(max_tokens=limit, stop_token_ids=self.end_ids, **sampling)
+        # Its min_tokens masks one end id, and up to 1.2 it counts the prompt.
+        stopping = {"ignore_eos": True} if least else {"stop_token_ids": ends}
+        settings = SamplingParams(max_tokens=limit, **stopping, **sampling)
         result, seen = self.llm.generate_async(ids, settings, streaming=True), 0
         try:
             for update in result:
@@ -127,9 +173,13 @@ class TritonPythonModel:
             if not result.finished:
                 result.abort()
 
-    def _from_engines(self, ids: list[int], limit: int, sampling: dict[str, Any]) -> Tokens:
+    def _from_engines(
+        self, ids: list[int], limit: int, least: int, ends: list[int], sampling: dict[str, Any]
+    ) -> Tokens:
         values = {"input_ids": ids, "input_lengths": [len(ids)], "request_output_len": [limit]}
         values |= {f"runtime_{n}" if "top_" in n else n: [v] for n, v in sampling.items()}
+        if least:
+            values["min_tokens"] = [least]
         inputs: dict[str, Any] = {
             name: np.array([v], np.float32 if isinstance(v[0], float) else np.int32)
             for name, v in values.items()
@@ -138,9 +188,10 @@ class TritonPythonModel:
         inputs["streaming"] = np.array([[True]])
         if "seed" in values:
             inputs["seed"] = np.array([values["seed"]], np.uint64)
-        if self.end_ids:
-            inputs["end_id"] = np.array([self.end_ids[:1]], np.int32)
-        if others := self.end_ids[1:]:  # the tokens of all words, and where each word ends
+        if ends:
+            inputs["end_id"] = np.array([ends[:1]], np.int32)
+        # min_tokens masks end_id alone, and a stop word would end the request before it.
+        if not least and (others := ends[1:]):  # the tokens of all words, and where each ends
             inputs["stop_words_list"] = np.array([[others, range(1, len(others) + 1)]], np.int32)
         responses = pb_utils.InferenceRequest(
             model_name="tensorrt_llm",

@@ -3,19 +3,19 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from trtq.backends.tensorrt_llm.hugging_face import write_checkpoint
+from trtq.backends.tensorrt_llm import options
+from trtq.backends.tensorrt_llm.hugging_face import model_config, write_checkpoint
 from trtq.backends.tensorrt_llm.ranks import RankWriter
 from trtq.backends.tensorrt_llm.repository import write_repository
+from trtq.backends.tensorrt_llm.serve import TOKENIZER, serve_arguments
 from trtq.backends.tensorrt_llm.weights import roundings
 from trtq.bundle import TENSORRT_LLM, Bundle, Handover
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.config import LimitsSection
 from trtq.files import copy_file, digest
-from trtq.gpus import FP4_SM
 from trtq.precision.convert import Conversion
 from trtq.precision.inventory import Inventory
 from trtq.precision.plan import Plan
@@ -53,9 +53,11 @@ class HandedOver:
         """Take over a bundle's engines, which a container may have built, if they still fit."""
         ours = f"{TENSORRT_LLM}/checkpoint/"
         before = {n: file.digest for n, file in old.manifest.files.items() if n.startswith(ours)}
+        theirs, serving = old.manifest.tensorrt_llm, {"serve_arguments"}
         fits = (
             self.handover is not None
-            and old.manifest.tensorrt_llm == self.handover
+            and theirs is not None
+            and theirs.model_dump(exclude=serving) == self.handover.model_dump(exclude=serving)
             and len(old.rank_engines()) == self.handover.gpus
             and not old.damage(f"{TENSORRT_LLM}/engines/")
             and before == {n: digest(path) for n, path in self.files.items() if n.startswith(ours)}
@@ -86,16 +88,23 @@ def write(
     linked: list[str] = []
     if route.name == "engines":
         flags = RankWriter(plan, inventory, config, tensors).write(folder, limits, update)
+        settings = options.engine_options(plan, inventory, limits)
+        # trtllm-serve's chat API reads Hugging Face's config.json from beside the tokenizer.
+        (out / TOKENIZER).mkdir()
+        (out / TOKENIZER / "config.json").write_text(
+            json.dumps(model_config(plan, config), indent=1)
+        )
+        _copy_side_files(checkpoint.folder, out / TOKENIZER)
     else:
         linked = write_checkpoint(plan, config, tensors, folder, update)
-        (out / "llm_api.yaml").write_text(yaml.safe_dump(_options(plan, inventory, limits)))
-    for name in ("generation_config.json", *TOKENIZER_FILES):
-        if (checkpoint.folder / name).is_file():
-            _copy_side_file(checkpoint.folder / name, folder / name)
+        settings = options.runtime_options(plan, inventory, limits)
+    (out / options.FILE).write_text(yaml.safe_dump(settings))
+    _copy_side_files(checkpoint.folder, folder)
     handover = Handover(
         route=route.name,
         version=route.version,
         build_flags=flags,
+        serve_arguments=serve_arguments(plan, limits, checkpoint.folder),
         **plan.target.parallel.settings(),
     )
     write_repository(out, handover, inventory, checkpoint, limits)
@@ -103,26 +112,10 @@ def write(
     (out / _RECORD).write_text(record.model_dump_json())
 
 
-def _options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> dict[str, Any]:
-    """Arguments of `tensorrt_llm.LLM`, which `trtllm-serve` takes as a file."""
-    parallel = plan.target.parallel
-    cache: dict[str, Any] = {"dtype": "fp8" if plan.kv_cache.dtype == "fp8" else "auto"}
-    if inventory.states:  # state cannot be shared by prefix, and `auto` may mean 16 bits
-        cache |= {"enable_block_reuse": False, "mamba_ssm_cache_dtype": "float32"}
-    options: dict[str, Any] = {
-        "tensor_parallel_size": parallel.tensor,
-        "pipeline_parallel_size": parallel.pipeline,
-        "max_batch_size": limits.max_batch_size,
-        "max_seq_len": limits.max_seq_len,
-        "max_num_tokens": max(8192, limits.max_seq_len),  # a prompt is one step
-        "kv_cache_config": cache,
-    }
-    has_experts = any(module.kind == "expert" for module in inventory.modules.values())
-    if plan.target.gpu.sm < FP4_SM:  # it takes its kernels for packed weights only when told to
-        packed = {m.kind for m in plan.modules.values() if m.weights == "nvfp4"}
-        options |= {"nvfp4_gemm_config": {"allowed_backends": ["marlin"]}} if packed else {}
-        options |= {"moe_config": {"backend": "MARLIN"}} if "expert" in packed else {}
-    return options | ({"moe_expert_parallel_size": parallel.expert} if has_experts else {})
+def _copy_side_files(source: Path, target: Path) -> None:
+    for name in ("generation_config.json", *TOKENIZER_FILES):
+        if (source / name).is_file():
+            _copy_side_file(source / name, target / name)
 
 
 def _copy_side_file(source: Path, target: Path) -> None:
