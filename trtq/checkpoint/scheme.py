@@ -13,8 +13,12 @@ from trtq.findings import Fault, Findings
 from trtq.text import brief
 
 MAX_PATTERN_LENGTH = 4096
-MAX_PATTERN_SECONDS = 0.5  # for one pattern on one name
-MAX_MATCHING_SECONDS = 20.0  # for all patterns on all names
+# No limit may depend on the machine's load. Globs and plain names cannot backtrack far, so their
+# trials are counted. Regular expressions can, so they are limited in CPU time.
+MAX_GLOB_TRIALS = 50_000_000  # of one glob on one name
+_TRIALS_TO_COMPILE = 500  # what compiling a glob costs, in trials
+MAX_PATTERN_SECONDS = 0.5  # for one regular expression on one name
+MAX_MATCHING_SECONDS = 20.0  # for all of them on all names
 _MAX_REPEATS = 1000  # compiling `(a{999}){999}` unrolls it
 
 # Where checkpoints and loaders put the same decoder.
@@ -94,8 +98,10 @@ class Matcher:
         self._unused = {i for i, rule in enumerate(self._rules) if rule.key != DEFAULT_EXCLUSIONS}
         self._names: dict[str, list[int]] = {}
         self._prefixes: dict[str, list[int]] = {}
-        self._patterns: list[tuple[int, regex.Pattern[str]]] = []
-        self._deadline = time.monotonic() + MAX_MATCHING_SECONDS
+        self._globs: list[tuple[int, regex.Pattern[str]]] = []
+        self._regexes: list[tuple[int, regex.Pattern[str]]] = []
+        self._glob_trials = 0
+        self._regex_seconds = 0.0
         for index, rule in enumerate(self._rules):
             for pattern in _spellings(rule, root):
                 try:
@@ -129,7 +135,6 @@ class Matcher:
             repeats *= max(int(count), 1)
         if len(pattern) > MAX_PATTERN_LENGTH or repeats > _MAX_REPEATS:
             raise Fault("pattern-too-slow", f"{brief(rule.text)} in `{rule.key}` is too large.")
-        self._check_deadline()
         source = {
             "glob": rf"\A(?:{fnmatch.translate(pattern)})",
             "subtree": rf"\A(?:{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')})",
@@ -138,14 +143,46 @@ class Matcher:
             "component": rf"(?:\A|\.){re.escape(pattern)}(?:\.|\Z)",
             "skip": rf"\A(?:{pattern})(?:(?<=\.)|(?=\.|\Z))|{re.escape(pattern)}\Z",
         }[how]
-        self._patterns.append((index, regex.compile(source)))
+        if how in ("glob", "subtree", "component") or not is_regex(pattern):
+            self._count_trials(_TRIALS_TO_COMPILE)
+            self._globs.append((index, regex.compile(source)))
+        else:
+            start = time.thread_time()
+            self._regexes.append((index, regex.compile(source)))
+            self._count_seconds(start)
 
-    def _check_deadline(self) -> None:
-        if time.monotonic() > self._deadline:
+    def _count_trials(self, count: int) -> None:
+        self._glob_trials += count
+        if self._glob_trials > MAX_GLOB_TRIALS:
             raise Fault(
                 "pattern-too-slow",
-                f"The config's patterns took over {MAX_MATCHING_SECONDS:.0f} s to match.",
+                f"The config has too many globs: over {MAX_GLOB_TRIALS:,} trials on its modules.",
             )
+
+    def _count_seconds(self, start: float) -> None:
+        self._regex_seconds += time.thread_time() - start
+        if self._regex_seconds > MAX_MATCHING_SECONDS:
+            raise Fault(
+                "pattern-too-slow",
+                f"The config's regular expressions took over {MAX_MATCHING_SECONDS:.0f} s of CPU "
+                "time to match.",
+            )
+
+    def _regex_hits(self, name: str) -> list[int]:
+        hits, start = [], time.thread_time()
+        for index, pattern in self._regexes:
+            try:
+                if pattern.search(name, timeout=MAX_PATTERN_SECONDS):  # it counts CPU time too
+                    hits.append(index)
+            except TimeoutError:
+                rule = self._rules[index]
+                raise Fault(
+                    "pattern-too-slow",
+                    f"{brief(rule.text)} in `{rule.key}` took over {MAX_PATTERN_SECONDS} s "
+                    f"of CPU time to match {name}.",
+                ) from None
+        self._count_seconds(start)
+        return hits
 
     def _prefix_hits(self, name: str, longer_than: int) -> list[int]:
         return [
@@ -166,19 +203,11 @@ class Matcher:
         hits = above + self._names.get(name, [])
         if reaches_in:
             hits += self._prefix_hits(name, len(stem))
-        if self._patterns:
-            self._check_deadline()
-        for index, pattern in self._patterns:
-            try:
-                if pattern.search(name, timeout=MAX_PATTERN_SECONDS):
-                    hits.append(index)
-            except TimeoutError:
-                rule = self._rules[index]
-                raise Fault(
-                    "pattern-too-slow",
-                    f"{brief(rule.text)} in `{rule.key}` took over {MAX_PATTERN_SECONDS} s "
-                    f"to match {name}.",
-                ) from None
+        if self._globs:
+            self._count_trials(len(self._globs))
+            hits += [index for index, glob in self._globs if glob.search(name)]
+        if self._regexes:
+            hits += self._regex_hits(name)
         if not hits:
             return None
         self._unused.difference_update(hits)
