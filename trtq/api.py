@@ -28,20 +28,23 @@ def plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build(config: str | os.PathLike[str] | Mapping[str, Any], *, until: str = "package") -> Path:
-    """Build a bundle from a build YAML, or a mapping like one, and return its folder.
+    """Build a bundle, and return its folder.
 
+    `config` is a build YAML, a mapping like one, a checkpoint's folder, a Hub id or a bundle.
     With `until="lower"` or `"compile"`, the bundle has no engines.
     """
-    from trtq import pipeline
+    from trtq import pipeline, planning
 
     if until not in (stages := pipeline.STAGES[pipeline.STAGES.index("lower") :]):
         raise TrtqError(f"until is {until!r}. Use one of {', '.join(stages)}.")
-    outcome = pipeline.run(pipeline.read_build_source(config, []), until)
+    outcome = pipeline.run(planning.read_build_source(config, []), until)
     for finding in outcome.findings:
         if finding["severity"] == "warning":
             warnings.warn(f"{finding['code']}: {finding['message']}", stacklevel=2)
     outcome.require_finished()
     assert outcome.bundle is not None
+    if failure := outcome.bundle.audit_failure():
+        warnings.warn(failure, stacklevel=2)
     return outcome.bundle.folder
 
 

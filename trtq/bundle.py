@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from trtq.backends.audit import Built, is_as_planned
+from trtq.backends.audit import Built, is_as_planned, listed
 from trtq.backends.report import Kernel, parse_report
 from trtq.backends.traffic import decode_step
 from trtq.checkpoint.tensors import Tensors, open_tensors
@@ -81,6 +81,7 @@ class Handover(Schema):
     expert_parallel: int
     pipeline_parallel: int
     build_flags: list[str]
+    serve_arguments: list[str] = []  # noqa: RUF012
 
     @property
     def gpus(self) -> int:
@@ -95,11 +96,12 @@ class Manifest(Schema):
     model: str
     architecture: str
     layers: int
-    config: dict[str, Any]  # `target`, `precision` and `limits`, to finish or repeat the build
+    config: dict[str, Any]  # what of the build config is needed to finish or repeat the build
     target: BuiltFor
     memory: GpuMemory
     verification: Check
     engines: list[Engine]
+    audit_faults: list[str] = []  # noqa: RUF012  # only `audit: warn` keeps a bundle that has any
     conversions: list[Conversion]
     tensorrt_llm: Handover | None = None
     contract: Contract
@@ -187,6 +189,24 @@ class Bundle:
             if CONVERTED in self.manifest.files
             else tensors
         )
+
+    @property
+    def audit_status(self) -> Literal["passed", "failed", "not run"]:
+        if not self.manifest.engines:
+            return "not run"
+        return "failed" if self.manifest.audit_faults else "passed"
+
+    def audit_failure(self) -> str | None:
+        """What to tell the user of a bundle whose audit failed."""
+        if not self.manifest.audit_faults:
+            return None
+        faults = listed(self.manifest.audit_faults)
+        return f"The audit failed, and `audit: warn` kept the bundle:{faults}"
+
+    def image_build_arg(self) -> str | None:
+        """For the serve image, because engines load only in the version that built them."""
+        target = self.manifest.target
+        return f"BACKEND={target.backend}=={target.version}" if self.manifest.engines else None
 
     def _audited(self, product: Product) -> dict[str, Any]:
         results = {engine.phase: engine.built[product.node] for engine in self.manifest.engines}
@@ -288,5 +308,7 @@ class Bundle:
             "engines": [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
             + self.rank_engines(),
             "audit": list(self.audit()),
+            "audit_status": self.audit_status,
+            "image_build_arg": self.image_build_arg(),
             "io": self.io(),
         }

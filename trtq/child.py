@@ -18,6 +18,7 @@ from typing import Any, NoReturn, Self
 
 from trtq.errors import TrtqError
 from trtq.progress import Update
+from trtq.threads import in_thread
 
 _PROGRESS, _ERROR = "@trtq-progress ", "@trtq-error "
 _PR_SET_PDEATHSIG = 1
@@ -81,7 +82,12 @@ class Children:
 
     def run(self, module: str, job: dict[str, Any], what: str, log: Path, update: Update) -> None:
         """Run `python -m module` on a job. Its output is kept in `log` if it fails."""
-        process = self._start(module, job)
+        in_thread(lambda: self._follow(self._start(module, job), what, log, update))
+
+    def _follow(
+        self, process: "subprocess.Popen[str]", what: str, log: Path, update: Update
+    ) -> None:
+        """Blocks on the child's output, so it is no work for the main thread."""
         lines: deque[str] = deque(maxlen=2000)
         message = None
         assert process.stdout is not None

@@ -124,6 +124,7 @@ class BuildConfig(Section):
     quantize: QuantizeSection | None = None
     precision: PrecisionSection = Field(default_factory=PrecisionSection)
     limits: LimitsSection = Field(default_factory=LimitsSection)
+    audit: Annotated[Literal["fail", "warn"], AnyCase] = "fail"
 
     @property
     def name(self) -> str:
@@ -178,20 +179,31 @@ def _with_absolute_paths(config: BuildConfig, bases: dict[str, Path]) -> BuildCo
     def absolute(key: str, value: str) -> str:
         return os.path.normpath(bases[key] / os.path.expanduser(value))  # noqa: PTH111
 
-    # `org/name` is a Hub id unless a folder has that path.
     local = absolute("model", config.model)
-    on_hub = (
-        config.model.count("/") == 1 and config.model[0] not in "./~" and config.model[-1] != "/"
-    )
-    if not on_hub or os.path.exists(local):  # noqa: PTH110
+    is_local = not is_hub_id(config.model) or os.path.exists(local)  # noqa: PTH110
+    if is_local:
         config = config.model_copy(update={"model": local})
-    update: dict[str, object] = {
-        "output": absolute("output", config.output or f"models/{config.name}")
-    }
+    output = absolute("output", config.output or f"models/{config.name}")
+    if is_local and not config.output and _would_mix(output, local):
+        output = f"{local}-trtq"
+    update: dict[str, object] = {"output": output}
     if config.quantize and config.quantize.calibration:
         calibration = absolute("quantize.calibration", config.quantize.calibration)
         update["quantize"] = config.quantize.model_copy(update={"calibration": calibration})
     return config.model_copy(update=update)
+
+
+def is_hub_id(model: str) -> bool:
+    """Whether it has the form `org/name`. A folder of that name still wins."""
+    return model.count("/") == 1 and model[0] not in "./~" and model[-1] != "/"
+
+
+def _would_mix(output: str, model: str) -> bool:
+    """Whether a new bundle would be the checkpoint's folder, lie inside it, or hold it."""
+    if os.path.isfile(Path(output, "manifest.json")):  # noqa: PTH113
+        return False  # a bundle is rebuilt where it is
+    one, other = (Path(os.path.realpath(path)) for path in (output, model))
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 def known_keys(section: type[Section] = BuildConfig) -> list[str]:

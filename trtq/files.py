@@ -93,6 +93,18 @@ def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
         writer.truncate(source.stat().st_size)
 
 
+def default_mode() -> int:
+    """The permissions that the umask gives a new file."""
+    umask = os.umask(0o077)  # it cannot be read without being set
+    os.umask(umask)
+    return 0o666 & ~umask
+
+
+def is_readable(path: Path) -> bool:
+    """Whether all who could read a new file can read this one."""
+    return not default_mode() & 0o444 & ~path.stat().st_mode
+
+
 def _next_data(descriptor: int, position: int) -> int:
     try:
         return os.lseek(descriptor, position, os.SEEK_DATA)

@@ -17,7 +17,15 @@ from trtq.bundle import (
 )
 from trtq.deploy.config import write_model
 from trtq.errors import TrtqError
-from trtq.files import copy_file, digest, existing_parent, recover, require_space, staged
+from trtq.files import (
+    copy_file,
+    digest,
+    existing_parent,
+    is_readable,
+    recover,
+    require_space,
+    staged,
+)
 from trtq.progress import Update
 from trtq.report import render
 from trtq.text import read_json
@@ -52,6 +60,15 @@ def previous(output: Path) -> Bundle | None:
         return None
 
 
+def is_up_to_date(bundle: Bundle, manifest: Manifest) -> bool:
+    """Whether packaging `manifest` would give this bundle again."""
+    return (
+        bundle.manifest.key == manifest.key
+        and not bundle.damage()
+        and all(is_readable(bundle.folder / name) for name in (MANIFEST, *bundle.manifest.files))
+    )
+
+
 def package(
     output: Path,
     manifest: Manifest,
@@ -68,7 +85,9 @@ def package(
         for done, (name, source) in enumerate(sources.items()):
             update(name, done, len(sources))
             large = name.endswith(".safetensors") or name.startswith(_RANK_ENGINES)
-            copy_file(placed.get(source, source), staging / name, link=large)
+            origin = placed.get(source, source)
+            # A link shares its source's mode, and a server may run as another user.
+            copy_file(origin, staging / name, link=large and is_readable(origin))
             placed[source] = staging / name
             files[name] = _describe(staging / name)
         files |= {name: _describe(staging / name) for name in write_model(staging)}

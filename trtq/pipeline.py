@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -27,21 +26,18 @@ from trtq.bundle import (
     Handover,
     Manifest,
     graph_path,
-    is_bundle,
 )
 from trtq.cache import cache_folder, cached, key_of, locked, source_key
 from trtq.checkpoint import quantize
 from trtq.checkpoint.folder import Checkpoint, fingerprint
-from trtq.config import BuildConfig, load_config
+from trtq.config import BuildConfig
 from trtq.contract import PHASES, Contract
 from trtq.errors import TrtqError
 from trtq.gpus import CARDS, local_gpu
 from trtq.lower import lower
 from trtq.models.layers import Decoder
 from trtq.planning import (
-    Source,
     collector_paused,
-    config_for,
     is_on_hub,
     plan_checkpoint,
     read_source,
@@ -87,15 +83,6 @@ class Outcome:
                 f"`trtq build {shlex.quote(str(self.bundle.folder))}` on a host with that GPU and "
                 "backend. To stop here on purpose, add --until compile."
             )
-
-
-def read_build_source(source: Source, settings: list[str]) -> BuildConfig:
-    """A build YAML or mapping; or a bundle, to be finished or rebuilt in place."""
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        if not is_bundle(Path(source)):
-            raise TrtqError(f"{source} is a folder. Give a YAML file that says `model: {source}`.")
-        return config_for(source, settings)
-    return load_config(source, settings)
 
 
 def run(config: BuildConfig, until: str = "package", progress: Progress | None = None) -> Outcome:
@@ -225,14 +212,14 @@ class _Build:
             return self._read(Path(self.config.model))
         from trtq.checkpoint.hub import Repository
 
-        with self._stage("fetch") as (stage, _):
+        with self._stage("fetch") as (stage, update):
             repository = Repository(self.config.model)
             if repository.has_weights_locally():
                 stage.status = "reused"
             else:  # find what is wrong with it before downloading it
-                self._planned(repository.read_headers(), quantized=False)
+                self._planned(repository.read_headers(update), quantized=False)
             stage.detail = self.config.model
-            return self._read(repository.download())
+            return self._read(repository.download(update))
 
     def _quantize(self, checkpoint: Checkpoint) -> Checkpoint:
         section = self.config.quantize
@@ -281,7 +268,10 @@ class _Build:
             self.target, lowered, contract, checkpoint.folder, cubins, self.progress
         )
         status = "reused" if all(engine.reused for engine in built) else "done"
-        detail = f"{self.target.backend} {built[0].version}; audit passed"
+        if self.config.audit == "fail":
+            engine_stage.require_as_planned(built)
+        verdict = "failed" if any(engine.departures for engine in built) else "passed"
+        detail = f"{self.target.backend} {built[0].version}; audit {verdict}"
         self.outcome.stages.append(Stage("build", status, detail, time.perf_counter() - start))
         self.outcome.builder_seconds = [engine.seconds for engine in built]
         return built
@@ -336,7 +326,7 @@ class _Build:
         gpu = self.target.gpu
         engines: list[Engine] = [engine.entry for engine in built]
         config = self.config.model_dump(
-            include={"target", "precision", "limits"}, exclude_unset=True
+            include={"target", "precision", "limits", "audit"}, exclude_unset=True
         )
         name = gpu.name if gpu.name in CARDS else f"sm_{gpu.sm}"
         config["target"] = config.get("target", {}) | {"gpu": name}
@@ -350,6 +340,7 @@ class _Build:
                 key,
                 [engine.key for engine in built],
                 "verify" in self.stages and self.target.is_local,
+                self.config.audit,
             ),
             model=self.source.manifest.model if self.source else self.config.name,
             architecture=summary["architecture"],
@@ -372,6 +363,7 @@ class _Build:
                 name="engine", status="not run", detail="the build stopped before it"
             ),
             engines=engines,
+            audit_faults=[found.message for engine in built for found in engine.departures],
             conversions=conversions,
             tensorrt_llm=handover,
             contract=contract,
@@ -403,7 +395,7 @@ class _Build:
             )
         with self._stage("package") as (stage, update):
             stage.detail = "the previous bundle's engines are gone" * had_engines
-            bundle = old if old and old.manifest.key == manifest.key and not old.damage() else None
+            bundle = old if old and package.is_up_to_date(old, manifest) else None
             stage.status = "reused" if bundle else "done"
             bundle = bundle or package.package(
                 self.output, manifest, sources, summary, self._verify, update

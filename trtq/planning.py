@@ -9,14 +9,17 @@ from typing import Any
 
 from trtq.bundle import CHECKPOINT, Bundle, is_bundle
 from trtq.checkpoint.folder import Checkpoint, read_folder, read_lone_config
-from trtq.config import BuildConfig, load_config
+from trtq.config import BuildConfig, is_hub_id, load_config
 from trtq.errors import TrtqError
 from trtq.models import define
 from trtq.models.layers import Decoder
 from trtq.precision.plan import Plan
 from trtq.precision.planner import make_plan
+from trtq.progress import Progress
+from trtq.text import nearest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+_YAML_SUFFIXES = (".yaml", ".yml")
 
 
 @contextmanager
@@ -33,29 +36,60 @@ def collector_paused() -> Iterator[None]:
 
 def config_for(source: Source, settings: list[str]) -> BuildConfig:
     """A build config as it is, the one that a bundle was built with, or else the default one."""
-    if isinstance(source, Mapping) or Path(source).suffix.lower() in (".yaml", ".yml"):
+    if isinstance(source, Mapping) or Path(source).suffix.lower() in _YAML_SUFFIXES:
         return load_config(source, settings)
-    if is_bundle(Path(source)):
-        place = str(Path(source).absolute())
+    return _config_of_model(source, settings)
+
+
+def read_build_source(source: Source, settings: list[str]) -> BuildConfig:
+    """As `config_for`, but any file is a build YAML, whatever its name."""
+    if isinstance(source, Mapping):
+        return load_config(source, settings)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  # Path's own raises on an unknown user
+    if path.is_dir():
+        return _config_of_model(path.absolute(), settings)
+    if path.exists():
+        return load_config(path, settings)
+    neighbours = [file.name for file in path.parent.glob("*") if file.is_file()]
+    guess = nearest(path.name, neighbours)
+    hint = f" Did you mean {path.parent / guess}?" if guess else ""
+    if not is_hub_id(os.fspath(source)):
+        raise TrtqError(
+            f"{path} does not exist.{hint} Give a build YAML, a checkpoint's folder, a bundle, "
+            "or a Hub id (org/name)."
+        )
+    # A model's name may hold dots, as Qwen3.5-4B does, but rarely ends as a file's name does.
+    if path.suffix[1:].isalpha() or guess or any(n.endswith(_YAML_SUFFIXES) for n in neighbours):
+        raise TrtqError(
+            f"{path} does not exist, and looks like the path of a build YAML.{hint} "
+            f"If it is a Hub id, give a YAML that says `model: {path}`."
+        )
+    return _config_of_model(source, settings)
+
+
+def _config_of_model(model: str | os.PathLike[str], settings: list[str]) -> BuildConfig:
+    if is_bundle(Path(model)):
+        place = str(Path(model).absolute())
         return load_config(
             Bundle.open(place).manifest.config | {"model": place, "output": place}, settings
         )
-    return load_config({"model": source}, settings)
+    return load_config({"model": model}, settings)
 
 
 def is_on_hub(config: BuildConfig) -> bool:
     return not Path(config.model).is_absolute()
 
 
-def read_source(config: BuildConfig) -> Checkpoint:
+def read_source(config: BuildConfig, progress: Progress | None = None) -> Checkpoint:
     """Read what planning needs. From the Hub that is configs and headers, never the weights."""
     if is_on_hub(config):
         from trtq.checkpoint.hub import Repository
 
-        repository = Repository(config.model)
-        if repository.has_weights_locally():
-            return read_folder(repository.folder)
-        return repository.read_headers()
+        with (progress or Progress()).task("fetch") as update:
+            repository = Repository(config.model)
+            if repository.has_weights_locally():
+                return read_folder(repository.folder)
+            return repository.read_headers(update)
     path = Path(config.model)
     if path.suffix == ".safetensors":
         raise TrtqError(f"{path} is one shard. Give the checkpoint's folder, {path.parent}.")

@@ -2,13 +2,26 @@
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from trtq.backends.report import Kernel, plain
-from trtq.contract import Contract, Phase
+from trtq.contract import Contract, Phase, Product, Weight
 from trtq.dtypes import DTYPES, UNQUANTIZED
 from trtq.schema import Schema
 
 NOT_FOUND = "not found"
+UNKNOWN = "unknown"
+NO_PLUGIN = "no plugin"
+
+_ACCEPT_16_BITS = (
+    "Export those modules unquantized, or set precision.activations: unquantized to accept "
+    "16-bit GEMMs."
+)
+_MISREAD = (
+    "The engine may be right, and the audit unable to read its layer report. Report this with "
+    "the layer reports."
+)
+BUILDER_REMEDY = "Try another TensorRT version, and report this with the layer reports."
 
 
 class Built(Schema):
@@ -16,6 +29,14 @@ class Built(Schema):
 
     precision: str
     copied_by: str | None = None  # a kernel that rewrites the whole weight on every step
+    unknown_kernel: str | None = None  # what may compute it, if its precision is UNKNOWN
+
+
+class Departure(NamedTuple):
+    """One way in which an engine is not as planned."""
+
+    message: str
+    remedy: str
 
 
 def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
@@ -26,61 +47,93 @@ def audit(contract: Contract, kernels: list[Kernel]) -> dict[str, Built]:
             covering[node].append(kernel)
         for operand in kernel.inputs:
             reading[plain(operand.name)].append(kernel)
-    shapes = {weight.name: weight.shape for weight in contract.weights}
+    weights = {weight.name: weight for weight in contract.weights}
 
     built = {}
     for product in contract.products:
-        readers = reading[plain(product.weight)]
-        if product.plugin:  # its kernel was compiled for the plan; `bypassed` checks that it runs
-            built[product.node] = Built(precision=product.planned)
-            continue
-        copier = _copier(shapes[product.weight], readers)
-        gemms = [k for k in readers if k.is_gemm] or [
-            k for k in covering[product.node] if k.is_gemm
-        ]
-        if copier and not gemms:
-            gemms = _gemms_after(copier, reading)
-        # With no GEMM, the kernel that reads the weight multiplies and sums it, in float32.
-        found = {_operand_precision(gemm) for gemm in gemms} or {
-            "float32" if readers else NOT_FOUND
-        }
-        worst = min(
-            found, key=lambda precision: (is_as_planned(product.planned, precision), precision)
-        )
-        built[product.node] = Built(precision=worst, copied_by=copier and copier.name)
+        weight = weights[product.weight]
+        if product.plugin:
+            readers = reading[plain(weight.name)]
+            built[product.node] = _by_plugin(product, weight, contract.dtype, readers)
+        else:
+            built[product.node] = _by_builder(product, weight, covering[product.node], reading)
     return built
+
+
+def _by_builder(
+    product: Product, weight: Weight, covering: list[Kernel], reading: dict[str, list[Kernel]]
+) -> Built:
+    readers = reading[plain(weight.name)]
+    copier = _copier(weight.shape, readers)
+    copied_by = copier and copier.name
+    after_copy = _readers_after(copier, reading) if copier else []
+    for candidates in (readers, covering, after_copy):
+        if found := {_operand_precision(kernel) for kernel in candidates if kernel.is_gemm}:
+            worst = min(found, key=lambda built: (is_as_planned(product.planned, built), built))
+            return Built(precision=worst, copied_by=copied_by)
+    if not readers:
+        return Built(precision=NOT_FOUND)
+    consumers = [kernel for kernel in readers if kernel is not copier] or after_copy
+    if unknown := next((kernel for kernel in consumers if not kernel.is_generated), None):
+        operands = ", ".join(operand.dtype or "integer" for operand in unknown.inputs)
+        description = f"{unknown.name}, of kind {unknown.kind}, on {operands}"
+        return Built(precision=UNKNOWN, copied_by=copied_by, unknown_kernel=description)
+    # With no GEMM, generated code multiplies the weight and sums it, in float32.
+    return Built(precision="float32", copied_by=copied_by)
+
+
+def _by_plugin(product: Product, weight: Weight, dtype: str, readers: list[Kernel]) -> Built:
+    """A plugin's kernel is compiled for its operands' types, so they must be exactly those."""
+    plugin = next((kernel for kernel in readers if kernel.is_plugin), None)
+    if plugin is None:
+        return Built(precision=NO_PLUGIN)
+    codes = next(o.dtype for o in plugin.inputs if plain(o.name) == plain(weight.name))
+    if (codes or "fp4") != weight.dtype:  # FP4 codes arrive as integers
+        return Built(precision=f"{codes or 'integer'} weight")
+    # Activations are a plugin's first input. It rounds them to FP8 itself, which no report shows.
+    activations = plugin.inputs[0].dtype
+    if activations != (product.planned if product.planned in UNQUANTIZED else dtype):
+        return Built(precision=f"{activations or 'integer'} input")
+    return Built(precision=product.planned)
 
 
 def bypassed(operands: dict[str, list[str]], kernels: list[Kernel]) -> list[str]:
     """`operands` gives, for each plugin's node, the weights and pools that it must read directly.
 
     Given a copy, a plugin would be slow, and would forget the state that it updates in place.
+    Only plugins use those tensors, so any other kernel that reads or writes one is copying it.
     """
     read: dict[str, set[str]] = defaultdict(set)
+    copiers: dict[str, str] = {}
     for kernel in kernels:
-        for node in (kernel.name.partition("_myl")[0], *kernel.nodes) if kernel.is_plugin else ():
-            read[plain(node)].update(plain(operand.name) for operand in kernel.inputs)
-    return [
-        f"{node}: its plugin does not read {name} directly"
-        for node, names in operands.items()
-        for name in names
-        if plain(name) not in read[plain(node)]
-    ]
+        if kernel.is_plugin:
+            for node in (kernel.name.partition("_myl")[0], *kernel.nodes):
+                read[plain(node)].update(plain(operand.name) for operand in kernel.inputs)
+        elif kernel.is_launch:
+            for operand in (*kernel.inputs, *kernel.outputs):
+                copiers.setdefault(plain(operand.name), kernel.name)
+    found = []
+    for node, names in operands.items():
+        for name in names:
+            if copier := copiers.get(plain(name)):
+                found.append(f"{node}: {copier} copies {name}, which only its plugin may touch")
+            elif plain(name) not in read[plain(node)]:
+                found.append(f"{node}: its plugin does not read {name} directly")
+    return found
 
 
-def _gemms_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kernel]:
-    """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too."""
-    kernels = [copier]
+def _readers_after(copier: Kernel, reading: dict[str, list[Kernel]]) -> list[Kernel]:
+    """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too.
+
+    If there are none, the kernels that read the copy itself.
+    """
+    levels = [[copier]]
     for _ in range(3):
-        kernels = [
-            reader
-            for k in kernels
-            for output in k.outputs
-            for reader in reading[plain(output.name)]
-        ]
-        if gemms := [kernel for kernel in kernels if kernel.is_gemm]:
+        outputs = [output for kernel in levels[-1] for output in kernel.outputs]
+        levels.append([reader for output in outputs for reader in reading[plain(output.name)]])
+        if gemms := [kernel for kernel in levels[-1] if kernel.is_gemm]:
             return gemms
-    return []
+    return levels[1]
 
 
 def _operand_precision(gemm: Kernel) -> str:
@@ -115,14 +168,37 @@ def is_as_planned(planned: str, built: str) -> bool:
     return built == planned
 
 
-def faults(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[str]:
+def departures(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[Departure]:
     found = []
     for product in contract.products:
         result, modules = built[product.node], ", ".join(product.modules) or product.node
-        if not is_as_planned(product.planned, result.precision):
-            found.append(
-                f"{modules}: planned {product.planned}, built {result.precision} ({phase})"
-            )
+        if result.unknown_kernel:
+            what = f"the audit does not know the kernel {result.unknown_kernel}"
+            remedy = _MISREAD
+        elif not is_as_planned(product.planned, result.precision):
+            what = f"planned {product.planned}, built {result.precision}"
+            remedy = _remedy(product, result.precision)
         elif result.copied_by and phase not in product.expands_in:
-            found.append(f"{modules}: {result.copied_by} copies the weight on every step ({phase})")
+            what = f"{result.copied_by} copies the weight on every step"
+            remedy = BUILDER_REMEDY
+        else:
+            continue
+        found.append(Departure(f"{modules}: {what} ({phase})", remedy))
     return found
+
+
+def _remedy(product: Product, built: str) -> str:
+    if built == NOT_FOUND:
+        return _MISREAD
+    fell_back = product.planned not in UNQUANTIZED and built in UNQUANTIZED
+    return _ACCEPT_16_BITS if fell_back else BUILDER_REMEDY
+
+
+def faults(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[str]:
+    return [departure.message for departure in departures(contract, phase, built)]
+
+
+def listed(faults: list[str], most: int = 8) -> str:
+    """The first few faults, each on a line of its own."""
+    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
+    return "".join(f"\n  {line}" for line in faults[:most] + more)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from trtq.backends.audit import audit, bypassed, faults
+from trtq.backends.audit import BUILDER_REMEDY, Departure, audit, bypassed, departures, listed
 from trtq.backends.report import Kernel, parse_report
 from trtq.bundle import Engine
 from trtq.cache import cache_folder, cached, key_of, source_key
@@ -30,6 +30,7 @@ class BuiltEngine:
     entry: Engine
     files: dict[str, Path]  # by their place in the bundle
     seconds: float  # inside TensorRT's calls
+    departures: list[Departure]  # what its audit found
 
 
 def obstacle(target: Target) -> str | None:
@@ -51,7 +52,7 @@ def build_engines(
     cubins: Path | None,
     progress: Progress,
 ) -> list[BuiltEngine]:
-    """Both engines, audited."""
+    """Both engines, each with its audit. The caller decides what a departure means."""
     local = local_gpu() if target.backend == "tensorrt" else None
     version = backend_version(target.backend) or ""
     inputs = (
@@ -82,23 +83,25 @@ def build_engines(
                 )
 
         folder, reused = cached("build", key, make)
-        entry = _describe(phase, folder, contract)
+        kernels = parse_report((folder / "layers.txt").read_text())
+        entry = _describe(phase, folder, contract, kernels)
+        found = departures(contract, phase, entry.built)
+        if cubins:
+            faults = plugin_faults(lowered / f"{phase}.onnx", contract, kernels)
+            found += [Departure(f"{fault} ({phase})", BUILDER_REMEDY) for fault in faults]
         files = {
             entry.path: folder / "engine",
             f"engines/{phase}.layers.txt": folder / "layers.txt",
         }
         seconds = 0 if reused else json.loads((folder / "facts.json").read_text())["seconds"]
-        return BuiltEngine(key, reused, version, entry, files, seconds)
+        return BuiltEngine(key, reused, version, entry, files, seconds, found)
 
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
     with Workers(1 if local else 2) as pool, Children() as children:
-        built = pool.map(build, PHASES)
-    _require_as_planned(contract, built, lowered if cubins else None)
-    return built
+        return pool.map(build, PHASES)
 
 
-def _describe(phase: Phase, folder: Path, contract: Contract) -> Engine:
-    kernels = parse_report((folder / "layers.txt").read_text())
+def _describe(phase: Phase, folder: Path, contract: Contract, kernels: list[Kernel]) -> Engine:
     reserved = json.loads((folder / "facts.json").read_text())["scratch_bytes"]
     return Engine(
         phase=phase,
@@ -133,23 +136,15 @@ def plugin_faults(graph: Path, contract: Contract, kernels: list[Kernel]) -> lis
     return bypassed(direct_operands(onnx.load(graph), contract), kernels)
 
 
-def _require_as_planned(contract: Contract, built: list[BuiltEngine], graphs: Path | None) -> None:
-    """With `graphs`, their fused ops are plugins."""
-    found = [fault for e in built for fault in faults(contract, e.entry.phase, e.entry.built)]
-    remedy = (
-        "Export those modules unquantized, or set precision.activations: unquantized to accept "
-        "16-bit GEMMs."
+def require_as_planned(built: list[BuiltEngine]) -> None:
+    found = [departure for engine in built for departure in engine.departures]
+    if not found:
+        return
+    remedies = " ".join(dict.fromkeys(departure.remedy for departure in found))
+    reports = [str(path) for e in built for path in e.files.values() if path.suffix == ".txt"]
+    raise TrtqError(
+        "The audit failed, so no bundle was written. The layer reports depart from the plan:"
+        f"{listed([departure.message for departure in found])}\n{remedies} To keep the bundle, "
+        "marked as failed, set `audit: warn` (--set audit=warn). "
+        f"The layer reports are {' and '.join(reports)}"
     )
-    reports = [path for e in built for path in e.files.values() if path.suffix == ".txt"]
-    if graphs and not found:
-        remedy = "Try another TensorRT version, and report this with the layer reports."
-        for phase, report in zip(PHASES, reports, strict=True):
-            kernels = parse_report(report.read_text())
-            found += plugin_faults(graphs / f"{phase}.onnx", contract, kernels)
-    if found:
-        lines = "".join(f"\n  {fault}" for fault in found[:8])
-        more = f"\n  and {len(found) - 8} more" if len(found) > 8 else ""
-        raise TrtqError(
-            f"The audit failed, so no bundle was written. The builder departed from the plan:"
-            f"{lines}{more}\n{remedy} The layer reports are " + " and ".join(map(str, reports))
-        )

@@ -51,6 +51,11 @@ class Kernel(NamedTuple):
         """A matrix product, alone or with an epilogue, and not an elementwise kernel."""
         return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None
 
+    @property
+    def is_generated(self) -> bool:
+        """Code that the builder wrote for a run of elementwise operations and sums."""
+        return self.kind == "kgen" and self.name.startswith("__myl_") and not self.is_gemm
+
 
 def plain(name: str) -> str:
     """TensorRT 10 reports `layers.0` as `layers_0`."""

@@ -11,7 +11,7 @@ from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint, fingerprint
 from trtq.child import Children
 from trtq.config import QuantizeSection
 from trtq.errors import TrtqError, require
-from trtq.files import copy_file, require_space
+from trtq.files import copy_file, default_mode, require_space
 from trtq.progress import Update
 from trtq.text import MAX_JSON_BYTES, read_text
 
@@ -88,6 +88,8 @@ def run(
             update,
         )
     job.unlink()
+    for shard in out.glob("*.safetensors"):  # the safetensors library writes them as 0600
+        shard.chmod(default_mode())
     for name in TOKENIZER_FILES:
         if (source.folder / name).is_file() and not (out / name).exists():
             copy_file(source.folder / name, out / name)

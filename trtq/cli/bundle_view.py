@@ -71,6 +71,7 @@ def show_bundle(bundle: Bundle) -> None:
             *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
             *(_handover(bundle) or engines or [("engines", "not built")]),
+            ("audit", bundle.audit_status),
             (
                 "memory a rank" if manifest.tensorrt_llm else "GPU memory",
                 f"{human_bytes(memory.total)}: weights{' and engines' * bool(engines)} "
@@ -80,6 +81,8 @@ def show_bundle(bundle: Bundle) -> None:
             ("run on a GPU", f"{check.status}: {check.detail}"),
         ]
     )
+    if failure := bundle.audit_failure():
+        say(failure, "bold red")
     if message := shortfall(memory.total, gpu_named(target.gpu), "In all, it"):
         say(message, "yellow")
     if manifest.tensorrt_llm:
@@ -141,6 +144,12 @@ def show_traffic(step: dict[str, Any] | None) -> None:
         ((name, *map(human_bytes, (moved, floor, moved - floor))) for name, moved, floor in rows),
         *("source", "moved>", "floor>", "excess>"),
     )
+
+
+def show_image(bundle: Bundle) -> None:
+    if argument := bundle.image_build_arg():
+        say("\nTo serve these engines from Docker, build the `serve` image with:")
+        say(f"  --build-arg {shlex.quote(argument)}")
 
 
 def show_checks(checks: Iterable[Check]) -> None:

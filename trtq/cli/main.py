@@ -98,7 +98,12 @@ def _options(
 
 @app.command()
 def build(
-    config: Annotated[Path, typer.Argument(help="A build YAML, or a bundle to finish or rebuild.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A build YAML, a checkpoint's folder, a Hub id, or a bundle to finish or rebuild."
+        ),
+    ],
     settings: Settings = None,
     until: Annotated[
         Until, typer.Option(help="Stop after this stage.", case_sensitive=False)
@@ -108,15 +113,14 @@ def build(
     """Build a bundle of TensorRT engines."""
     from dataclasses import asdict
 
-    from trtq import pipeline
+    from trtq import pipeline, planning
     from trtq.cli.bundle_view import show_outcome
-    from trtq.cli.output import Bars, print_json
+    from trtq.cli.output import print_json
+    from trtq.cli.progress_view import showing_progress
 
-    bars = Bars()
-    with _reported(as_json), bars.display:
-        outcome = pipeline.run(
-            pipeline.read_build_source(config, settings or []), until.value, bars
-        )
+    with _reported(as_json), showing_progress() as progress:
+        config = planning.read_build_source(source, settings or [])
+        outcome = pipeline.run(config, until.value, progress)
     if as_json:
         bundle = outcome.bundle
         print_json(
@@ -160,12 +164,14 @@ def plan(
     from trtq import planning
     from trtq.cli import plan_view
     from trtq.cli.output import print_json
+    from trtq.cli.progress_view import showing_progress
 
     with _reported(as_json):
         config = planning.config_for(
             source, [*(settings or []), *([f"target.gpu={gpu}"] if gpu else [])]
         )
-        checkpoint = planning.read_source(config)
+        with showing_progress() as progress:
+            checkpoint = planning.read_source(config, progress)
         result, _ = planning.plan_checkpoint(checkpoint, config)
         if html:
             from trtq.precision.folding import overview
@@ -194,7 +200,7 @@ def inspect(
 ) -> None:
     """Show a bundle's manifest, planned against built precision, and a decode step's traffic."""
     from trtq.bundle import Bundle
-    from trtq.cli.bundle_view import show_audit, show_bundle, show_traffic
+    from trtq.cli.bundle_view import show_audit, show_bundle, show_image, show_traffic
     from trtq.cli.output import print_json
 
     with _reported(as_json):
@@ -207,6 +213,7 @@ def inspect(
             show_bundle(opened)
             show_audit(opened)
             show_traffic(step)
+            show_image(opened)
 
 
 @app.command()
@@ -278,11 +285,11 @@ def verify(bundle: BundlePath, as_json: Json = False) -> None:
     """Check a bundle's files, audit and graph, and with a GPU its engines."""
     from trtq.bundle import Bundle
     from trtq.cli.bundle_view import show_checks
-    from trtq.cli.output import Bars, print_json
+    from trtq.cli.output import print_json
+    from trtq.cli.progress_view import showing_progress
     from trtq.verify import verify as check_bundle
 
-    bars = Bars()
-    with _reported(as_json), bars.display, bars.task("verify"):
+    with _reported(as_json), showing_progress() as progress, progress.task("verify"):
         checks = check_bundle(Bundle.open(bundle))
     if as_json:
         print_json({"checks": [check.model_dump() for check in checks]})

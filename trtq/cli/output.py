@@ -4,15 +4,11 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
-import rich.progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from trtq.progress import Progress, Update
 
 out = Console(markup=False, highlight=False, emoji=False)
 if not (out.is_terminal or "COLUMNS" in os.environ):  # a log is not 80 columns wide
@@ -74,38 +70,3 @@ def print_findings(findings: Iterable[Mapping[str, str]]) -> None:
 
 def print_json(document: object) -> None:
     sys.stdout.write(json.dumps(document, indent=2) + "\n")
-
-
-class Bars(Progress):
-    """Progress on stderr: bars on a terminal, and plain lines in a log."""
-
-    def __init__(self) -> None:
-        self.display = rich.progress.Progress(
-            rich.progress.SpinnerColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(),
-            rich.progress.TaskProgressColumn(),
-            rich.progress.TimeElapsedColumn(),
-            console=err,
-            transient=True,
-            disable=not err.is_terminal,
-        )
-
-    @contextmanager
-    def task(self, description: str) -> Iterator[Update]:
-        task = self.display.add_task(description, total=None)
-        if not err.is_terminal:
-            say(f"{description} ...", console=err)
-
-        def update(doing: str, done: int, total: int) -> None:
-            nonlocal task
-            if not total:  # rich cannot take a bar back to having no total
-                self.display.remove_task(task)
-                task = self.display.add_task(description, total=None)
-            label = harmless(f"{description}: {doing}")
-            self.display.update(task, description=label, completed=done, total=total or None)
-
-        try:
-            yield update
-        finally:
-            self.display.remove_task(task)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtq.bundle import Bundle
-from trtq.cli.output import Bars, err, harmless, print_json, say, table
+from trtq.cli.output import err, harmless, print_json, say, table
+from trtq.cli.progress_view import showing_progress
 from trtq.errors import TrtqError, require
 from trtq.runtime.availability import require_engine
 
@@ -45,10 +46,10 @@ def bench(
     session = _session(folder, executor, batched=True, max_queue=max(clients))
     from trtq.runtime.bench import bench as measure
 
-    bars, results = Bars(), []
-    with bars.display:
+    results = []
+    with showing_progress() as progress:
         for count in clients:
-            with bars.task(f"{count} at once") as update:
+            with progress.task(f"{count} at once") as update:
                 results.append(measure(session, count, prompt, output, update))
     if as_json:
         labels = {"executor": session.executor, "hardware": session.hardware}
@@ -67,12 +68,13 @@ def bench(
 def serve(
     folder: Path, executor: str, host: str, port: int, max_queue: int, *, verbose: bool
 ) -> None:
-    from trtq.deploy.server import serving
+    from trtq.deploy.server import find_server, serving
 
     bundle = Bundle.open(folder)
     bundle.require_whole()
     if executor == "engine":
         require_engine(bundle)
+    find_server()
     require("`trtq serve`", "serve", "torch")
     started = False
 
@@ -93,7 +95,7 @@ def serve(
         say(f"  curl {url} -d '{request}'\n")
         sys.stdout.flush()
         try:
-            status = server.process.wait()
+            status = server.wait()
         except KeyboardInterrupt:
             return
     if status:

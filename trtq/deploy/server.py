@@ -22,8 +22,13 @@ import psutil
 
 from trtq.child import die_with_parent
 from trtq.errors import TrtqError, install_command
+from trtq.threads import WAKE_SECONDS
 
 _STUB = "triton_python_backend_stub"
+# The wheel's server needs numpy 1, and from Python 3.13 on ml-dtypes needs numpy 2.
+_WHEEL_PYTHONS = ((3, 11), (3, 12))
+_OTHER_WAYS = "put `tritonserver` on PATH, or use the Dockerfile's `serve` target."
+_REAP_SECONDS = 10  # even on a busy machine, a Triton that is well collects a child sooner
 _STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metrics Service")
 
 
@@ -33,16 +38,21 @@ def find_server() -> Path:
         "/opt/tritonserver/bin/tritonserver"
     ):
         return Path(installed)
+    if sys.version_info[:2] not in _WHEEL_PYTHONS:
+        raise TrtqError(
+            "The Triton server of the `serve` extra cannot run on Python "
+            f"{sys.version_info[0]}.{sys.version_info[1]}. Use Python 3.11 or 3.12, {_OTHER_WAYS}"
+        )
     wheel = importlib.util.find_spec("pytriton")
     if wheel is None or wheel.origin is None:
         raise TrtqError(
-            f"Triton Inference Server is not installed. Run {install_command('serve')}, put "
-            "`tritonserver` on PATH, or use the Dockerfile's `serve` target."
+            f"Triton Inference Server is not installed. With Python 3.11 or 3.12, run "
+            f"{install_command('serve')}; or {_OTHER_WAYS}"
         )
     if not np.__version__.startswith("1."):
         raise TrtqError(
             f"The Triton server in nvidia-pytriton garbles tensors under numpy {np.__version__}. "
-            "Run pip install 'numpy<2'."
+            "Run pip install 'numpy<2', with Python 3.11 or 3.12."
         )
     return Path(wheel.origin).parent / "tritonserver" / "bin" / "tritonserver"
 
@@ -62,7 +72,7 @@ def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     version = "{}.{}".format(*sys.version_info)
     stub = home / "python_backend_stubs" / version / _STUB
     if not stub.is_file():
-        raise TrtqError(f"nvidia-pytriton has no server for Python {version}. Use 3.11 to 3.13.")
+        raise TrtqError(f"nvidia-pytriton has no server for Python {version}. Use 3.11 or 3.12.")
     backend = scratch / "backends" / "python"
     backend.mkdir(parents=True)
     for path in (*(home / "backends" / "python").glob("*.*"), stub):
@@ -76,6 +86,12 @@ def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
 class Server:
     process: "subprocess.Popen[str]"
     model: str
+
+    def wait(self) -> int:
+        """Its exit status. The wait is in steps, so that a signal to any thread is taken."""
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return self.process.wait(WAKE_SECONDS)
 
 
 @contextmanager
@@ -149,7 +165,7 @@ def running(
 def _has_lost_its_python(pid: int) -> bool:
     try:
         dead = [c for c in psutil.Process(pid).children() if c.status() == psutil.STATUS_ZOMBIE]
-        return bool(dead) and bool(psutil.wait_procs(dead, timeout=2)[1])
+        return bool(dead) and bool(psutil.wait_procs(dead, timeout=_REAP_SECONDS)[1])
     except psutil.NoSuchProcess:
         return False
 

@@ -33,6 +33,7 @@ def render(overview: dict[str, Any], bundle: Bundle | None = None) -> bytes:
         legend={_swatch(fold): fold for fold in folds},
         manifest=bundle and bundle.manifest,
         audit=bundle.audit_by_role() if bundle and bundle.manifest.engines else [],
+        audit_status=bundle and bundle.audit_status,
     )
     return page.encode(errors="replace")
 
