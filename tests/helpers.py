@@ -1,10 +1,15 @@
 """Small edits to checkpoints, and short ways to call trtq."""
 
 import json
-from contextlib import contextmanager
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
@@ -16,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 EXACT = {"dtype": "float32", "activations": "unquantized", "kv_cache": "unquantized"}
 SMALL = {"max_batch_size": 4, "max_seq_len": 256}
+PATIENCE = 300  # seconds after which a wait is a hang, however busy the machine is
 
 
 def shared(pattern):
@@ -67,6 +73,53 @@ def cli(*arguments, status=0, stdin=None):
 
 def cli_json(*arguments, status=0):
     return json.loads(cli(*arguments, "--json", status=status).stdout)
+
+
+@contextmanager
+def started(*arguments, prepare=lambda: None):
+    """`trtq` as a process that takes Ctrl-C, and does not outlive the block."""
+
+    def in_child():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+        prepare()
+
+    command = [sys.executable, "-m", "trtq", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, preexec_fn=in_child, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    """Its first true result."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the wait never ended"
+        time.sleep(0.01)
+    return result
+
+
+def child_of(process, module):
+    """The first child that runs `python -m module`."""
+
+    def find():
+        assert process.poll() is None, process.stderr.read()
+        for child in psutil.Process(process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if module in child.cmdline():
+                    return child
+        return None
+
+    return wait_until(find)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def write_yaml(folder, **config):

@@ -1,6 +1,5 @@
 """Starting the real Triton server on loopback, with none of `trtq serve`'s help."""
 
-import os
 import shutil
 import socket
 
@@ -10,18 +9,27 @@ from trtq.deploy.server import running, server_command
 
 http = requests.Session()
 http.trust_env = False
+_claims = []
 
 
 def free_ports():
-    """The first of three in a row."""
-    for port in range(20000 + os.getpid() % 3000 * 3, 32000, 3):
+    """The first of three in a row, which no other test process will be given.
+
+    Triton takes seconds to listen, so a port that is merely free could be given out twice. The
+    claim is an abstract socket's name, which the kernel frees when this process ends.
+    """
+    for port in range(20000, 32000, 3):  # below the ports that the kernel gives to clients
+        claim = socket.socket(socket.AF_UNIX)
         try:
+            claim.bind(f"\0trtq-tests-{port}")
             for offset in range(3):
                 socket.create_server(("127.0.0.1", port + offset)).close()
         except OSError:
+            claim.close()
             continue
+        _claims.append(claim)
         return port
-    raise AssertionError
+    raise AssertionError("no three ports in a row are free")
 
 
 def tritonserver(folder, *arguments, **settings):

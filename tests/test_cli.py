@@ -1,11 +1,14 @@
 import subprocess
 import sys
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
-from helpers import cli, cli_json, write_yaml
+from helpers import build, cli, cli_json, write_yaml
 
 from trtq import errors, pipeline
 from trtq.cli.main import Until
+from trtq.deploy import server
 
 
 def test_help_imports_no_heavy_library():
@@ -55,3 +58,26 @@ def test_doctor_says_what_is_possible_here():
     abilities = {ability["name"]: ability for ability in cli_json("doctor")["abilities"]}
     assert abilities["build with tensorrt-rtx"]["available"]
     assert "sm_120" in cli("doctor").stdout
+
+
+def test_inspect_gives_the_images_build_argument_if_there_are_engines(
+    fp8_bundle, fp8_llama, tmp_path
+):
+    argument = f"BACKEND=tensorrt-rtx=={version('tensorrt-rtx')}"
+    assert f"--build-arg {argument}\n" in cli("inspect", fp8_bundle).stdout
+    assert cli_json("inspect", fp8_bundle)["image_build_arg"] == argument
+    bare = build(fp8_llama, tmp_path / "bundle", "lower")
+    assert "--build-arg" not in cli("inspect", bare).stdout
+
+
+@pytest.mark.parametrize("has_wheel", [True, False])
+def test_on_python_3_13_serve_advises_a_python_that_works(fp8_bundle, monkeypatch, has_wheel):
+    monkeypatch.setattr(server, "sys", SimpleNamespace(version_info=(3, 13, 0)))
+    monkeypatch.setattr(server, "np", SimpleNamespace(__version__="2.1.0"))
+    monkeypatch.setattr(server, "shutil", SimpleNamespace(which=lambda name: None))
+    if not has_wheel:
+        monkeypatch.setitem(sys.modules, "pytriton", None)
+        monkeypatch.setattr(errors, "installed", lambda module: module != "torch")
+    message = cli("serve", fp8_bundle, "--executor", "reference", status=1).stderr
+    assert "cannot run on Python 3.13. Use Python 3.11 or 3.12" in message
+    assert "pip install" not in message

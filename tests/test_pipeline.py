@@ -7,39 +7,35 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 import numpy as np
-import psutil
 import pytest
-from helpers import build, cli, cli_json, contents, editing_json, editing_tensors, write_yaml
+from helpers import (
+    PATIENCE,
+    build,
+    child_of,
+    cli,
+    cli_json,
+    contents,
+    editing_json,
+    editing_tensors,
+    has_ended,
+    started,
+    wait_until,
+    write_yaml,
+)
 
 import trtq
 from trtq import files, package
 from trtq.gpus import local_gpu
+
+BUILDER = "trtq.backends.tensorrt"
 
 
 def statuses(config, *options):
     return {
         stage["name"]: stage["status"] for stage in cli_json("build", config, *options)["stages"]
     }
-
-
-def start_build(config, **options):
-    command = [sys.executable, "-m", "trtq", "build", str(config)]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-    )
-
-
-def builder_of(process):
-    while process.poll() is None:
-        for child in psutil.Process(process.pid).children():
-            if "trtq.backends.tensorrt" in child.cmdline():
-                return child
-        time.sleep(0.01)
-    raise AssertionError(process.stderr.read())
 
 
 @pytest.fixture
@@ -151,9 +147,9 @@ def test_a_rebuild_keeps_added_files_and_drops_stale_ones(
 )
 def test_a_builder_that_dies_leaves_the_previous_bundle(previous, number, message):
     config, assert_intact = previous
-    process = start_build(config)
-    builder_of(process).send_signal(number)
-    _, errors = process.communicate()
+    with started("build", config) as process:
+        child_of(process, BUILDER).send_signal(number)
+        _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 1
     assert message in errors
     assert "Traceback" not in errors
@@ -165,17 +161,12 @@ def test_a_killed_build_stops_its_builder_and_its_finished_stages_are_reused(
     previous, number, empty_cache
 ):
     config, assert_intact = previous
-    process = start_build(config, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    builder = builder_of(process)
-    builder.suspend()  # so that it cannot end by itself
-    process.send_signal(number)
-    assert "Traceback" not in process.communicate(timeout=60)[1]
-    with suppress(psutil.NoSuchProcess):
-        builder.resume()
-    deadline = time.monotonic() + 30
-    while builder.is_running() and builder.status() != psutil.STATUS_ZOMBIE:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    with started("build", config) as process:
+        builder = child_of(process, BUILDER)
+        builder.suspend()  # so that it cannot end by itself
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
+    wait_until(lambda: has_ended(builder))
     assert not list(empty_cache.glob("build/*/layers.txt"))
     assert_intact()
     assert statuses(config, "--until", "lower")["lower"] == "reused"
@@ -199,10 +190,10 @@ def test_a_kill_while_packaging_leaves_no_bundle_and_the_next_build_cleans_up(pr
 
 def test_an_engine_that_cannot_be_written_leaves_the_previous_bundle(previous, empty_cache):
     config, assert_intact = previous
-    process = start_build(
-        config, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
-    )
-    _, errors = process.communicate()
+    with started(
+        "build", config, prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+    ) as process:
+        _, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, "File too large" in errors, "Traceback" in errors) == (
         1,
         True,

@@ -1,8 +1,11 @@
 """Files as people save and paste them, the stated limits, and inputs mutated at random."""
 
 import copy
+import itertools
 import json
 import shutil
+import time
+from types import SimpleNamespace
 
 import families
 import producers
@@ -100,6 +103,43 @@ def test_a_bad_regex_is_named_and_the_tensors_still_give_a_plan(
     plan = trtq.plan(folder)
     assert code in {finding["code"] for finding in plan["findings"]}
     assert formats(plan) == formats(trtq.plan(fp8_llama))
+
+
+def with_exclusion(checkpoint, pattern):
+    with editing_json(checkpoint / "hf_quant_config.json") as config:
+        config["quantization"]["exclude_modules"].append(pattern)
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("pattern", "slow_clocks"),
+    [
+        ("*.mlp.gate", ["monotonic", "perf_counter", "time", "process_time", "thread_time"]),
+        (r"re:.*\.gate$", ["monotonic", "perf_counter", "time"]),
+    ],
+)
+def test_a_busy_machine_makes_no_pattern_too_slow(
+    fp8_llama, copy_of, monkeypatch, pattern, slow_clocks
+):
+    hours = itertools.count(0, 3600)
+    clocks = vars(time) | dict.fromkeys(slow_clocks, lambda: next(hours))
+    monkeypatch.setattr(scheme, "time", SimpleNamespace(**clocks))
+    assert findings(trtq.plan(with_exclusion(copy_of(fp8_llama), pattern)), "error") == {}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "limit", "value", "message"),
+    [
+        ("*.mlp.gate", "MAX_GLOB_TRIALS", 505, "too many globs"),
+        (r"re:.*\.gate$", "MAX_MATCHING_SECONDS", -1, "of CPU time"),
+    ],
+)
+def test_all_patterns_together_have_a_limit(
+    fp8_llama, copy_of, monkeypatch, pattern, limit, value, message
+):
+    monkeypatch.setattr(scheme, limit, value)
+    plan = trtq.plan(with_exclusion(copy_of(fp8_llama), pattern))
+    assert message in findings(plan, "error")["pattern-too-slow"]
 
 
 ODD = st.sampled_from(

@@ -5,8 +5,6 @@ import queue
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from types import SimpleNamespace
@@ -17,7 +15,7 @@ import producers
 import psutil
 import pytest
 from google.protobuf import text_format
-from helpers import EXACT, build, cli
+from helpers import EXACT, PATIENCE, build, cli, has_ended, started, wait_until
 from serving import free_ports, http, tritonserver
 
 import trtq
@@ -63,11 +61,13 @@ def alone(bundle):
 
 
 def generate(server, **body):
-    return http.post(server.url, json=body, timeout=60).json()
+    return http.post(server.url, json=body, timeout=PATIENCE).json()
 
 
 def open_stream(server, **body):
-    return http.post(f"{server.url}_stream", json=body | {"stream": True}, stream=True, timeout=60)
+    return http.post(
+        f"{server.url}_stream", json=body | {"stream": True}, stream=True, timeout=PATIENCE
+    )
 
 
 def events(response):
@@ -75,14 +75,14 @@ def events(response):
 
 
 def metrics(server):
-    text = http.get(f"http://127.0.0.1:{server.port + 2}/metrics", timeout=10).text
+    text = http.get(f"http://127.0.0.1:{server.port + 2}/metrics", timeout=PATIENCE).text
     return {
         name: float(value) for name, value in re.findall(r"^trtq_(\w+)\{.*\} (\S+)", text, re.M)
     }
 
 
 def wait_for(server, **wanted):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + PATIENCE
     while not wanted.items() <= (found := metrics(server)).items():
         assert time.monotonic() < deadline, found
         time.sleep(0.02)
@@ -150,7 +150,7 @@ def test_grpc_streams_a_request_as_the_openai_frontend_sends_it(server, alone):
     )
     text, count = b"", 0
     while count < 20:
-        reply = replies.get(timeout=30)
+        reply = replies.get(timeout=PATIENCE)
         text, count = (
             text + reply.as_numpy("text_output").item(),
             count + reply.as_numpy("num_output_tokens").item(),
@@ -264,33 +264,24 @@ def test_a_server_whose_python_dies_at_the_start_is_not_waited_for(bundle, copy_
 def test_trtq_serve_prints_a_request_that_works_and_stops_cleanly(bundle, copy_of):
     port = free_ports()
     folder = copy_of(bundle, "a $(tiny) one")
-    command = [
-        sys.executable,
-        "-m",
-        "trtq",
-        "serve",
-        folder,
-        "--executor",
-        "reference",
-        "--port",
-        str(port),
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            line = next(line for line in process.stdout if "curl" in line)
-            url, body = re.search(r"curl (\S+) -d '(.*)'", line).groups()
-            assert http.post(url, data=body, timeout=30).json()["num_output_tokens"] > 0
-            children = psutil.Process(process.pid).children(recursive=True)
-            listening = [c.laddr for c in children[0].net_connections() if c.status == "LISTEN"]
-            assert {(a.ip.removeprefix("::ffff:"), a.port - port) for a in listening} == {
-                ("127.0.0.1", n) for n in range(3)
-            }
-            taken = cli("serve", folder, "--executor", "reference", "--port", port, status=1)
-            assert "another --port" in taken.stderr
-        finally:
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
-    assert not psutil.wait_procs(children, 10)[1]
+    with started("serve", folder, "--executor", "reference", "--port", port) as process:
+        line = next(line for line in process.stdout if "curl" in line)
+        url, body = re.search(r"curl (\S+) -d '(.*)'", line).groups()
+        assert http.post(url, data=body, timeout=PATIENCE).json()["num_output_tokens"] > 0
+        children = psutil.Process(process.pid).children(recursive=True)
+        listening = [c.laddr for c in children[0].net_connections() if c.status == "LISTEN"]
+        assert {(a.ip.removeprefix("::ffff:"), a.port - port) for a in listening} == {
+            ("127.0.0.1", n) for n in range(3)
+        }
+        taken = cli("serve", folder, "--executor", "reference", "--port", port, status=1)
+        assert "another --port" in taken.stderr
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
+    wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_ports_that_nothing_listens_on_yet_are_not_given_out_again():
+    assert abs(free_ports() - free_ports()) >= 3
 
 
 def test_an_edited_config_is_no_damage_and_survives_a_rebuild(bundle, copy_of):
