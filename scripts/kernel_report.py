@@ -8,6 +8,7 @@ less than 128 bits, or multiplies matrices without tensor cores.
 """
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -74,7 +75,8 @@ def main() -> int:
     print(f"{'sm':>3} {'case':36} {'kernel':12} registers spilled shared load  tensor cores")
     failed = 0
     with ProcessPoolExecutor() as pool:
-        cubins = pool.map(compile_kernel, *zip(*(job[1:] for job in jobs), strict=True))
+        traced = functools.partial(compile_kernel, traced=True)
+        cubins = pool.map(traced, *zip(*(job[1:] for job in jobs), strict=True))
         for (case, kernel, sm), cubin in zip(jobs, cubins, strict=True):
             report, found = cubin.report, faults(kernel, cubin.report)
             cores = {

@@ -29,13 +29,19 @@ def function_of(kernel: Kernel) -> Any:
     return getattr(importlib.import_module(f"trtq_plugins.kernels.{module}"), name)
 
 
-def compile_kernel(kernel: Kernel, sm: int) -> Cubin:
-    """The first choice of warps and pipeline depth that fits the GPU and spills no register."""
+def compile_kernel(kernel: Kernel, sm: int, *, traced: bool = False) -> Cubin:
+    """The first choice of warps and pipeline depth that fits the GPU and spills no register.
+
+    A `traced` cubin has line numbers, from which its report gets `bulk_load_bits`. They name this
+    machine's folders, so no such cubin goes into a bundle.
+    """
     fitting = []
     for warps, stages in dict.fromkeys(
         (warps, stages) for stages in (3, 2, 1) for warps in (kernel.warps, 8)
     ):
-        cubin = _compile(kernel, sm, warps, stages)
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.disable_line_info = not traced
+            cubin = _compile(kernel, sm, warps, stages)
         if cubin.shared_bytes <= _SHARED_KIB.get(sm, 99) * 1024:
             if not cubin.report["spilled_bytes"]:
                 return cubin

@@ -62,7 +62,10 @@ def compile_kernels(
         key = key_of(list(map(digest, sorted(carried.parent.iterdir()))))
         return cached("compile", key, copy)[0], True
     require("Compiling plugins for the tensorrt backend", "plugins", "triton")
-    return cached("compile", key_of(stamp, importlib.metadata.version("triton")), make)
+    version = importlib.metadata.version("triton")
+    if sm == 110 and version.startswith("3.6."):
+        raise TrtqError(f"triton {version} cannot compile for sm_110. Install triton 3.7 or later.")
+    return cached("compile", key_of(stamp, version), make)
 
 
 def _compile(kernels: str, sm: int, out: str) -> None:
