@@ -1,0 +1,173 @@
+"""Record what a release writes and offers, for test_released.py to hold later versions to.
+
+    PYTHONPATH=tests python tests/compat/record.py tests/compat/COMMIT
+
+Run it with that release installed. What it recorded is never edited afterwards.
+"""
+
+import enum
+import inspect
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import families
+import numpy as np
+import onnx
+import producers
+import typer.main
+from helpers import build, cli_json
+
+import trtq
+from trtq.bundle import Bundle, graph_path
+from trtq.cli.main import app
+from trtq.config import load_config
+from trtq.contract import PHASES
+from trtq.deploy.config import INPUTS, OUTPUTS
+from trtq.findings import CODES
+from trtq.gpus import CARDS
+from trtq.graph.plugins import with_plugins
+
+TOKENS = producers.TOKENS[:40]  # more than a page
+PROMPT = [{"role": "user", "content": "Hello"}]
+
+
+def key_paths(document, prefix=""):
+    """Every key of a JSON document, dotted. The entries of a list share one path."""
+    if isinstance(document, list):
+        return {path for entry in document for path in key_paths(entry, prefix)}
+    if not isinstance(document, dict):
+        return set()
+    nested = (key_paths(value, f"{prefix}{key}.") for key, value in document.items())
+    return {prefix + key for key in document}.union(*nested)
+
+
+def _yaml_defaults():
+    config = load_config({"model": "org/name", "quantize": {}}).model_dump(exclude={"output"})
+    yield "output"
+    for section, value in config.items():
+        if isinstance(value, dict):
+            yield from (f"{section}.{key} = {default!r}" for key, default in value.items())
+        else:
+            yield section
+
+
+def _command_line():
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments = [p for p in command.params if p.param_type_name == "argument"]
+        yield f"{name} takes {len(arguments)} arguments"
+        for option in (p for p in command.params if p not in arguments):
+            default = option.default
+            choices = type(default) if isinstance(default, enum.Enum) else ()
+            for flag in option.opts:
+                yield f"{name} {flag} = {getattr(default, 'value', default)!r}"
+                yield from (f"{name} {flag} {choice.value}" for choice in choices)
+
+
+def _python():
+    methods = (trtq.Model.__init__, trtq.Model.generate, trtq.Model.logits)
+    yield from trtq.__all__
+    for function in (trtq.plan, trtq.build, trtq.load, *methods):
+        for place, p in enumerate(inspect.signature(function).parameters.values()):
+            where = "by name" if p.kind is p.KEYWORD_ONLY else f"at {place}"
+            default = "" if p.default is p.empty else f" = {p.default!r}"
+            yield f"{function.__qualname__} takes {p.name} {where}{default}"
+
+
+def _json_keys(bundles, scratch):
+    engines, bench = bundles / "engines", ("--prompt-tokens", 2, "--output-tokens", 2)
+    rebuild = ("--until", "lower", "--set", f"output={scratch / 'rebuilt'}")
+    documents = {
+        "plan": [cli_json("plan", folder) for folder in bundles.iterdir()],
+        "inspect": [cli_json("inspect", folder) for folder in bundles.iterdir()],
+        "build": cli_json("build", engines, *rebuild),
+        "verify": cli_json("verify", engines),
+        "bench": cli_json("bench", engines, "--executor", "reference", "--concurrency", 1, *bench),
+        "doctor": cli_json("doctor") | {"gpu": None},  # its keys depend on the machine
+        "error": cli_json("inspect", scratch, status=1),
+    }
+    return key_paths(documents)
+
+
+def surface(bundles, scratch):
+    """One line for each thing that a program may rely on, so that losing one shows."""
+    parts = {
+        "command line": _command_line(),
+        "yaml": _yaml_defaults(),
+        "json": _json_keys(bundles, scratch),
+        "python": _python(),
+        "triton": [
+            f"{side} {name} {kind}"
+            for side, tensors in (("input", INPUTS), ("output", OUTPUTS))
+            for name, kind in tensors.items()
+        ],
+        "cards": [f"{name} sm_{card.sm}" for name, card in CARDS.items()],
+        "findings": CODES,
+    }
+    return {part: sorted(lines) for part, lines in parts.items()}
+
+
+def _build_bundles(models, bundles):
+    """In float32, so that the logits do not depend on how a CPU's sums round to 16 bits."""
+    wide, h100 = {"dtype": "float32"}, {"gpu": "h100"}
+    llama = producers.quantize(
+        producers.random_model("llama", num_hidden_layers=1), models / "llama"
+    )
+    build(llama, bundles / "engines", precision=wide)
+    split = h100 | {"backend": "tensorrt-llm", "tensor_parallel": 2}
+    build(llama, bundles / "tensorrt-llm", "lower", target=split, precision=wide)
+
+    layers = {"layers_block_type": ["linear_attention", "moe", "full_attention"]}
+    mamba = producers.quantize(
+        families.model("nemotron-latent", **layers), models / "nemotron", "NVFP4_DEFAULT_CFG"
+    )
+    weight_only = wide | {"activations": "unquantized", "kv_cache": "unquantized"}
+    converted = weight_only | {"overrides": {"*.conv1d": "fp8"}}
+    build(mamba, bundles / "plugins-mamba", "compile", target=h100, precision=converted)
+    layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    delta = producers.save(families.model("qwen3_5", **layers), models / "qwen3_5")
+    build(delta, bundles / "plugins-delta", "compile", target=h100, precision=wide)
+
+
+def _programs(bundle):
+    """Each plugin's op and program, as an engine would hold them."""
+    for phase in PHASES:
+        graph = onnx.load(bundle.folder / graph_path(phase))
+        for node in with_plugins(graph, bundle.manifest.contract, phase)[0].graph.node:
+            if node.domain == "trtq":
+                yield {"op": node.op_type} | {a.name: a.s.decode() for a in node.attribute}
+
+
+def _anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def record(out, scratch):
+    bundles, expected = scratch / "bundles", scratch / "expected"
+    expected.mkdir()
+    _build_bundles(scratch / "models", bundles)
+    for folder in bundles.iterdir():
+        bundle, model = Bundle.open(folder), trtq.load(folder, "reference")
+        np.save(expected / f"{folder.name}.npy", model.logits(TOKENS))
+        facts = {
+            "tokens": TOKENS,
+            "prompt": PROMPT,
+            "text": model.generate(PROMPT, max_tokens=6),
+            "plugins": list(_programs(bundle)) if bundle.manifest.target.has_plugins else [],
+        }
+        (expected / f"{folder.name}.json").write_text(json.dumps(facts))
+    out.mkdir()
+    (out / "surface.json").write_text(json.dumps(surface(bundles, scratch), indent=1) + "\n")
+    with tarfile.open(out / "bundles.tar.xz", "w:xz", preset=9) as archive:
+        for folder in (bundles, expected):
+            archive.add(folder, folder.name, filter=_anonymous)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["TRTQ_CACHE"] = f"{temporary}/cache"
+        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # f58c3ac's cubins name their source folder
+        record(Path(sys.argv[1]), Path(temporary))

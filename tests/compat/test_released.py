@@ -1,0 +1,137 @@
+"""What each release wrote and offered still works. record.py made the folders beside this file."""
+
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import record
+import tensorrt_lean as trt
+from helpers import cli, cli_json, contents, editing_json
+from serving import http, tritonserver
+
+import trtq
+from trtq_plugins import registry
+
+pytestmark = pytest.mark.xdist_group("compat")
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+WITH_PLUGINS = ["plugins-mamba", "plugins-delta"]
+BUNDLES = ["engines", *WITH_PLUGINS, "tensorrt-llm"]
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def stored(release, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(release.name)
+    with tarfile.open(release / "bundles.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def expected(stored, name):
+    return json.loads((stored / "expected" / f"{name}.json").read_text())
+
+
+def assert_same_results(bundle, stored, name):
+    model, facts = trtq.load(bundle, "reference"), expected(stored, name)
+    logits = np.load(stored / "expected" / f"{name}.npy")
+    for chunk in (None, 7, 1):
+        np.testing.assert_allclose(model.logits(facts["tokens"], chunk=chunk), logits, atol=1e-4)
+    assert model.generate(facts["prompt"], max_tokens=6) == facts["text"]
+
+
+def lost(release, stored, scratch):
+    offered = json.loads((release / "surface.json").read_text())
+    now = record.surface(stored / "bundles", scratch)
+    return [line for part, lines in offered.items() for line in lines if line not in now[part]]
+
+
+def test_the_stored_bundles_are_small_and_name_no_folder_of_their_builder(release, stored):
+    assert (release / "bundles.tar.xz").stat().st_size < 2 * 10**6
+    assert sorted(path.name for path in (stored / "bundles").iterdir()) == sorted(BUNDLES)
+    paths = re.compile(rb"/(tmp|home|root|work)/|site-packages")
+    assert [name for name, data in contents(stored).items() if paths.search(data)] == []
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
+    bundle = stored / "bundles" / name
+    before = contents(bundle)
+    assert_same_results(bundle, stored, name)
+    assert name in cli("inspect", bundle).stdout
+    checks = {check["name"]: check["status"] for check in cli_json("verify", bundle)["checks"]}
+    assert checks["files"] == checks["graph"] == "passed"
+    assert checks["audit"] == ("passed" if name == "engines" else "not run")
+    assert contents(bundle) == before
+
+
+@pytest.mark.filterwarnings("ignore:weight-only-on-target")
+@pytest.mark.parametrize("name", ["engines", "plugins-mamba"])
+def test_a_stored_bundle_is_rebuilt_in_place(stored, name, copy_of):
+    bundle = trtq.build(copy_of(stored / "bundles" / name), until="lower")
+    assert_same_results(bundle, stored, name)
+
+
+def test_stored_plugins_are_created_from_the_fields_that_an_engine_holds(stored):
+    registry.register.cache_clear()
+    registry.register(trt)
+    ops = set()
+    for name in WITH_PLUGINS:
+        kernels = stored / "bundles" / name / "kernels"
+        cubins = {path.stem: path.read_bytes() for path in kernels.glob("*.cubin")}
+        data = cubins | {path.name: path.read_bytes() for path in kernels.glob("*.json")}
+        used = {}
+        for node in expected(stored, name)["plugins"]:
+            fields = [
+                trt.PluginField(key, np.frombuffer(value, np.int8), trt.PluginFieldType.INT8)
+                for key, value in (data | {"program": node["program"].encode()}).items()
+            ]
+            creator = trt.get_plugin_registry().get_creator(
+                node["op"], node["plugin_version"], node["plugin_namespace"]
+            )
+            plugin = creator.create_plugin(
+                "layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME
+            )
+            used |= {kernel: cubin.image for kernel, cubin in plugin.plugin.cubins.items()}
+            ops.add(plugin.plugin_name)
+        assert used == cubins
+    assert len(ops) == 6
+
+
+def test_a_stored_bundle_answers_on_triton(stored):
+    pytest.importorskip("pytriton", reason="needs the serve extra")
+    facts = expected(stored, "engines")
+    only = ("--model-control-mode=explicit", "--load-model=engines")
+    server, port = tritonserver(
+        stored, "--model-repository=bundles", *only, TRTQ_EXECUTOR="reference"
+    )
+    with server:
+        request = {"messages": json.dumps(facts["prompt"]), "max_tokens": 6}
+        url = f"http://127.0.0.1:{port}/v2/models/engines/generate"
+        reply = http.post(url, json=request, timeout=120).json()
+        http.close()  # Triton waits for open connections
+    assert reply["text_output"] == facts["text"]
+
+
+def test_every_command_flag_key_and_tensor_of_a_release_is_still_there(release, stored, tmp_path):
+    assert lost(release, stored, tmp_path) == []
+
+
+def test_a_lost_flag_key_or_tensor_is_noticed(release, stored, tmp_path, copy_of):
+    planted = {
+        "command line": "run --verbose = False",
+        "yaml": "limits.max_batch_size = 9",
+        "json": "inspect.audit.expected",
+        "triton": "input seed TYPE_INT32",
+    }
+    edited = copy_of(release)
+    with editing_json(edited / "surface.json") as offered:
+        for part, line in planted.items():
+            offered[part].append(line)
+    assert lost(edited, stored, tmp_path) == list(planted.values())
