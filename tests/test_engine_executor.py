@@ -21,6 +21,7 @@ from helpers import cli_json
 
 import trtq
 from trtq import verify
+from trtq.backends.tensorrt import cache_budget
 from trtq.bundle import Bundle
 from trtq.dtypes import byte_size, from_bytes
 from trtq.gpus import Gpu
@@ -69,6 +70,10 @@ class StandInEngine:
     def get_tensor_name(self, index):
         return list(self.io)[index]
 
+    def get_tensor_profile_shape(self, name, profile):
+        least, greatest = self.io[name][3:]
+        return [least, least, [min(greatest[0], self.state.most_pages), *greatest[1:]]]
+
     def set_device_memory(self, address, size):
         assert size >= self.device_memory_size_v2
 
@@ -102,7 +107,7 @@ class StandInEngine:
 @pytest.fixture
 def stand_in(fp8_bundle, monkeypatch):
     """Returns a namespace whose `spoil` may change what the stand-in computes on."""
-    state = SimpleNamespace(spoil=lambda feeds: feeds, capturing=None, graphs=0)
+    state = SimpleNamespace(spoil=lambda feeds: feeds, capturing=None, graphs=0, most_pages=2**31)
     phases = {
         (fp8_bundle / "engines" / f"{p}.engine").read_bytes(): p for p in ("prefill", "decode")
     }
@@ -166,6 +171,39 @@ def test_decode_steps_are_padded_to_few_shapes_and_replayed(fp8_bundle, stand_in
     actual, expected = logits(engine.EngineExecutor(bundle)), logits(ReferenceExecutor(bundle))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
     assert stand_in.graphs == graphs
+
+
+def test_pools_stay_within_the_profile_of_engines_from_a_smaller_card(fp8_bundle, stand_in):
+    bundle = Bundle.open(fp8_bundle)
+    for stand_in.most_pages, pages in ((2**31, 2 + 4 * 8), (7, 7)):
+        runner = Runner(bundle.manifest.contract, engine.EngineExecutor(bundle), 4)
+        assert {len(pool) for pool in runner.pools.feeds.values()} == {pages}
+    assert runner.pools.longest == 5 * 32
+
+
+def test_the_builder_is_never_asked_for_pools_larger_than_its_card(fp8_bundle):
+    """At Llama-8B's shapes in FP8, where 64 sequences of 32,768 tokens take 137 GB."""
+    small = Bundle.open(fp8_bundle).manifest.contract
+    pool = small.pools[0].model_copy(update={"row": [8, 128], "inputs": ["cache"] * 64})
+    weight = small.weights[0].model_copy(update={"dtype": "fp8", "shape": [9 * 10**9]})
+    limits = {"max_batch_size": 64, "max_seq_len": 32768}
+    contract = small.model_copy(update={"pools": [pool], "weights": [weight]} | limits)
+
+    def gigabytes(*budget):
+        _, *pages = contract.ranges("decode", *budget)["page_table_pool"]
+        return [round(count * 64 * 32 * 8 * 128 / 1e9, 1) for count in pages]
+
+    assert gigabytes() == [0.1, 137.4]
+    assert gigabytes(cache_budget(contract, 80 * 10**9)) == [0.1, 63.9]
+    assert gigabytes(cache_budget(contract, 8 * 10**9)) == [0.1, 0.8]
+
+
+def test_verify_runs_engines_whose_full_caches_exceed_the_card(fp8_bundle, stand_in):
+    manifest = Bundle.open(fp8_bundle).manifest
+    for part, status in (("cache_bytes", "passed"), ("weights_bytes", "not run")):
+        memory = manifest.memory.model_copy(update={part: 10**11})
+        bundle = Bundle(fp8_bundle, manifest.model_copy(update={"memory": memory}))
+        assert verify.check_engines(bundle, patient=True).status == status
 
 
 def forget_the_cache_when_decoding(feeds):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtq import TrtqError
-from trtq.contract import RESERVED, Contract, Pool
-from trtq.runtime.allocator import Allocator, room_for
+from trtq.contract import RESERVED, Contract, Pool, room_for
+from trtq.runtime.allocator import Allocator
 from trtq.runtime.scheduler import Job, QueueFull, Scheduler
 
 BYTES = {"page_table": 2 * 32 * 8, "page_table_w40": 32 * 8, "slots": 4 * 100}  # of an entry

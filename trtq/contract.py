@@ -4,6 +4,7 @@ Lowering writes it, the manifest stores it, and the builder and the runtime read
 docs/architecture.md describes the step.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from trtq.checkpoint.tensors import Tensors
 from trtq.dtypes import DTYPES, UNQUANTIZED, Array, byte_size, from_bytes
+from trtq.errors import TrtqError
 from trtq.precision.memory import pages_for
 from trtq.schema import Schema
+from trtq.text import human_bytes
 
 Phase = Literal["prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
@@ -123,8 +126,12 @@ class Contract(Schema):
         """How many pages or slots of a pool a sequence of this length takes."""
         return 1 if pool.role == "state" else pages_for(tokens, pool.window)
 
-    def ranges(self, phase: Phase) -> dict[str, tuple[int, int, int]]:
-        """Each named axis of the graph: its least, its usual and its greatest length."""
+    def ranges(self, phase: Phase, budget: float = math.inf) -> dict[str, tuple[int, int, int]]:
+        """Each named axis of the graph: its least, its usual and its greatest length.
+
+        A builder that times kernels allocates their inputs. So a pool usually holds one sequence,
+        and the greatest pools together take at most `budget` bytes.
+        """
         decode = phase == "decode"
         batch = self.max_batch_size if decode else self.max_prefill_batch
         ranges = {
@@ -132,13 +139,46 @@ class Contract(Schema):
             "tokens": (1, self.max_chunk, self.max_chunk),
             "logits": (1, batch, batch) if decode else (1, 1, max(batch, self.max_chunk)),
         }
+        sizes = room_for(self, self.max_batch_size, budget)
         for pool in self.pools:
-            longest = self.entries(pool, self.max_seq_len)
-            capacity = RESERVED + self.max_batch_size * longest
-            ranges[f"{pool.table}_width"] = (
-                1,
-                self.entries(pool, min(self.max_seq_len, 2048)),
-                longest,
+            usual, most = self.entries(pool, min(self.max_seq_len, 2048)), sizes[pool.table]
+            ranges[f"{pool.table}_width"] = (1, usual, self.entries(pool, self.max_seq_len))
+            ranges[f"{pool.table}_pool"] = (
+                RESERVED + 1,
+                RESERVED + min(usual, most),
+                RESERVED + most,
             )
-            ranges[f"{pool.table}_pool"] = (RESERVED + 1, capacity, capacity)
         return ranges
+
+
+def room_for(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
+    """The pages or slots of each table: for so many of the longest sequences, within a budget.
+
+    State and sliding windows cost the same at any length. If memory is short they get up to half
+    of it, and the other pages the rest.
+    """
+    each, cost = {}, dict.fromkeys((pool.table for pool in contract.pools), 0)
+    for pool in contract.pools:
+        rows = contract.page_size if pool.role == "kv_cache" else 1
+        each[pool.table] = contract.entries(pool, contract.max_seq_len)
+        cost[pool.table] += byte_size(pool.dtype, [len(pool.inputs), rows, *pool.row])
+    left = budget - RESERVED * sum(cost.values())
+    if sequences * sum(each[table] * cost[table] for table in each) <= left:
+        return {table: sequences * count for table, count in each.items()}
+
+    growing = next((p.table for p in contract.pools if p.role == "kv_cache" and not p.window), "")
+    fixed = sum(each[table] * cost[table] for table in each if table != growing)
+    least = fixed + cost.get(growing, 0)
+    if left < least:
+        raise TrtqError(
+            f"The caches need at least {human_bytes(int(least + budget - left))}, and "
+            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
+        )
+    if fixed:
+        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
+    sizes = {table: sequences * count for table, count in each.items()}
+    if growing:
+        sizes[growing] = max(
+            1, min(sizes[growing], int((left - sequences * fixed) // cost[growing]))
+        )
+    return sizes

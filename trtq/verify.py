@@ -33,13 +33,13 @@ def verify(bundle: Bundle) -> list[Check]:
     count = len(bundle.manifest.files)
     return [
         Check(name="files", status="passed", detail=f"{count} files match the manifest"),
-        _check_audit(bundle),
+        check_audit(bundle),
         _check_graph(bundle),
         check_engines(bundle, patient=True),
     ]
 
 
-def _check_audit(bundle: Bundle) -> Check:
+def check_audit(bundle: Bundle) -> Check:
     contract = bundle.manifest.contract
     if bundle.manifest.tensorrt_llm:
         return Check(name="audit", status="not run", detail="TensorRT-LLM's work is not audited")
@@ -73,7 +73,8 @@ def check_engines(bundle: Bundle, *, patient: bool) -> Check:
 
     gpu = local_gpu()
     assert gpu is not None
-    if bundle.manifest.memory.total > (gpu.memory or 0):
+    memory = bundle.manifest.memory  # its caches are for a full batch, and this is one sequence
+    if memory.total - memory.cache_bytes > (gpu.memory or 0):
         return Check(name="engine", status="not run", detail=f"the model does not fit {gpu.name}")
     exact, noise = _reference(bundle)
     actual = _logits(bundle, EngineExecutor(bundle))

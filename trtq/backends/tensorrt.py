@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from trtq.contract import Contract, Phase
 from trtq.dtypes import DTYPES, Array
 from trtq.errors import TrtqError
 from trtq.findings import Findings
-from trtq.gpus import BACKEND_MODULES
+from trtq.gpus import BACKEND_MODULES, local_gpu
 from trtq.graph.inline import inline_bodies
 from trtq.graph.plugins import with_plugins
 from trtq_plugins.registry import register
@@ -35,11 +36,13 @@ def build(
     embedded = _embed_weights(model, contract, Path(checkpoint))
     serialized = model.SerializeToString()
     logger = _logger(trt)
+    gpu = local_gpu() if backend == "tensorrt" else None
+    budget = cache_budget(contract, gpu.memory) if gpu and gpu.memory else math.inf
     child.report("optimizing")
     with Path(out, "engine").open("wb") as file, ThreadPoolExecutor(1) as thread:
         # A new thread gets a new heap, so the builder's objects land at the same addresses each
         # time, whatever the imports and paths were. The engine's bytes depend on them.
-        job = (trt, logger, serialized, embedded, _shapes(model, contract.ranges(phase)))
+        job = (trt, logger, serialized, embedded, _shapes(model, contract.ranges(phase, budget)))
         start = time.perf_counter()
         thread.submit(_run_builder, *job, sm if backend == "tensorrt-rtx" else None, file).result()
         seconds = time.perf_counter() - start
@@ -50,6 +53,15 @@ def build(
     Path(out, "layers.txt").write_text(logger.layers)
     facts = {"scratch_bytes": logger.scratch_bytes, "seconds": seconds}
     Path(out, "facts.json").write_text(json.dumps(facts))
+
+
+def cache_budget(contract: Contract, card_bytes: int) -> float:
+    """What the greatest pools may take on a builder's GPU: all that the runtime would give them.
+
+    A model that leaves no room there may yet run on a larger card, so it gets a tenth of this one.
+    """
+    weights = sum({weight.content: weight.size for weight in contract.weights}.values())
+    return max(0.9 * (card_bytes - weights), 0.1 * card_bytes)
 
 
 def _run_builder(

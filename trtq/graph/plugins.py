@@ -36,8 +36,7 @@ def with_plugins(
                 inputs = [
                     Buffer.input(value.name, *described(value.type)) for value in body.value_info
                 ]
-                attributes = {a.name: _plain(a) for a in node.attribute}
-                programs[body.name] = program_for(op, inputs, attributes, tokens)
+                programs[body.name] = program_for(op, inputs, attributes_of(node), tokens)
             program = programs[body.name]
             packed |= {
                 n for n, b in zip(node.input, program.inputs, strict=True) if b.dtype == "fp4"
@@ -67,9 +66,9 @@ def direct_operands(model: onnx.ModelProto, contract: Contract) -> dict[str, lis
     }
 
 
-def _plain(attribute: onnx.AttributeProto) -> object:
-    value = helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else value
+def attributes_of(node: onnx.NodeProto) -> dict[str, object]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
 
 
 def _as_words(graph: onnx.GraphProto, names: set[str]) -> None:

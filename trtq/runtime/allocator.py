@@ -1,12 +1,9 @@
 """Which pages and state slots belong to which sequence. It holds no tensors."""
 
-import math
 from dataclasses import dataclass
 
 from trtq.contract import RESERVED, Contract, Pool
-from trtq.dtypes import byte_size
 from trtq.errors import TrtqError
-from trtq.text import human_bytes
 
 
 @dataclass(eq=False)
@@ -16,39 +13,6 @@ class Lease:
     capacity: int  # tokens
     entries: dict[str, list[int]]  # by table: its pages in order, or its one slot
     position: int = 0
-
-
-def room_for(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
-    """The pages or slots of each table: for so many of the longest sequences, within a budget.
-
-    State and sliding windows cost the same at any length. If memory is short they get up to half
-    of it, and the other pages the rest.
-    """
-    each, cost = {}, dict.fromkeys((pool.table for pool in contract.pools), 0)
-    for pool in contract.pools:
-        rows = contract.page_size if pool.role == "kv_cache" else 1
-        each[pool.table] = contract.entries(pool, contract.max_seq_len)
-        cost[pool.table] += byte_size(pool.dtype, [len(pool.inputs), rows, *pool.row])
-    left = budget - RESERVED * sum(cost.values())
-    if sequences * sum(each[table] * cost[table] for table in each) <= left:
-        return {table: sequences * count for table, count in each.items()}
-
-    growing = next((p.table for p in contract.pools if p.role == "kv_cache" and not p.window), "")
-    fixed = sum(each[table] * cost[table] for table in each if table != growing)
-    least = fixed + cost.get(growing, 0)
-    if left < least:
-        raise TrtqError(
-            f"The caches need at least {human_bytes(int(least + budget - left))}, and "
-            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
-        )
-    if fixed:
-        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
-    sizes = {table: sequences * count for table, count in each.items()}
-    if growing:
-        sizes[growing] = max(
-            1, min(sizes[growing], int((left - sequences * fixed) // cost[growing]))
-        )
-    return sizes
 
 
 class Allocator:

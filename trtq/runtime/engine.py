@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from trtq.bundle import Bundle
-from trtq.contract import Phase, padded
+from trtq.contract import RESERVED, Phase, padded
 from trtq.errors import TrtqError, require
 from trtq.gpus import BACKEND_MODULES
 from trtq.runtime.executor import TORCH_DTYPES, Executor
@@ -106,6 +106,7 @@ class EngineExecutor(Executor):
             phase: [n for n in _names(engine) if n not in self._weights and n not in self._outputs]
             for phase, engine in self._engines.items()
         }
+        self._pool_of = {pool.table: pool.inputs[0] for pool in contract.pools}
         self._contexts = {phase: self._new_context(phase) for phase in self._engines}
         self._graphs: OrderedDict[object, tuple[Any, _Context, Tensors]] = OrderedDict()
 
@@ -131,6 +132,14 @@ class EngineExecutor(Executor):
     def memory_for_caches(self) -> int:
         """A tenth is left for prefill's outputs, sampling and CUDA graphs."""
         return int(0.9 * (free_memory(self.device) - self._allocated_in_a_step))
+
+    def most_entries(self, table: str) -> int:
+        """The engines were built for pools that fit their card, and this one may be larger."""
+        profiles = (
+            engine.get_tensor_profile_shape(self._pool_of[table], 0)
+            for engine in self._engines.values()
+        )
+        return min(greatest[0] for _, _, greatest in profiles) - RESERVED
 
     def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
         return padded(axis, length, not self._is_rtx)

@@ -1,5 +1,6 @@
 """What the runtime needs of an executor, and the conversions between torch and numpy."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Literal
@@ -35,6 +36,10 @@ class Executor(ABC):
     def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
         """What an axis of a decode step is padded to, so that there are few shapes."""
         return length
+
+    def most_entries(self, table: str) -> int:
+        """The most pages or slots that a table's pools may have, beside the reserved ones."""
+        return sys.maxsize
 
     def memory_for_caches(self) -> int:
         """The other half is for the weights that the reference executor keeps unpacked."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trtq.contract import BLANK, DISCARD, PHASES, Contract, Phase, Pool
+from trtq.contract import BLANK, DISCARD, PHASES, Contract, Phase, Pool, room_for
 from trtq.dtypes import Array
-from trtq.runtime.allocator import Lease, room_for
+from trtq.runtime.allocator import Lease
 from trtq.runtime.executor import Executor
 from trtq.runtime.pools import Pools
 
@@ -49,6 +49,7 @@ class Runner:
     ) -> None:
         self.contract, self._executor, device = contract, executor, executor.device
         sizes = room_for(contract, sequences, executor.memory_for_caches())
+        sizes = {table: min(size, executor.most_entries(table)) for table, size in sizes.items()}
         self.pools = Pools(contract, device, sizes, widen=widen)
         self._tables = {
             (phase, name): _Table(name, contract.max_batch_size * self._most(pool), device)
