@@ -4,13 +4,13 @@
 #
 #   bash scripts/check_extras.sh oldest|newest [EXTRA...]     default: `none`, and every extra
 #
-# PYTHON chooses the interpreter. The pins and the log of each extra go to build/extras.
+# It needs python3.11 to python3.13 on PATH. Each extra's pins and log go to build/extras.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 end=${1:-}
 case $end in
-  oldest) resolution=lowest-direct python=${PYTHON:-3.11} ;;
-  newest) resolution=highest python=${PYTHON:-3.12} ;;
+  oldest) resolution=lowest-direct python=3.11 ;;
+  newest) resolution=highest python=3.13 ;;
   *) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;
 esac
 shift
@@ -27,6 +27,7 @@ echo tensorrt-cu13-libs > "$work/left-out.txt"
 check() {
   local extra=$1 pins=$2 options=()
   [ "$extra" = none ] || options=(--extra "$extra")
+  [ "$extra-$end" != serve-newest ] || python=3.12 # the last with a server
   rm -rf "$work/job" "$pins"
   mkdir "$work/job"
   cd "$work/job"
@@ -47,6 +48,7 @@ for extra in "$@"; do
   if wait $!; then
     echo "$extra works at its $end versions ($SECONDS s)."
   else
+    cat "$work"/job/cache/logs/*.log >> "$record.log" 2> /dev/null || true
     echo "$extra FAILED at its $end versions: see $record.log"
     status=1
   fi

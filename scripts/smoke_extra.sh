@@ -32,7 +32,8 @@ compile_plugins() {
 
 quantize() {
   mkdir plain-configs
-  sed 's/"quantization_config".*/"dtype": "bfloat16"}/' configs/config.json > plain-configs/config.json
+  sed 's/"quantization_config".*/"dtype": "bfloat16", "eos_token_id": null}/' configs/config.json \
+    > plain-configs/config.json
   python "$scripts/synthetic_checkpoint.py" plain-configs plain --words 256
   for format in fp8 nvfp4; do
     trtq build build.yaml --set model=plain --set "quantize.format=$format" --set "output=models/$format"

@@ -89,7 +89,7 @@ def write_checkpoint(configs: Path, out: Path, *, hollow: bool = False) -> None:
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
         index |= {tensor.name: shard for tensor in tensors}
         write_tensors(out / shard, (t.entry(generator, hollow=hollow) for t in tensors))
-    (out / INDEX).write_text(json.dumps({"weight_map": index}))
+    (out / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
 def write_tokenizer(out: Path, words: int) -> None:
