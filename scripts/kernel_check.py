@@ -2,12 +2,15 @@
 
     python scripts/kernel_check.py [--only TEXT]
 
-scripts/gpu_check.py runs this too. By itself it needs only torch, triton and cuda-bindings.
+It needs only torch, triton and cuda-bindings, and runs in one process. scripts/gpu_check.py runs
+the same checks side by side, each in a process of its own.
 """
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,27 +19,54 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "plugins"))
 
 import kernel_formulas as formulas
 import torch
-from kernel_cases import DTYPES, REFERENCE, SMALL, Case, Make
+from isolated import Result
+from kernel_cases import DTYPES, REFERENCE, SMALL, Case
+from kernel_timing import Timer, bytes_moved, copy_bandwidth, gpu_seconds, in_pytorch
 from torch import Tensor
-from torch.nn import functional
 
+from trtq_plugins.cubin import Cubin
 from trtq_plugins.plugin import Plugin
 from trtq_plugins.program import Program
 
 # Of the largest result. A kernel rounds to its type a few times; float32 also sums long rows.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4 * 2.0**-11, torch.bfloat16: 4 * 2.0**-8}
 STATE_TOLERANCE = 1e-3  # state is float32, whatever the inputs are
-Row = tuple[str, str, str]  # name, status, detail
 
 
-def on_gpu(program: Program) -> Plugin:
-    from trtq_plugins.compiler import compile_kernel
+@dataclass(frozen=True)
+class Device:
+    """Where kernels run: GPU 0, or in a rehearsal Triton's interpreter on the CPU."""
 
-    major, minor = torch.cuda.get_device_capability()
-    cubins = {n: compile_kernel(k, major * 10 + minor) for n, k in program.kernels.items()}
-    plugin = Plugin(program, cubins)
-    plugin.load()
-    return plugin
+    sm: int
+    is_rehearsal: bool = False
+
+    @property
+    def torch(self) -> torch.device:
+        return torch.device("cpu" if self.is_rehearsal else "cuda")
+
+    @property
+    def timer(self) -> Timer:
+        return _cpu_seconds if self.is_rehearsal else gpu_seconds
+
+    def compile(self, program: Program) -> dict[str, Cubin]:
+        from trtq_plugins.compiler import compile_kernel
+
+        return {name: compile_kernel(kernel, self.sm) for name, kernel in program.kernels.items()}
+
+    def load(self, program: Program, cubins: dict[str, Cubin] | None = None) -> Plugin:
+        if self.is_rehearsal:
+            from interpreter import interpreted
+
+            return interpreted(program, cubins)
+        plugin = Plugin(program, cubins or self.compile(program))
+        plugin.load()
+        return plugin
+
+
+def _cpu_seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def bind(plugin: Plugin, case: Case) -> tuple[Callable[[], None], Tensor]:
@@ -73,121 +103,78 @@ def error(case: Case, actual: dict[str, Tensor], exact: dict[str, Tensor]) -> fl
     return float(torch.stack(errors).max())
 
 
-def in_pytorch(case: Case) -> Callable[[], Any] | None:
-    """The same work in bfloat16, on data that is already unpacked, gathered and contiguous."""
-    given = case.inputs
-
-    def ones(*shape: int) -> Tensor:
-        return torch.ones(shape, dtype=torch.bfloat16)
-
-    if case.op == "WeightOnlyLinear":
-        weight = ones(len(given["codes"]), given["x"].shape[1])
-        return lambda: functional.linear(given["x"], weight)
-    if case.op == "RoutedExperts":
-        used, width = len(given["chosen"].unique()), given["x"].shape[1]
-        inner, gated = given["up"].shape[1], "gate" in given
-        x = ones(used, -(-given["chosen"].numel() // used), width)
-        up, down = ones(used, inner * (1 + gated), width).mT, ones(used, width, inner).mT
-        return lambda: functional.silu((x @ up)[..., :inner]) @ down
-    if case.op == "PagedAttention":
-        q = given["q"].transpose(1, 2)
-        length = q.shape[2] + min(int(given["starts"].max()), case.attributes["window"] or 2**30)
-        k = ones(len(q), given["k"].shape[2], length, q.shape[3])
-        v = ones(*k.shape[:3], given["v"].shape[3])
-        q = q.reshape(*k.shape[:2], -1, q.shape[3])  # a group's heads as rows, so none is repeated
-        return lambda: functional.scaled_dot_product_attention(q, k, v)
-    if case.op == "CausalConv1d":
-        (_, past, channels), tokens = (
-            given["pool"].shape,
-            given["x"].shape[1] if case.prefill else 1,
-        )
-        x, taps = ones(len(given["x"]), channels, past + tokens), ones(channels, 1, past + 1)
-        bias = ones(channels)
-        return lambda: functional.silu(functional.conv1d(x, taps, bias, groups=channels))
-    if case.prefill:
-        return None  # PyTorch has no scan
-    state = given["pool"][given["slots"].long()]
-    inputs = {role: x.float() for role, x in given.items() if role not in ("pool", "slots")}
-    return lambda: formulas.STEPS[case.op](state, **inputs)
-
-
-def bytes_moved(case: Case) -> float:
-    """Each input once; only the chosen experts; and the state in and out."""
-    total, given = 0.0, case.inputs
-    for role, tensor in given.items():
-        share = 1.0
-        if role.startswith(("gate", "up", "down")):
-            share = len(given["chosen"].unique()) / len(tensor)
-        elif role == "pool":
-            share = 2 * len(given["slots"]) / len(tensor)
-        total += share * tensor.nbytes
-    return total
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    """The median of replays from a CUDA graph, with the L2 cache cleared before each."""
-    from triton.testing import do_bench
-
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return float(do_bench(graph.replay, return_mode="median")) / 1e3
-
-
-def copy_bandwidth() -> float:
-    source, target = torch.empty(2, 2**30, dtype=torch.uint8)
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source))
-
-
-def check(name: str, make: Make, dtype: torch.dtype, *targets: float) -> Row:
-    """With `targets` (the copy bandwidth, a share of it, and a speed-up), it is also timed."""
-    torch.manual_seed(0)
-    case = make(dtype=dtype)
-    exact = expected(case)
-    enqueue, y = bind(on_gpu(case.program()), case)
-    enqueue()
-    actual = {"y": y} | case.inputs
-    found, state = error(case, actual, exact), exact.keys() - {"y"}
+def compare(case: Case, y: Tensor, exact: dict[str, Tensor]) -> tuple[bool, float]:
+    """After a launch: whether its result and state are the formula's, and the error."""
+    actual, dtype = {"y": y} | case.inputs, next(iter(case.inputs.values())).dtype
+    found = error(case, actual, exact)
     if any(value for name, value in case.attributes.items() if name.endswith("fp8_input")):
         # FP8 tensor cores sum in about 14 bits, which can flip a few of the hidden layer's codes.
         found = float((y.double() - exact["y"]).norm() / exact["y"].norm())
         dtype = torch.bfloat16
-    passed = found <= TOLERANCES[dtype] and all(
-        error(case, actual, {name: exact[name]}) <= STATE_TOLERANCE for name in state
-    )
-    status, detail = "passed" if passed else "failed", f"error {found:.1e}"
-    if targets:
-        bandwidth, least_share, least_speedup = targets
-        ours, theirs = seconds(enqueue), in_pytorch(case)
+    states = (error(case, actual, {name: exact[name]}) for name in exact.keys() - {"y"})
+    return found <= TOLERANCES[dtype] and all(e <= STATE_TOLERANCE for e in states), found
+
+
+def _launch(name: str, case: Case, device: Device) -> tuple[Result, Callable[[], None]]:
+    exact = expected(case)
+    enqueue, y = bind(device.load(case.program()), case)
+    enqueue()
+    passed, found = compare(case, y, exact)
+    return Result(name, "passed" if passed else "failed", f"error {found:.1e}"), enqueue
+
+
+def check_small(device: Device, name: str) -> Iterator[Result]:
+    """An awkward small case, in each type."""
+    with device.torch:
+        for label, dtype in DTYPES.items():
+            if dtype in TOLERANCES:
+                torch.manual_seed(0)
+                yield _launch(label, SMALL[name](dtype=dtype), device)[0]
+
+
+def _without_data(name: str) -> Case:
+    with torch.device("meta"):
+        return REFERENCE[name][0](dtype=torch.bfloat16)
+
+
+def compile_full_size(device: Device, name: str) -> Iterator[Result]:
+    """It fills Triton's cache, so that `check_full_size`, which runs alone, does not wait."""
+    cubins = device.compile(_without_data(name).program())
+    spilled = sum(cubin.report["spilled_bytes"] for cubin in cubins.values())
+    yield Result("", "passed", f"{len(cubins)} cubins for sm_{device.sm}, {spilled} bytes spilled")
+
+
+def _small_relative(name: str) -> Case:
+    """The interpreter would take hours at full size."""
+    wanted = _without_data(name)
+    cases = (make(dtype=torch.bfloat16) for make in SMALL.values())
+    return next(case for case in cases if (case.op, case.prefill) == (wanted.op, wanted.prefill))
+
+
+def check_full_size(device: Device, name: str) -> Iterator[Result]:
+    """A reference model's case. If its result is right, it is timed against its targets."""
+    make, least_share, least_speedup = REFERENCE[name]
+    with device.torch:
+        torch.manual_seed(0)
+        case = _small_relative(name) if device.is_rehearsal else make(dtype=torch.bfloat16)
+        result, enqueue = _launch(
+            "on a small stand-in" if device.is_rehearsal else "", case, device
+        )
+        yield result
+        if result.status == "failed":
+            return
+        bandwidth = copy_bandwidth(device.timer, 2**20 if device.is_rehearsal else 2**30)
+        ours, theirs = device.timer(enqueue), in_pytorch(case)
         share = bytes_moved(case) / ours / bandwidth
-        speedup = seconds(theirs) / ours if theirs else 0
-        detail += f"; {ours * 1e6:,.1f} us; {share:.0%} of copy bandwidth"
-        detail += f" (MISSES {least_share:.0%})" * (share < least_share)
-        detail += f"; {speedup:.2f} times PyTorch" * bool(theirs)
-        detail += f" (MISSES {least_speedup})" * (speedup < least_speedup)
-    return f"kernel: {name}", status, detail
-
-
-def check_kernels(only: str, device: str = "cuda") -> Iterator[Row]:
-    with torch.device(device):
-        bandwidth = copy_bandwidth()
-        yield "copy bandwidth", "passed", f"{bandwidth / 1e9:,.0f} GB/s, read and written"
-        work: list[tuple[Any, ...]] = [
-            (f"{name}, {label}", make, dtype)
-            for name, make in SMALL.items()
-            for label, dtype in DTYPES.items()
-            if dtype in TOLERANCES
-        ]
-        work += [
-            (n, make, torch.bfloat16, bandwidth, *rest) for n, (make, *rest) in REFERENCE.items()
-        ]
-        for name, *arguments in work:
-            if only in f"kernel: {name}":
-                try:
-                    yield check(name, *arguments)
-                except Exception as fault:  # Triton's errors have no narrower base
-                    yield f"kernel: {name}", "failed", str(fault).partition("\n")[0]
+        detail = f"{ours * 1e6:,.1f} us; {share:.0%} of a copy's {bandwidth / 1e9:,.0f} GB/s"
+        if share < least_share:
+            detail += f" (MISSES {least_share:.0%})"
+        if theirs:
+            speedup = device.timer(theirs) / ours
+            detail += f"; {speedup:.2f} times PyTorch"
+            if speedup < least_speedup:
+                detail += f" (MISSES {least_speedup})"
+        yield Result("speed", "measured", detail)
 
 
 def main() -> int:
@@ -198,11 +185,18 @@ def main() -> int:
         print("not run: torch finds no GPU")
         return 3
     print(f"{torch.cuda.get_device_name()}; torch {torch.__version__}")
-    failed = False
-    for name, status, detail in check_kernels(only):
-        print(f"{name:52} {status:7} {detail}", flush=True)
-        failed |= status == "failed"
-    return int(failed)
+    major, minor = torch.cuda.get_device_capability()
+    checks = dict.fromkeys(SMALL, check_small) | dict.fromkeys(REFERENCE, check_full_size)
+    statuses = set()
+    for name in (name for name in checks if only in name):
+        try:
+            results = list(checks[name](Device(major * 10 + minor), name))
+        except Exception as fault:  # Triton's errors have no narrower base
+            results = [Result("", "failed", str(fault).partition("\n")[0])]
+        for result in results:
+            print(result.under(name), flush=True)
+            statuses.add(result.status)
+    return 1 if "failed" in statuses else 0 if statuses else 3
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import kernel_check
 import pytest
 import torch
 from interpreter import interpreted
-from kernel_cases import SMALL, Case, conv, every_fp4_product, experts
-from kernel_check import TOLERANCES, bind, error, expected
+from kernel_cases import REFERENCE, SMALL, Case, every_fp4_product, experts
+from kernel_check import TOLERANCES, Device, bind, error, expected
 
 from trtq.dtypes import from_bytes
 from trtq.graph import attention, linear, recurrences
@@ -16,6 +16,7 @@ from trtq.graph.tensor import Graph
 from trtq.runtime.evaluator import Constants, Program
 from trtq.runtime.executor import to_numpy, to_torch
 
+REHEARSAL = Device(90, is_rehearsal=True)
 BODIES = {  # for a few tokens, and for many
     "WeightOnlyLinear": (linear._weight_only_body,) * 2,
     "RoutedExperts": (expert_bodies._few_tokens, expert_bodies._many_tokens),
@@ -131,34 +132,27 @@ def test_slots_that_were_never_written_are_not_read():
     assert error(case, kernel(case), formula) <= TOLERANCES[torch.float32]
 
 
-def test_the_gpu_script_tells_a_wrong_kernel_and_reports_a_missed_target(monkeypatch):
+@pytest.mark.parametrize("name", ["linear", "experts", "attention", "conv1d", "scan", "delta"])
+def test_a_timing_is_a_measurement_and_reports_a_missed_target(name, monkeypatch):
     """A rehearsal: the interpreter stands in for the GPU, and a constant for its clock."""
-    timed = [
-        n
-        for n in SMALL
-        if n.startswith(
-            ("linear fp8,", "experts nvfp4, m", "attention lat", "conv1d, ", "scan", "delta")
-        )
-    ]
-    monkeypatch.setattr(kernel_check, "on_gpu", interpreted)
-    monkeypatch.setattr(kernel_check, "seconds", lambda work: (work(), 1.0)[1])
-    monkeypatch.setattr(kernel_check, "copy_bandwidth", lambda: 1e12)
-    monkeypatch.setattr(kernel_check, "SMALL", {})
-    monkeypatch.setattr(kernel_check, "REFERENCE", {n: (SMALL[n], 0.8, 0) for n in timed})
-    _, *rows = kernel_check.check_kernels("", "cpu")
-    assert [(status, "MISSES 80%" in detail) for _, status, detail in rows] == [
-        ("passed", True)
-    ] * len(timed)
+    full = next(n for n in REFERENCE if name.replace("linear", "gate and up") in n)
+    monkeypatch.setitem(REFERENCE, full, (REFERENCE[full][0], 0.8, 2))
+    monkeypatch.setattr(kernel_check, "_cpu_seconds", lambda work: (work(), 1.0)[1])
+    monkeypatch.setattr(kernel_check, "copy_bandwidth", lambda *_: 1e12)
+    right, speed = kernel_check.check_full_size(REHEARSAL, full)
+    assert (right.status, speed.status) == ("passed", "measured")
+    assert "(MISSES 80%); 1.00 times PyTorch (MISSES 2)" in speed.detail
 
-    def without_bias(program):
+
+def test_a_wrong_kernel_fails_and_is_not_timed(monkeypatch):
+    def without_bias(device, program):
         program.launches[0].kernel.constants["bias"] = None
         del program.launches[0].arguments["bias"]
         return interpreted(program)
 
-    monkeypatch.setattr(kernel_check, "on_gpu", without_bias)
-    assert (
-        kernel_check.check(
-            "", lambda dtype: conv("16-bit", [1], 8, 4, dtype=dtype), torch.bfloat16
-        )[1]
-        == "failed"
-    )
+    monkeypatch.setattr(Device, "load", without_bias)
+    results = [
+        *kernel_check.check_small(REHEARSAL, "conv1d, 3 taps"),
+        *kernel_check.check_full_size(REHEARSAL, "Super conv1d nvfp4, decode"),
+    ]
+    assert [result.status for result in results] == ["failed"] * 4

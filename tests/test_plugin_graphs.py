@@ -6,7 +6,8 @@ import onnx
 import producers
 import pytest
 from helpers import EXACT, build, shared
-from interpreter import PluginExecutor
+from kernel_check import Device
+from plugin_executor import PluginExecutor
 from producers import TOKENS
 from safetensors.numpy import load_file
 
@@ -24,6 +25,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:weight-only-on-target")
 
 def lowered(folder, output, precision=EXACT):
     return Bundle.open(build(folder, output, "lower", target=H100, precision=precision))
+
+
+def interpreted(bundle):
+    return PluginExecutor(bundle, Device(90, is_rehearsal=True))
 
 
 def ragged(bundle, executor):
@@ -48,7 +53,7 @@ def test_each_family_matches_transformers(name, recipe, tmp_path):
     model = producers.random_model(name) if name == "llama" else families.model(name)
     folder = producers.quantize(model, tmp_path / "model", f"{recipe}_DEFAULT_CFG", kv_cache=False)
     expected = producers.logits(producers.dequantized_model(folder))
-    actual = ragged(lowered(folder, tmp_path / "bundle"), PluginExecutor)
+    actual = ragged(lowered(folder, tmp_path / "bundle"), interpreted)
     np.testing.assert_allclose(
         actual, np.concatenate([expected[:37], expected[:9]]), rtol=0, atol=1e-4
     )
@@ -59,7 +64,7 @@ def test_quantized_experts_and_caches_match_the_portable_graph(tmp_path):
     bundle = lowered(folder, tmp_path / "bundle", {"dtype": "float32"})
     assert {row["planned"] for row in bundle.audit() if ".experts." in row["name"]} == {"fp8"}
     np.testing.assert_allclose(
-        ragged(bundle, PluginExecutor), ragged(bundle, ReferenceExecutor), rtol=0, atol=1e-4
+        ragged(bundle, interpreted), ragged(bundle, ReferenceExecutor), rtol=0, atol=1e-4
     )
 
 
