@@ -9,8 +9,9 @@ from helpers import EXACT, assert_parity, build, cli, cli_json, findings, format
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from interpreter import PluginExecutor
+from kernel_check import Device
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+from plugin_executor import PluginExecutor
 from producers import TOKENS
 
 import trtq
@@ -54,7 +55,8 @@ def test_converted_modules_compute_what_modelopt_rounds_to(nemotron, kind, tmp_p
         build(nemotron, tmp_path / "bundle", "lower", precision=precision, target={"gpu": "h100"})
     )
     assert_parity(trtq.load(bundle.folder, "reference"), TOKENS[:20], expected)
-    plugged = Runner(bundle.manifest.contract, PluginExecutor(bundle)).logits(TOKENS[:20], 19)
+    interpreted = PluginExecutor(bundle, Device(90, is_rehearsal=True))
+    plugged = Runner(bundle.manifest.contract, interpreted).logits(TOKENS[:20], 19)
     np.testing.assert_allclose(plugged, expected, rtol=0, atol=1e-4)
     reported = cli_json("inspect", bundle.folder)["conversions"]
     assert {row["name"].partition(".")[2]: row["error"] for row in reported} == pytest.approx(
