@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +14,6 @@ from filelock import FileLock, Timeout
 from trtq.files import recover, staged
 
 _SEAL = ".seal"
-_PACKAGE = Path(__file__).parent
 
 
 def cache_folder() -> Path:
@@ -26,12 +26,20 @@ def key_of(*inputs: object) -> str:
 
 
 @functools.cache
-def source_key(*patterns: str) -> str:
-    """A hash of trtq's own code, so that a changed trtq never reuses what another one made."""
-    paths = [
-        path for pattern in patterns or ("**/*.py", "**/*.html") for path in _PACKAGE.glob(pattern)
-    ]
-    return key_of(*(path.read_bytes() for path in sorted(paths)))
+def source_key(first: str, *others: str) -> str:
+    """A hash of these modules or packages, so that changed code never reuses what older code made.
+
+    A name that matches nothing raises, because its key would never change again.
+    """
+    paths: list[Path] = []
+    for name in (first, *others):
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError(f"{name} is part of a cache key, and is not a module")
+        file = Path(spec.origin)
+        files = file.parent.rglob("*") if spec.submodule_search_locations else [file]
+        paths += sorted(path for path in files if path.suffix in (".py", ".html"))
+    return key_of(*(path.read_bytes() for path in paths))
 
 
 @contextmanager

@@ -124,7 +124,7 @@ class Contract(Schema):
 
     def entries(self, pool: Pool, tokens: int) -> int:
         """How many pages or slots of a pool a sequence of this length takes."""
-        return 1 if pool.role == "state" else pages_for(tokens, pool.window)
+        return 1 if pool.role == "state" else pages_for(tokens, pool.window, self.page_size)
 
     def ranges(self, phase: Phase, budget: float = math.inf) -> dict[str, tuple[int, int, int]]:
         """Each named axis of the graph: its least, its usual and its greatest length.

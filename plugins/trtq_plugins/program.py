@@ -11,7 +11,7 @@ import json
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 BITS = {"float32": 32, "int32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "fp4": 4}
@@ -103,9 +103,19 @@ Constant = int | float | str | None
 Argument = Buffer | Size | Constant
 
 
+def _stated(part: Any) -> dict[str, Any]:
+    """A dataclass's fields, without those that have their default value."""
+    values = ((spec, getattr(part, spec.name)) for spec in fields(part))
+    return {spec.name: value for spec, value in values if value != spec.default}
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """One specialization of a function in `kernels`."""
+    """One specialization of a function in `kernels`.
+
+    An engine stores each cubin under its kernel's name, which is computed again when the engine
+    loads. So a new field needs a default that means what older kernels did, and keeps it for good.
+    """
 
     function: str  # module.name
     types: dict[str, str]  # of the parameters that a launch passes: `*fp8`, or `int32`
@@ -114,7 +124,7 @@ class Kernel:
 
     @functools.cached_property
     def name(self) -> str:
-        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(_stated(self), sort_keys=True).encode()).hexdigest()
         return f"{self.function.partition('.')[2]}-{digest[:12]}"
 
 

@@ -56,7 +56,7 @@ def build_engines(
     local = local_gpu() if target.backend == "tensorrt" else None
     version = backend_version(target.backend) or ""
     inputs = (
-        source_key("backends/tensorrt.py", "graph/inline.py", "graph/plugins.py"),
+        source_key("trtq.backends.tensorrt", "trtq.graph.inline", "trtq.graph.plugins"),
         cubins and cubins.name,
         any(weight.embedded for weight in contract.weights) and fingerprint(checkpoint),
         (target.backend, version, target.gpu.sm, local and local.name),

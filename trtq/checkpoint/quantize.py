@@ -55,7 +55,7 @@ def _json_sample(line: str, path: Path, number: int) -> str:
 
 def key(section: QuantizeSection, folder: Path) -> str:
     return key_of(
-        source_key("checkpoint/*quantize*.py"),
+        source_key(__name__, "trtq.checkpoint.quantize_modelopt"),
         [importlib.metadata.version(name) for name in ("nvidia-modelopt", "transformers", "torch")],
         section.model_dump(exclude={"calibration"}),
         read_samples(section),

@@ -36,10 +36,10 @@ class Memory:
     suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not
 
 
-def pages_for(tokens: int, window: int | None) -> int:
+def pages_for(tokens: int, window: int | None, page_size: int = PAGE_SIZE) -> int:
     """The pages that a sequence needs. A sliding layer keeps only what a later token can see."""
     kept = min(tokens, window - 1) if window else tokens
-    return max(1, -(-kept // PAGE_SIZE))
+    return max(1, -(-kept // page_size))
 
 
 def token_bytes(cache: Cache, kv_dtype: str) -> int:
