@@ -171,11 +171,12 @@ def time_transformers(device: Device, folder: Path) -> Iterator[Result]:
 
     config = AutoConfig.from_pretrained(folder / CHECKPOINT, trust_remote_code=False)
     config.__dict__.pop("quantization_config", None)
-    with device.torch, torch.inference_mode():
+    with device.torch:  # the timed loop stays outside, where torch calls have no Python hook
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, trust_remote_code=False
         ).eval()
         token = torch.ones(1, 1, dtype=torch.long)
+    with torch.inference_mode():
         cache = model(token, use_cache=True).past_key_values
 
         def step() -> int:

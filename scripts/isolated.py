@@ -10,6 +10,7 @@ import signal
 import time
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -101,6 +102,12 @@ class _Running:
         self.results.close()
 
 
+def _can_be_built_on(results: list[Result]) -> bool:
+    """An engine that computes the right logits is worth timing, even if its audit failed."""
+    decisive = [result for result in results if result.engine_ran] or results
+    return bool(decisive) and all(result.status == "passed" for result in decisive)
+
+
 class Schedule:
     """Starts checks in their order. One that waits for what it `needs` lets later ones pass."""
 
@@ -108,7 +115,7 @@ class Schedule:
         """A check that is still running after `patience` seconds is taken to hang."""
         self._waiting, self._jobs, self._patience, self._logs = list(checks), jobs, patience, logs
         self._running: list[_Running] = []
-        self._passed: dict[str, bool] = {}
+        self._results: dict[str, list[Result]] = defaultdict(list)
 
     def unfinished(self) -> list[str]:
         return [check.name for check in (*(run.check for run in self._running), *self._waiting)]
@@ -131,7 +138,7 @@ class Schedule:
         for check in list(self._waiting):
             if check.needs in self.unfinished():
                 continue
-            if check.needs and not self._passed.get(check.needs):
+            if check.needs and not _can_be_built_on(self._results[check.needs]):
                 self._waiting.remove(check)
                 yield Result(check.name, "not run", f"it needs `{check.needs}`")
                 continue
@@ -150,6 +157,5 @@ class Schedule:
             run.stop()
             self._running.remove(run)
         if result:
-            name = run.check.name
-            self._passed[name] = self._passed.get(name, True) and result.status == "passed"
+            self._results[run.check.name].append(result)
             yield run.labelled(result)

@@ -46,7 +46,9 @@ def routed_experts(
         matrix = weight(given[role][expert], None if scales is None else scales[expert], *block)
         if given[f"{role}_fp8_input"]:
             rows = rows.to(x.dtype)
-            own = (rows.float().abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-100)
+            largest = rows.float().abs().amax(1, keepdim=True)
+            # On a GPU, torch divides by a plain number through its reciprocal, which is inexact.
+            own = (largest / torch.full_like(largest, 448)).clamp(min=2.0**-100)
             rows = through_fp8(rows, own if input_scales is None else input_scales[expert])
         return rows.double() @ matrix.T * given[f"{role}_scale"][expert]
 

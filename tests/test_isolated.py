@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 from isolated import Check, Result, Schedule
 
 
@@ -19,6 +20,11 @@ def crashes():
     yield Result("first", "passed", "")
     print("last words", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fails_its_audit(engine):
+    yield Result("audit", "failed", "")
+    yield Result("engine", engine, "", engine_ran=True)
 
 
 def raises():
@@ -94,3 +100,9 @@ def test_stopping_early_leaves_no_process_behind(tmp_path):
     while grandchild.is_running() and grandchild.status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.01)
     assert schedule.unfinished() == ["hangs", "passes"]
+
+
+@pytest.mark.parametrize(("engine", "timing"), [("passed", "passed"), ("failed", "not run")])
+def test_a_right_engine_is_timed_although_its_audit_failed(tmp_path, engine, timing):
+    checks = check(fails_its_audit, "built", engine), check(passes, "timing", needs="built")
+    assert results(tmp_path, *checks)["timing"].status == timing

@@ -106,7 +106,7 @@ def test_block_fp8_experts_get_a_backend_that_has_kernels(block_experts, written
     assert written(block_experts, gpu=gpu)[0].get("moe_config", {}).get("backend") == backend
 
 
-def test_block_fp8_experts_beside_others_get_the_backend_that_falls_back(
+def test_block_fp8_experts_beside_others_get_the_general_backend_and_a_warning(
     block_experts, copy_of, written
 ):
     model = copy_of(block_experts)
@@ -115,6 +115,23 @@ def test_block_fp8_experts_beside_others_get_the_backend_that_falls_back(
             weight = name.removesuffix("_scale_inv")
             tensors[weight] = tensors[weight].bfloat16() * tensors.pop(name).max()
     assert written(model)[0]["moe_config"] == {"backend": "TRTLLM"}
+    assert "FP8_BLOCK_SCALES, unquantized" in said(model, "warning")["may-not-load"]
+    assert "may-not-load" not in said(model, "warning", gpu="h100")
+    assert "may-not-load" not in said(block_experts, "warning")
+
+
+def test_marlin_experts_beside_unquantized_ones_are_warned_of(predicted):
+    model = predicted(NANO)
+    assert "experts differ" not in str(said(model, "warning", gpu="h100"))
+    with editing_json(model / "config.json") as config:
+        config["quantization_config"]["ignore"].append("backbone.layers.1.*")
+    assert "experts differ" in said(model, "warning", gpu="h100")["may-not-load"]
+
+
+def test_dense_nemotron_is_warned_of_on_1_3(predicted):
+    model = predicted(families.model("nemotron").config.to_dict(), "FP8")
+    assert "1.2.1 takes" in said(model, "warning", version="1.3.0")["may-not-load"]
+    assert "may-not-load" not in said(model, "warning")
 
 
 def test_block_fp8_is_refused_where_no_kernel_takes_it(block_experts):
@@ -157,7 +174,9 @@ def test_only_1_0_is_told_to_sample(block_experts, written):
     [
         ("nemotron", {}, True),
         ("deepseek", {"gpu": "b200"}, True),
-        ("deepseek", {"gpu": "h100"}, False),
+        ("deepseek", {"gpu": "h100"}, True),
+        ("deepseek", {"gpu": "h100", "version": "1.1.0"}, False),
+        ("deepseek", {"gpu": "h100", "version": "1.3.0rc9"}, False),
         ("deepseek", {"gpu": "h100", "version": "1.3.0"}, True),
         ("qwen3_5", {}, True),
         ("qwen3_5", {"version": "1.3.0rc9"}, False),

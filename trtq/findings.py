@@ -65,6 +65,7 @@ CODES = {
     "fused-row-order": ("warning", "Check a generated sample, or store q_proj, k_proj and v_proj."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
     "arithmetic-changed": ("warning", "Check accuracy, or use another backend."),
+    "may-not-load": ("warning", "Start it once before you rely on it, or use another backend."),
     "prefill-unchunked": (
         "warning",
         "Leave GPU memory free for them, or lower limits.max_seq_len.",

@@ -125,7 +125,11 @@ class _Build:
 
         settings = self.config.model_dump(include={"precision", "limits"}, exclude_unset=True)
         key = key_of(
-            source_key("trtq"), fingerprint(checkpoint.folder), settings, self.target, self.config.name
+            source_key("trtq"),
+            fingerprint(checkpoint.folder),
+            settings,
+            self.target,
+            self.config.name,
         )
         planned = functools.cache(lambda: self._planned(checkpoint, quantized=True))
         plan_folder = self._cached("plan", key, lambda out, _: _write_plan(planned()[0], out))

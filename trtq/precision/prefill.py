@@ -26,8 +26,12 @@ def why_unchunked(
         if kv_dtype == "fp8" and not has_fp8_attention(route, modules, kv_dtype):
             return "an engine with an FP8 KV cache needs one format, and every o_proj in it"
     elif family == "deepseek_v3":
-        is_late = releases.reaches(route.version, releases.CHUNKED_MLA_BEYOND_SM100)
-        if sm not in ((90, 100, 103, 120) if is_late else (100, 103)):
+        chunked = [100, 103]
+        if releases.reaches(route.version, releases.CHUNKED_MLA_BEYOND_SM100):
+            chunked += [90, 120]
+        elif route.version.startswith("1.2."):  # the candidates of 1.3 lost it for a while
+            chunked.append(90)
+        if sm not in chunked:
             return f"this release does not list that for latent attention on sm_{sm}"
     elif "qwen3_5" in family and not releases.reaches(route.version, releases.CHUNKED_QWEN3_5):
         return f"it is listed for Qwen3.5 from {releases.CHUNKED_QWEN3_5} on"

@@ -316,7 +316,31 @@ class _Attempt:
             elif name.endswith((".qkv_proj", ".gate_up_proj")):
                 yield f"a module that is stored fused, such as {name}"
 
+    def _doubts(self) -> Iterator[str]:
+        """What the runtime's source suggests it fails on, in releases that could not be read."""
+        sm = self.target.gpu.sm
+        experts = {
+            self.route.algorithms.get(name, "unquantized")
+            for name, module in self.modules.items()
+            if module.kind == "expert" and not module.left_out
+        }
+        needs_its_own_backend = ("FP8_BLOCK_SCALES" in experts and sm in (100, 103)) or (
+            sm < FP4_SM and any("NVFP4" in algorithm for algorithm in experts)
+        )
+        if len(experts) > 1 and needs_its_own_backend:
+            yield (
+                f"its layers' experts differ in format ({', '.join(sorted(experts))}), and on "
+                f"sm_{sm} one MoE backend is chosen for them all"
+            )
+        has_dense_mlp = any(name.endswith(".mixer.up_proj") for name in self.modules)
+        if self.family == "nemotron_h" and has_dense_mlp and self._has("1.3"):
+            yield "the transformers of 1.3 rejects Nemotron-H's dense MLP layers, which 1.2.1 takes"
+
     def report(self, findings: Findings) -> None:
+        for doubt in self._doubts():
+            findings.add(
+                "may-not-load", f"TensorRT-LLM {self.route.version} may not load this: {doubt}."
+            )
         if not self.is_engines:
             findings.add(
                 "no-engine-file",

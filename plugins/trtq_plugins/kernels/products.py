@@ -51,7 +51,8 @@ def _product(
             total += dot(weight.to(x.dtype), x.T)
         elif input_scales is not None:
             weight = load_rows(starts, index * STEP, COLUMNS, STEP)  # bulk
-            x = to_fp8(x.to(tl.float32) / input_scales[:, None])
+            # Under a token's own scale many inputs are FP8 ties, which `/` rounds either way.
+            x = to_fp8(tl.div_rn(x.to(tl.float32), input_scales[:, None]))
             # Hopper keeps about 14 bits of an FP8 sum, so each step's is added in float32.
             total = tl.dot(weight, x.T, total, max_num_imprecise_acc=STEP)
         else:
@@ -173,7 +174,7 @@ def _expert_product(
             for start in range(0, COLUMNS, STEP):
                 x = load_rows(inputs, start, COLUMNS, STEP).to(tl.float32)
                 input_scales = tl.maximum(input_scales, tl.max(tl.abs(x), 1))
-            input_scales = tl.maximum(input_scales / 448.0, 2.0**-100)
+            input_scales = tl.maximum(tl.div_rn(input_scales, 448.0), 2.0**-100)
     total = _product(
         inputs, input_scales, codes, scales, expert, rows, 0, COLUMNS,
         ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,

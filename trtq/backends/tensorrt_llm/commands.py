@@ -20,10 +20,11 @@ def build_command(handover: Handover, checkpoint: str, engines: str) -> list[str
 def triton_command(handover: Handover) -> list[str]:
     command = ["tritonserver", "--model-repository=triton"]
     if handover.route == "engines":
-        # A call from `text` to the engines holds one of these threads until its first token.
+        # Up to a batch of calls from `text` each hold a thread until their first token. The
+        # running streams send their responses on the same threads, so they need some more.
         batch = int(handover.build_flags[handover.build_flags.index("--max_batch_size") + 1])
-        if batch > _BLS_THREADS:
-            command.append(f"--backend-config=python,thread-pool-size={batch}")
+        if batch > _BLS_THREADS // 2:
+            command.append(f"--backend-config=python,thread-pool-size={batch + _BLS_THREADS}")
     return command
 
 

@@ -80,7 +80,7 @@ def _kernels(plan: Plan) -> dict[str, Any]:
     if "expert" in packed and sm < FP4_SM:
         return options | {"moe_config": {"backend": "MARLIN"}}
     if "FP8_BLOCK_SCALES" in experts and sm in (100, 103):
-        # The default, CUTLASS, has no such kernel here. DEEPGEMM has no other, while TRTLLM
-        # leaves the layers that it cannot run to CUTLASS.
+        # The default, CUTLASS, has no such kernel here. DEEPGEMM has no other, so mixed layers
+        # have a better chance with TRTLLM, and the plan warns of them.
         return {"moe_config": {"backend": "DEEPGEMM" if len(experts) == 1 else "TRTLLM"}}
     return options

@@ -40,6 +40,7 @@ def write_repository(
     ends = [part.get("eos_token_id") for part in (config, config.get("text_config") or {})]
     settings = {
         "route": handover.route,
+        "max_batch_size": limits.max_batch_size,
         "max_seq_len": limits.max_seq_len,
         "eos_token_ids": ends,
         "refused": _ignored_inputs(handover),

@@ -36,6 +36,7 @@ class TritonPythonModel:
         self.end_ids = self._end_ids(root / "checkpoint", settings["eos_token_ids"])
         self.refused = settings["refused"]
         self.room = threading.Semaphore(_MOST_REQUESTS)
+        self.starting = threading.Semaphore(settings["max_batch_size"])
         self.llm: Any = None
         if settings["route"] == "pytorch":
             from tensorrt_llm import LLM
@@ -193,11 +194,13 @@ class TritonPythonModel:
         # min_tokens masks end_id alone, and a stop word would end the request before it.
         if not least and (others := ends[1:]):  # the tokens of all words, and where each ends
             inputs["stop_words_list"] = np.array([[others, range(1, len(others) + 1)]], np.int32)
-        responses = pb_utils.InferenceRequest(
+        request = pb_utils.InferenceRequest(
             model_name="tensorrt_llm",
             requested_output_names=["output_ids", "sequence_length"],
             inputs=[pb_utils.Tensor(name, array) for name, array in inputs.items()],
-        ).exec(decoupled=True)
+        )
+        with self.starting:  # the call holds one of the backend's threads until its first token
+            responses = request.exec(decoupled=True)
         try:
             for response in responses:
                 if response.has_error():
