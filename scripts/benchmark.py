@@ -26,8 +26,9 @@ from typing import Any, NamedTuple
 import psutil
 from synthetic_checkpoint import write_checkpoint
 
-from trtq.bundle import Bundle
-from trtq.text import human_bytes
+from trtq.backends.registry import backend_of
+from trtq.bundle.store import Bundle
+from trtq.util.messages import human_bytes
 
 QUICKSTART = Path(__file__).parents[1] / "models" / "smollm2-135m-fp8"
 LLAMA = {
@@ -133,14 +134,14 @@ class Benchmark:
 
     def step(self, batch: int, context: int) -> str:
         bundle = Bundle.open(self.bundle)
-        step = bundle.decode_step(batch, context)
+        step = backend_of(bundle).decode_step(bundle, batch, context)
         assert step is not None
-        largest = step["sources"][0]
+        largest = step.sources[0]
         return (
-            f"batch {batch} after {context:,}: {step['kernels']:,} kernels "
-            f"({step['kernels'] / bundle.manifest.layers:.1f} a layer), "
-            f"{human_bytes(step['bytes'])}, "
-            f"{step['ratio']:.3f}x the floor; most of the excess: {largest['name']}"
+            f"batch {batch} after {context:,}: {step.kernels:,} kernels "
+            f"({step.kernels / bundle.manifest.layers:.1f} a layer), "
+            f"{human_bytes(step.bytes)}, "
+            f"{step.ratio:.3f}x the floor; most of the excess: {largest.name}"
         )
 
     def peer(self) -> Iterator[str]:

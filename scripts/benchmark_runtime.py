@@ -1,23 +1,30 @@
 """The parts of scripts/benchmark.py that run a bundle, and so need torch."""
 
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+from support.idle_runtime import decoding_batch
+
+from trtq.checkpoint.views import weight_array
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import onnx
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from trtq.bundle import Bundle, graph_path
-from trtq.contract import Contract, Phase
+from trtq.bundle.layout import graph_path
+from trtq.bundle.store import Bundle
+from trtq.core.contract import Phase
 from trtq.graph.inline import inline_bodies
-from trtq.runtime.batcher import Batcher, Request
-from trtq.runtime.evaluator import TRT_FP4DynamicQuantize
-from trtq.runtime.executor import TORCH_DTYPES, Executor, to_numpy, to_torch
-from trtq.runtime.reference import ReferenceExecutor
+from trtq.runtime.executors.evaluator import TRT_FP4DynamicQuantize
+from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
+from trtq.runtime.executors.reference import ReferenceExecutor
 from trtq.runtime.runner import Row, Runner
-from trtq.runtime.sampling import Sampler, Sampling
 
 CONTEXT = 64
 
@@ -27,7 +34,7 @@ class PlainExecutor(Executor):
         graph = inline_bodies(onnx.load(bundle.folder / graph_path("decode")))
         self.evaluator = ReferenceEvaluator(graph, new_ops=[TRT_FP4DynamicQuantize])
         tensors = bundle.tensors()
-        self.weights = {w.name: w.array(tensors) for w in bundle.manifest.contract.weights}
+        self.weights = {w.name: weight_array(w, tensors) for w in bundle.manifest.contract.weights}
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         outputs: Any = self.evaluator.run(
@@ -48,31 +55,6 @@ def tokens_per_second(bundle: Bundle, executor: Executor, steps: int) -> float:
         runner.step([Row(lease, [1])])
         times.append(time.perf_counter() - start)
     return 1 / statistics.median(times[1:])
-
-
-class IdleExecutor(Executor):
-    """Computes nothing, so that only the runtime's own work is left."""
-
-    def __init__(self, contract: Contract, batch: int) -> None:
-        self.outputs = {"logits": torch.zeros(batch, 8)} | {
-            p.name: torch.zeros(len(p.inputs), batch, *p.row).to(TORCH_DTYPES[p.dtype])
-            for p in contract.pools
-        }
-
-    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return self.outputs
-
-
-def decoding_batch(contract: Contract, context: int, tokens: int) -> Batcher:
-    """Eight requests that have `context` tokens behind them, and no executor."""
-    contract = contract.model_copy(update={"max_batch_size": 8, "max_seq_len": context + tokens})
-    batcher = Batcher(Runner(contract, IdleExecutor(contract, 8), 8), 0)
-    for _ in range(8):
-        request = Request([0] * context, tokens, sampler=Sampler(Sampling(), [], ()), text=None)
-        batcher.scheduler.add(request)
-        assert request.lease is not None
-        request.lease.position, request.tokens = context, [0]
-    return batcher
 
 
 def measure(bundle: Bundle) -> Iterator[str]:

@@ -72,7 +72,7 @@ for target in "$@"; do
   [ "$("${buildah[@]}" run "$container" id -u)" != 0 ]
   case $target in
     build) "${buildah[@]}" run "${scripts[@]}" "$container" bash /scripts/smoke_build.sh ;;
-    test) "${buildah[@]}" run "$container" pytest --quiet tests/test_{cli,server}.py -k "not memory" ;;
+    test) "${buildah[@]}" run "$container" pytest --quiet tests/cli/test_cli.py tests/serve -k "not memory" ;;
     serve) check_serve "$container" ;;
   esac
   "${buildah[@]}" rm "$container" > /dev/null

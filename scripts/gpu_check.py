@@ -10,72 +10,27 @@ failed but no engine ran, as in every rehearsal.
 """
 
 import argparse
-import json
 import os
 import platform
 import signal
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-import gpu_kit
-from isolated import Result, Schedule
+from support.gpu.report import Report, exit_status
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.gpu import kit as gpu_kit
+from support.gpu.isolated import Schedule
 
 ROOT = Path(__file__).resolve().parents[1]
 _REHEARSED_SM = 120  # TensorRT-RTX builds for it with no GPU
 _PACKAGES = ("torch", "triton", "cuda-bindings", "numpy", "onnx", "tensorrt-rtx", "tensorrt")
 # Not triton, which reads TRITON_INTERPRET as it is imported.
-_PRELOADED = ("kernel_check", "gpu_models", "trtq.pipeline")
-
-
-def exit_status(results: Sequence[Result]) -> int:
-    if any(result.status == "failed" for result in results):
-        return 1
-    return 0 if any(result.engine_ran for result in results) else 3
-
-
-class Report:
-    """The JSON file. It is whole at every moment, so a visit that is cut short loses nothing."""
-
-    def __init__(self, path: Path, machine: dict[str, Any]) -> None:
-        self._path, self._machine, self._start = path, machine, time.monotonic()
-        self._rows: list[dict[str, Any]] = []
-        self.results: list[Result] = []
-        path.parent.mkdir(parents=True, exist_ok=True)
-
-    def add(self, result: Result) -> None:
-        self.results.append(result)
-        self._rows.append(asdict(result) | {"at": round(time.monotonic() - self._start, 1)})
-        print(result, flush=True)
-
-    def save(self, unfinished: list[str]) -> None:
-        document = self._machine | {
-            "engine_ran": any(result.engine_ran for result in self.results),
-            "results": self._rows,
-            "unfinished": unfinished,
-        }
-        partial = self._path.with_name(f".{self._path.name}.partial")
-        partial.write_text(json.dumps(document, indent=1))
-        partial.replace(self._path)
-
-    def summarize(self, unfinished: list[str]) -> None:
-        """Last, because a remote shell may show only the end of the output."""
-        print(f"\n{self._machine['device']}; the results are in {self._path}")
-        for result in self.results:
-            if result.status == "failed" or result.name.endswith("works here"):
-                print(str(result)[:200])
-        counts = Counter(result.status for result in self.results)
-        print(", ".join(f"{count} {status}" for status, count in sorted(counts.items())))
-        if unfinished:
-            print(f"Time ran out before {len(unfinished)} checks, from `{unfinished[0]}` on.")
-        ran = any(result.engine_ran for result in self.results)
-        print("An engine ran on the GPU." if ran else "No engine ran.")
+_PRELOADED = ("support.kernels.checks", "support.gpu.models", "trtq.building.pipeline")
 
 
 def _arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -106,7 +61,7 @@ def _arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 def _prepare_environment(kit: Path | None, jobs: int) -> None:
     """For this process and those that it starts. It runs from a checkout, installed or not."""
-    paths = [str(ROOT), str(ROOT / "plugins"), str(ROOT / "scripts")]
+    paths = [str(ROOT), str(ROOT / "plugins"), str(ROOT / "tests")]
     if kit:
         paths += map(str, gpu_kit.unpack(kit))
     sys.path[:0] = paths
@@ -133,8 +88,8 @@ def main() -> int:
         import torch
     except (gpu_kit.KitError, ModuleNotFoundError) as error:
         parser.error(str(error))
-    from gpu_catalogue import Catalogue
-    from kernel_check import Device
+    from support.gpu.catalogue import Catalogue
+    from support.kernels.checks import Device
 
     if arguments.executor == "reference" or arguments.list:
         device, name = Device(_REHEARSED_SM, is_rehearsal=True), "A rehearsal on the CPU"

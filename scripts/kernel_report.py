@@ -18,14 +18,16 @@ from pathlib import Path
 from typing import Any
 
 os.environ.pop("TRITON_INTERPRET", None)
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import onnx
 import torch
-from kernel_cases import REFERENCE
+from support.kernels.cases import REFERENCE
 
-from trtq.bundle import Bundle, graph_path
-from trtq.contract import PHASES
-from trtq.graph.plugins import with_plugins
+from trtq.backends.tensorrt.plugins import with_plugins
+from trtq.bundle.layout import graph_path
+from trtq.bundle.store import Bundle
+from trtq.core.contract import PHASES
 from trtq_plugins.compiler import compile_kernel
 from trtq_plugins.program import Kernel
 

@@ -54,7 +54,7 @@ develop() {
   lint-imports --no-cache
   mypy --version
   pytest --quiet -p no:cacheprovider --numprocesses 1 \
-    tests/test_number_formats.py tests/test_graph.py tests/test_sampling.py tests/test_config.py
+    tests/formats/test_number_formats.py tests/graph tests/runtime/test_sampling.py tests/test_config.py
 }
 
 bash "$scripts/smoke_build.sh"

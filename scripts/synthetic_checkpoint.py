@@ -17,10 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
+from trtq.building.plan import plan_checkpoint
+from trtq.building.sources import config_for, read_source
 from trtq.checkpoint.tensors import INDEX
 from trtq.checkpoint.writer import Entry, write_tensors
-from trtq.dtypes import DTYPES, FP4_MAX, FP8_MAX, NVFP4_BLOCK, Array, byte_size
-from trtq.planning import config_for, plan_checkpoint, read_source
+from trtq.core.dtypes import DTYPES, Array, byte_size
+from trtq.formats.fp8 import FP8_MAX
+from trtq.formats.nvfp4 import FP4_MAX, NVFP4_BLOCK
 
 SHARD_BYTES = 5 * 10**9
 LARGEST_INPUT = 16.0
@@ -48,7 +51,8 @@ def tensors_for(configs: Path) -> Iterator[Tensor]:
     plan, model = plan_checkpoint(read_source(config), config)
     plan.raise_errors()
     assert model is not None
-    for name, (kind, shape) in model.inventory.modules.items():
+    for name, declared in model.inventory.modules.items():
+        kind, shape = declared.kind, declared.shape
         weights, spread = plan.modules[name].weights, shape[-1] ** -0.5
         if weights == "fp8":
             yield Tensor(f"{name}.weight", "fp8", shape, 0, 100)
@@ -65,7 +69,7 @@ def tensors_for(configs: Path) -> Iterator[Tensor]:
             mean, deviation = {"norm": (1, 0.1), "embedding": (0, 1)}.get(kind, (0, spread))
             yield Tensor(f"{name}.weight", weights, shape, mean, deviation)
     for name, shape in model.inventory.parameters.items():
-        yield Tensor(name, plan.dtype, shape, -2 * name.endswith("A_log"), 0.3)
+        yield Tensor(name, plan.dtype, shape, -2 if name.endswith("A_log") else 0, 0.3)
     for cache in model.inventory.caches if plan.kv_cache.dtype == "fp8" else ():
         for part, largest in (("k", LARGEST_INPUT), ("v", LARGEST_INPUT / 2)):
             yield Tensor(f"{cache.name}.{part}_proj.{part}_scale", "float32", (), largest / FP8_MAX)

@@ -7,8 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
 os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported; the compiler's child drops it
 
-import helpers
-import producers
+from support import helpers, producers
 
 settings.register_profile(
     "seeded",

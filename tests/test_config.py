@@ -1,12 +1,15 @@
 from contextlib import suppress
 
 import pytest
-from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
+from support.helpers import ROOT
 
-from trtq import TrtqError, gpus
-from trtq.config import known_keys, load_config
+from trtq import TrtqError
+from trtq.backends.interface import Backend
+from trtq.backends.registry import choose_target
+from trtq.config import TargetSection, known_keys, load_config
+from trtq.core import gpus
 
 
 @pytest.fixture
@@ -145,5 +148,5 @@ def test_auto_takes_tensorrt_where_it_is_needed_or_at_hand(
     monkeypatch, local_sm, version, gpu, backend
 ):
     monkeypatch.setattr(gpus, "local_gpu", lambda: local_sm and gpus.Gpu("a stand-in", local_sm))
-    monkeypatch.setattr(gpus, "backend_version", lambda name: version)
-    assert gpus.choose_target(gpu, "auto").backend == backend
+    monkeypatch.setattr(Backend, "installed_version", lambda backend: version)
+    assert choose_target(TargetSection(gpu=gpu))[1].backend == backend

@@ -5,12 +5,12 @@ import re
 import pytest
 import typer.main
 import yaml
-from helpers import ROOT
+from support.helpers import ROOT
 
+from trtq.bundle.triton_config import INPUTS, OUTPUTS
 from trtq.cli.main import app
 from trtq.config import known_keys, load_config
-from trtq.deploy.config import INPUTS, OUTPUTS
-from trtq.findings import CODES
+from trtq.core.findings import CODES
 from trtq.models import FAMILIES
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtq.errors import TrtqError, require
+from trtq.errors import TrtqError
+from trtq.util.extras import require
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,7 +23,8 @@ def plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     `source` is a checkpoint, a folder of configs, a Hub id, a build config or one quantization
     config. A fault in the checkpoint is a finding, not an exception.
     """
-    from trtq.planning import config_for, plan_config
+    from trtq.building.plan import plan_config
+    from trtq.building.sources import config_for
 
     return plan_config(config_for(source, [])).to_dict()
 
@@ -33,14 +35,14 @@ def build(config: str | os.PathLike[str] | Mapping[str, Any], *, until: str = "p
     `config` is a build YAML, a mapping like one, a checkpoint's folder, a Hub id or a bundle.
     With `until="lower"` or `"compile"`, the bundle has no engines.
     """
-    from trtq import pipeline, planning
+    from trtq.building import pipeline, sources
 
     if until not in (stages := pipeline.STAGES[pipeline.STAGES.index("lower") :]):
         raise TrtqError(f"until is {until!r}. Use one of {', '.join(stages)}.")
-    outcome = pipeline.run(planning.read_build_source(config, []), until)
+    outcome = pipeline.run(sources.read_build_source(config, []), until)
     for finding in outcome.findings:
-        if finding["severity"] == "warning":
-            warnings.warn(f"{finding['code']}: {finding['message']}", stacklevel=2)
+        if finding.severity == "warning":
+            warnings.warn(f"{finding.code}: {finding.message}", stacklevel=2)
     outcome.require_finished()
     assert outcome.bundle is not None
     if failure := outcome.bundle.audit_failure():
@@ -60,7 +62,7 @@ class Model:
     """A loaded bundle. Calls from several threads run one after the other."""
 
     def __init__(self, bundle: str | os.PathLike[str], executor: str = "auto") -> None:
-        from trtq.bundle import Bundle
+        from trtq.bundle.store import Bundle
 
         opened = Bundle.open(bundle)
         require("Running a bundle", "run", "torch")

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -17,10 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from trtq.core.gpus import gpu_named
+from trtq.core.parsing import parse_yaml, read_text
+from trtq.core.schema import Schema, describe_problem
 from trtq.errors import TrtqError
-from trtq.gpus import Target, choose_target, gpu_named
-from trtq.schema import Schema, describe
-from trtq.text import MAX_NESTING, brief, nearest, read_text
+from trtq.util.messages import brief, nearest
 
 MAX_YAML_BYTES = 2**20
 _PATH_KEYS = ("model", "output", "quantize.calibration")
@@ -59,9 +59,9 @@ def _version(value: str) -> str:
 AnyCase = BeforeValidator(_lower)
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text), AfterValidator(_no_nul)]
 Number = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Split = Annotated[Number, Field(le=256)]
+ParallelSize = Annotated[Number, Field(le=256)]
 GpuName = Annotated[Text, AfterValidator(lambda name: gpu_named(name).name)]
-Format = Annotated[Literal["fp8", "nvfp4", "unquantized"], AnyCase]
+Override = Annotated[Literal["fp8", "nvfp4", "unquantized"], AnyCase]
 
 
 class Section(Schema):
@@ -81,21 +81,9 @@ class TargetSection(Section):
         "auto"
     )
     version: Annotated[Text, AfterValidator(_version)] | None = None
-    tensor_parallel: Split = 1
-    expert_parallel: Split = 1
-    pipeline_parallel: Split = 1
-
-    @model_validator(mode="after")
-    def _only_for_tensorrt_llm(self) -> "TargetSection":
-        given = self.model_dump(exclude={"gpu", "backend"}, exclude_defaults=True)
-        if given and self.backend != "tensorrt-llm":
-            unset = " ".join(f"--set target.{key}=null" for key in given)
-            raise ValueError(f"{next(iter(given))} needs `backend: tensorrt-llm`; or give {unset}")
-        return self
-
-    def resolved(self) -> Target:
-        sizes = self.tensor_parallel, self.expert_parallel, self.pipeline_parallel
-        return choose_target(self.gpu, self.backend, self.version, *sizes)
+    tensor_parallel: ParallelSize = 1
+    expert_parallel: ParallelSize = 1
+    pipeline_parallel: ParallelSize = 1
 
 
 class QuantizeSection(Section):
@@ -109,7 +97,7 @@ class PrecisionSection(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
     activations: Annotated[Literal["auto", "unquantized"], AnyCase] = "auto"
     kv_cache: Annotated[Literal["auto", "fp8", "unquantized"], AnyCase] = "auto"
-    overrides: dict[Text, Format] = Field(default_factory=dict)
+    overrides: dict[Text, Override] = Field(default_factory=dict)
 
 
 class LimitsSection(Section):
@@ -145,7 +133,7 @@ def load_config(
         if not path.is_file():
             raise TrtqError(f"{path} is not a file. Give the path of a build YAML.")
         label, folder = str(path), path.absolute().parent
-        document = _parse_yaml(read_text(path, MAX_YAML_BYTES), label)
+        document = parse_yaml(read_text(path, MAX_YAML_BYTES), label)
         if not isinstance(document, dict):
             raise TrtqError(
                 f"{label} must be a YAML mapping, with at least `model: <folder or id>`."
@@ -157,7 +145,7 @@ def load_config(
         if not equals or not key:
             raise TrtqError(f"--set takes key=value, such as limits.max_seq_len=8192: {setting!r}")
         bases[key] = Path.cwd()
-        parsed = value if key in _PATH_KEYS and value else _parse_yaml(value, f"--set {key}")
+        parsed = value if key in _PATH_KEYS and value else parse_yaml(value, f"--set {key}")
         document = _with_value(document, key.split(".", 2), parsed)  # a glob may hold dots
 
     try:
@@ -219,7 +207,7 @@ def known_keys(section: type[Section] = BuildConfig) -> list[str]:
 
 def _explain(problem: Any) -> str:
     if problem["type"] != "extra_forbidden":
-        return describe(problem)
+        return describe_problem(problem)
     *parents, leaf = map(str, problem["loc"])
     # Of keys with the same last part, the one in the same section wins.
     keys = sorted(known_keys(), key=lambda key: key.split(".")[:-1] == parents)
@@ -228,41 +216,3 @@ def _explain(problem: Any) -> str:
     siblings = [key for key in keys if key.split(".")[:-1] == parents]
     hint = f"Did you mean `{by_leaf[guess]}`?" if guess else f"Keys: {', '.join(siblings)}."
     return f"Unknown key `{'.'.join([*parents, leaf])[:120]}`. {hint}"
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would keep the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {brief(key.value)} is repeated",
-                        problem_mark=key.start_mark,
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str, label: str) -> Any:
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise TrtqError(f"{label} nests deeper than {MAX_NESTING} levels.")
-            if isinstance(event, yaml.AliasEvent):
-                raise TrtqError(
-                    f"{label} uses the YAML alias *{event.anchor}. Write the value out."
-                )
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Put a glob that starts with * in quotes." if "alias" in str(error.context) else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else hint
-        raise TrtqError(f"{label}{line} is not valid YAML: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise TrtqError(f"{label} is not valid YAML: {str(error).splitlines()[0]}.") from None

@@ -6,7 +6,7 @@ An op takes its node's inputs and attributes by name, and `most_tokens`, the mos
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtq_plugins.program import BITS, Buffer, Launch, Program, Size, launch, size
 
@@ -22,6 +22,11 @@ def _tile(length: int, least: int = 16, most: int = 2**30) -> int:
 
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _format(codes: Buffer, scales: Buffer | None) -> str:
+    """How kernels name a weight's format: the types of its codes and block scales, as `fp4/fp8`."""
+    return f"{codes.dtype}/{scales.dtype}" if scales else codes.dtype
 
 
 def _step(codes: Buffer, block_columns: int, row_bytes: int) -> int:
@@ -63,6 +68,7 @@ def weight_only_linear(
             scale=scale,
             y=out,
             tokens=tokens,
+            FORMAT=_format(codes, scales),
             ROWS=rows,
             COLUMNS=columns,
             BLOCK_ROWS=block_rows,
@@ -79,18 +85,67 @@ def weight_only_linear(
     few = tokens.below(_FEW_TOKENS + 1)
     parts = Buffer("parts", "float32", [splits, _FEW_TOKENS, rows])
     launches = [product(parts if splits > 1 else y, _FEW_TOKENS, splits, 128, few)]
-    launches += [_add_parts(parts, y, few)] * (splits > 1)
+    scratch = []
+    if splits > 1:
+        launches.append(_add_parts(parts, y, few))
+        scratch.append(parts)
     if most_tokens > _FEW_TOKENS:
         tile, many = 64 if x.dtype == "float32" else 128, size(_FEW_TOKENS).below(tokens)
         launches.append(product(y, tile, 1, 8 * BITS[codes.dtype], many))
-    return Program(y, launches, [parts] * (splits > 1))
+    return Program(y, launches, scratch)
+
+
+class _Bank(NamedTuple):
+    """One projection of all of a layer's experts. The default is one that the layer lacks."""
+
+    codes: Buffer | None = None
+    scales: Buffer | None = None
+    scale: Buffer | None = None
+    input_scale: Buffer | None = None
+    block_rows: int = 0
+    block_columns: int = 0
+    fp8_input: int = 0
+
+    @staticmethod
+    def among(node: Mapping[str, Any], role: str) -> "_Bank":
+        """A node names a bank's codes by its role, and the rest like `up_scales`."""
+        names = {field: f"{role}_{field}" for field in _Bank._fields} | {"codes": role}
+        return _Bank(**{field: node[name] for field, name in names.items() if name in node})
+
+    @property
+    def shape(self) -> list[int]:
+        """Experts, rows and columns."""
+        assert self.codes is not None
+        return [self.codes.width(axis) for axis in range(3)]
+
+    def arguments(self, tile_tokens: int, prefix: str = "") -> dict[str, Any]:
+        """Those of the `experts` kernel, which takes a second bank under the prefix `gate_`."""
+        codes, step = self.codes, 0
+        if codes:
+            row_bytes = min(128, 16 * BITS[codes.dtype]) if tile_tokens > _FEW_TOKENS else 128
+            step = _step(codes, self.block_columns, row_bytes)
+        arguments = {
+            "codes": codes,
+            "scales": self.scales,
+            "scale": self.scale,
+            "input_scale": self.input_scale,
+            "FORMAT": _format(codes, self.scales) if codes else None,
+            "BLOCK_ROWS": self.block_rows,
+            "BLOCK_COLUMNS": self.block_columns,
+            "FP8_INPUT": bool(self.fp8_input),
+            "STEP": step,
+        }
+        return {(prefix.upper() if n.isupper() else prefix) + n: v for n, v in arguments.items()}
 
 
 def routed_experts(
     x: Buffer, chosen: Buffer, shares: Buffer, *, activation: str, most_tokens: int, **given: Any
 ) -> Program:
     tokens, top_k = x.size(0), chosen.width()
-    count, inner = given["down"].width(0), given["down"].width()
+    gate, up, down = (_Bank.among(given, role) for role in ("gate", "up", "down"))
+    count, _, inner = down.shape
+    if not gate.codes and up.shape[1] > inner:  # one bank holds the gate's rows, and then its own
+        gate = up
     pairs = tokens * top_k
     groups = pairs.at_most(count)
     y = Buffer("y", x.dtype, x.shape)
@@ -99,20 +154,7 @@ def routed_experts(
     parts = Buffer("parts", "float32", [top_k, tokens, x.width()])
     tile = _tile(min(most_tokens, 2 * most_tokens * top_k // count), _FEW_TOKENS, 64)
 
-    def bank(role: str | None, prefix: str) -> dict[str, Any]:
-        codes, columns = given.get(role or ""), given.get(f"{role}_block_columns", 0)
-        row_bytes = min(128, 16 * BITS[codes.dtype]) if codes and tile > _FEW_TOKENS else 128
-        return {
-            f"{prefix}codes": codes,
-            **{prefix + n: given.get(f"{role}_{n}") for n in ("scales", "scale", "input_scale")},
-            f"{prefix.upper()}BLOCK_ROWS": given.get(f"{role}_block_rows", 0),
-            f"{prefix.upper()}BLOCK_COLUMNS": columns,
-            f"{prefix.upper()}FP8_INPUT": bool(given.get(f"{role}_fp8_input")),
-            f"{prefix.upper()}STEP": _step(codes, columns, row_bytes) if codes else 0,
-        }
-
-    def product(role: str, gate: str | None, source: Buffer, out: Buffer) -> Launch:
-        down = role == "down"
+    def product(bank: _Bank, gate: _Bank, source: Buffer, out: Buffer) -> Launch:
         return launch(
             "products.experts",
             [_ceil(out.width(), 64), groups],
@@ -120,19 +162,18 @@ def routed_experts(
             routes=routes,
             y=out,
             tokens=tokens,
-            **bank(role, ""),
-            **bank(gate, "gate_"),
-            shares=shares if down else None,
-            ACTIVATION=None if down else activation,
+            **bank.arguments(tile),
+            **gate.arguments(tile, "gate_"),
+            shares=shares if bank is down else None,
+            ACTIVATION=None if bank is down else activation,
             TOP_K=top_k,
             OUTPUTS=out.width(),
-            ROWS=given[role].width(1),
+            ROWS=bank.shape[1],
             COLUMNS=source.width(),
             TILE_TOKENS=tile,
             TILE_ROWS=64,
         )
 
-    gate = "gate" if "gate" in given else "up" if given["up"].width(1) > inner else None
     route = launch(
         "products.route",
         [groups],
@@ -143,7 +184,7 @@ def routed_experts(
         EXPERTS=count,
         TILE=_tile(most_tokens * top_k, 128, 1024),
     )
-    products = product("up", gate, x, hidden), product("down", None, hidden, parts)
+    products = product(up, gate, x, hidden), product(down, _Bank(), hidden, parts)
     return Program(y, [route, *products, _add_parts(parts, y)], [routes, hidden, parts])
 
 
@@ -232,6 +273,7 @@ def causal_conv1d(
         y=y,
         tokens=tokens,
         **{name: given.get(name) for name in ("scales", "scale", "bias", "slots")},
+        FORMAT=_format(codes, given.get("scales")),
         CHANNELS=x.width(),
         TAPS=taps,
         SPAN=span,

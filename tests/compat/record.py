@@ -14,22 +14,22 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import families
 import numpy as np
 import onnx
-import producers
 import typer.main
-from helpers import build, cli_json
+from support import families, producers
+from support.helpers import build, cli_json
 
 import trtq
-from trtq.bundle import Bundle, graph_path
+from trtq.backends.tensorrt.plugins import with_plugins
+from trtq.bundle.layout import graph_path
+from trtq.bundle.store import Bundle
+from trtq.bundle.triton_config import INPUTS, OUTPUTS
 from trtq.cli.main import app
 from trtq.config import load_config
-from trtq.contract import PHASES
-from trtq.deploy.config import INPUTS, OUTPUTS
-from trtq.findings import CODES
-from trtq.gpus import CARDS
-from trtq.graph.plugins import with_plugins
+from trtq.core.contract import PHASES
+from trtq.core.findings import CODES
+from trtq.core.gpus import CARDS
 
 TOKENS = producers.TOKENS[:40]  # more than a page
 PROMPT = [{"role": "user", "content": "Hello"}]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import record
 import tensorrt_lean as trt
-from helpers import cli, cli_json, contents, editing_json
-from serving import http, tritonserver
+from support.helpers import cli, cli_json, contents, editing_json
+from support.serving import http, tritonserver
 
 import trtq
 from trtq_plugins import registry

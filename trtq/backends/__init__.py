@@ -1,0 +1,1 @@
+"""The libraries that turn a plan into engines. Only this package knows them by name."""

@@ -8,8 +8,8 @@ from typing import Any
 from trtq.checkpoint.dialects import embedded_in, read_scheme
 from trtq.checkpoint.scheme import Scheme
 from trtq.checkpoint.tensors import INDEX, Tensors, open_tensors
-from trtq.findings import Findings
-from trtq.text import read_json
+from trtq.core.findings import Findings
+from trtq.core.parsing import read_json
 
 QUANTIZATION_FILES = (
     "hf_quant_config.json",

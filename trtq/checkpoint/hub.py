@@ -15,11 +15,11 @@ from pydantic import ValidationError
 
 from trtq.checkpoint.folder import CONFIG_FILES, TOKENIZER_FILES, Checkpoint, read_configs
 from trtq.checkpoint.tensors import MAX_HEADER_BYTES, list_shards, read_tensors
+from trtq.core.findings import Findings
+from trtq.core.schema import Schema
 from trtq.errors import TrtqError
-from trtq.findings import Findings
-from trtq.progress import Update, silent
-from trtq.schema import Schema
-from trtq.threads import Workers, in_thread
+from trtq.util.progress import Update, silent
+from trtq.util.threads import Workers, in_thread
 
 FIRST_RANGE_BYTES = 2**18  # holds the header of a shard with about 2,000 tensors
 _TIMEOUT_SECONDS = 60

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json  # faster than json, on 70 MB of headers and index
 
-from trtq.dtypes import Array, from_bytes
-from trtq.findings import Fault, Findings
-from trtq.text import MAX_JSON_BYTES, brief, read_json
+from trtq.core.dtypes import Array, from_bytes
+from trtq.core.findings import Fault, Findings
+from trtq.core.parsing import MAX_JSON_BYTES, read_json
+from trtq.util.messages import brief
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -48,6 +49,9 @@ class TensorInfo(NamedTuple):
     shard: str
     offset: int  # from the start of the file
     size: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
 
 
 # (shard, byte count) -> (at most that many bytes from its start, the file's size)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.checkpoint.tensors import STORED_TYPES
-from trtq.dtypes import DTYPES, Array
+from trtq.core.dtypes import DTYPES, Array
 
 _CODES = {name: (code, bits) for code, (name, bits) in STORED_TYPES.items()}
 

@@ -1,0 +1,1 @@
+"""The commands, and how their results look on a terminal."""

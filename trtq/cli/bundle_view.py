@@ -2,24 +2,20 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from trtq.backends.tensorrt_llm.commands import in_container
-from trtq.bundle import Bundle, Check
+from trtq.backends.interface import DecodeStep
+from trtq.backends.registry import backend_of
+from trtq.building.pipeline import Outcome
+from trtq.bundle.audit_results import audit_by_role
+from trtq.bundle.manifest import Check
+from trtq.bundle.store import Bundle
 from trtq.cli.output import print_findings, say, table
-from trtq.contract import each_expert
-from trtq.gpus import gpu_named
-from trtq.pipeline import Outcome
-from trtq.precision.convert import Conversion
-from trtq.precision.folding import split_layer
-from trtq.precision.memory import shortfall
-from trtq.text import human_bytes
-
-_PURPOSES = {
-    "build": "To build its engines",
-    "serve": "To serve it with an OpenAI API",
-    "triton": "To serve it on Triton, as the model `text`",
-}
+from trtq.core.contract import each_expert
+from trtq.core.gpus import gpu_named
+from trtq.core.names import split_layer
+from trtq.planning.convert import Conversion
+from trtq.planning.memory import shortfall
+from trtq.util.messages import human_bytes
 
 
 def show_outcome(outcome: Outcome) -> None:
@@ -39,13 +35,14 @@ def show_outcome(outcome: Outcome) -> None:
     if outcome.bundle:
         say()
         show_bundle(outcome.bundle)
-        if not outcome.bundle.manifest.tensorrt_llm:
+        if not backend_of(outcome.bundle).has_own_runtime:
             say(f"\nTry it: trtq run {shlex.quote(str(outcome.bundle.folder))} 'Hello'")
 
 
 def show_bundle(bundle: Bundle) -> None:
     manifest, contract = bundle.manifest, bundle.manifest.contract
     target, memory, check = manifest.target, manifest.memory, manifest.verification
+    backend = backend_of(bundle)
     say(f"{bundle.folder}", "bold")
     counts: dict[str, int] = {}
     for product in contract.products:
@@ -54,14 +51,7 @@ def show_bundle(bundle: Bundle) -> None:
         counts[label] = counts.get(label, 0) + len(each_expert(product.modules, product.experts))
     kv_types = {pool.dtype for pool in contract.pools if pool.role == "kv_cache"}
     scratch = human_bytes(memory.scratch_bytes) if memory.scratch_bytes is not None else "unknown"
-    engines = [
-        (
-            f"{engine.phase} engine",
-            f"{human_bytes(engine.bytes)}, {engine.kernels:,} kernels a step "
-            f"({engine.kernels / manifest.layers:.1f} a layer)",
-        )
-        for engine in manifest.engines
-    ]
+    weights = "weights and engines" if manifest.engines else "weights"
     table(
         [
             ("model", f"{manifest.model}: {manifest.architecture}, {manifest.layers} layers"),
@@ -70,11 +60,11 @@ def show_bundle(bundle: Bundle) -> None:
             ("linear modules", "; ".join(f"{count:,} {label}" for label, count in counts.items())),
             *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
-            *(_handover(bundle) or engines or [("engines", "not built")]),
+            *backend.engine_facts(bundle),
             ("audit", bundle.audit_status),
             (
-                "memory a rank" if manifest.tensorrt_llm else "GPU memory",
-                f"{human_bytes(memory.total)}: weights{' and engines' * bool(engines)} "
+                "memory a rank" if backend.can_split else "GPU memory",
+                f"{human_bytes(memory.total)}: {weights} "
                 f"{human_bytes(memory.weights_bytes)}, "
                 f"caches {human_bytes(memory.cache_bytes)}, scratch {scratch}",
             ),
@@ -85,20 +75,8 @@ def show_bundle(bundle: Bundle) -> None:
         say(failure, "bold red")
     if message := shortfall(memory.total, gpu_named(target.gpu), "In all, it"):
         say(message, "yellow")
-    if manifest.tensorrt_llm:
-        for purpose, command in in_container(bundle.folder, manifest.tensorrt_llm).items():
-            say(f"\n{_PURPOSES[purpose]}:\n  {command}")
-
-
-def _handover(bundle: Bundle) -> list[tuple[str, str]]:
-    if not (handover := bundle.manifest.tensorrt_llm):
-        return []
-    sizes = [engine["bytes"] for engine in bundle.rank_engines()]
-    engines = f"{len(sizes)}, {human_bytes(sum(sizes))}; not audited" if sizes else "not built"
-    return [
-        ("route", f"{handover.route}, TensorRT-LLM {handover.version}; ranks: {handover.gpus}"),
-        ("engines", engines if handover.route == "engines" else "none: this route makes no file"),
-    ]
+    for purpose, command in backend.commands(bundle).items():
+        say(f"\n{purpose}:\n  {command}")
 
 
 def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:
@@ -113,7 +91,7 @@ def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:
 def show_audit(bundle: Bundle) -> None:
     say("\nGEMM operands, from the builder's layer reports:")
     headers = ("module", "count>", "stored", "planned", "prefill", "decode", "copied")
-    table(bundle.audit_by_role(), *headers)
+    table(audit_by_role(bundle.manifest), *headers)
     say("\nCache tensors:")
     table(
         (
@@ -130,18 +108,20 @@ def show_audit(bundle: Bundle) -> None:
     )
 
 
-def show_traffic(step: dict[str, Any] | None) -> None:
+def show_traffic(step: DecodeStep | None) -> None:
     if step is None:
         return
-    say("\nDecoding at batch {batch} after {context:,} tokens ({basis}):".format(**step))
+    say(f"\nDecoding at batch {step.batch} after {step.context:,} tokens ({step.basis}):")
     say(
-        f"{step['kernels']:,} kernels, and {step['runtime_kernels']} of the runtime's, move "
-        f"{human_bytes(step['bytes'])}, which is {step['ratio']:.2f} times the floor of "
-        f"{human_bytes(step['floor_bytes'])}."
+        f"{step.kernels:,} kernels, and {step.runtime_kernels} of the runtime's, move "
+        f"{human_bytes(step.bytes)}, which is {step.ratio:.2f} times the floor of "
+        f"{human_bytes(step.floor_bytes)}."
     )
-    rows = [(s["name"], s["bytes"], s["floor_bytes"]) for s in step["sources"]]
     table(
-        ((name, *map(human_bytes, (moved, floor, moved - floor))) for name, moved, floor in rows),
+        (
+            (name, *map(human_bytes, (moved, floor, moved - floor)))
+            for name, moved, floor in step.sources
+        ),
         *("source", "moved>", "floor>", "excess>"),
     )
 
@@ -154,15 +134,3 @@ def show_image(bundle: Bundle) -> None:
 
 def show_checks(checks: Iterable[Check]) -> None:
     table((check.name, check.status, check.detail) for check in checks)
-
-
-def show_doctor(report: dict[str, Any]) -> None:
-    gpu, cache = report["gpu"], report["cache"]
-    say(f"trtq {report['trtq']} on Python {report['python']}", "bold")
-    say(
-        "GPU: "
-        + (f"{gpu['name']}, sm_{gpu['sm']}, {human_bytes(gpu['memory_bytes'])}" if gpu else "none")
-    )
-    used, free = human_bytes(cache["bytes"]), human_bytes(cache["free_bytes"])
-    say(f"Cache: {cache['path']}, {used} ({free} free)\n")
-    table((a["name"], "yes" if a["available"] else "no", a["detail"]) for a in report["abilities"])

@@ -34,7 +34,7 @@ class Until(enum.Enum):
     package = "package"
 
 
-class Executor(enum.StrEnum):
+class ExecutorName(enum.StrEnum):
     auto = "auto"
     engine = "engine"
     reference = "reference"
@@ -54,7 +54,7 @@ def _assignments(settings: list[str] | None) -> list[str]:
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
 _EXECUTOR = typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False)
-ExecutorChoice = Annotated[Executor, _EXECUTOR]
+ExecutorChoice = Annotated[ExecutorName, _EXECUTOR]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
 Settings = Annotated[
     list[str] | None,
@@ -111,27 +111,17 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Build a bundle of TensorRT engines."""
-    from dataclasses import asdict
-
-    from trtq import pipeline, planning
+    from trtq.building import pipeline, sources
+    from trtq.cli.bundle_json import build_document
     from trtq.cli.bundle_view import show_outcome
     from trtq.cli.output import print_json
     from trtq.cli.progress_view import showing_progress
 
     with _reported(as_json), showing_progress() as progress:
-        config = planning.read_build_source(source, settings or [])
+        config = sources.read_build_source(source, settings or [])
         outcome = pipeline.run(config, until.value, progress)
     if as_json:
-        bundle = outcome.bundle
-        print_json(
-            {
-                "bundle": bundle and str(bundle.folder),
-                "stages": [asdict(stage) for stage in outcome.stages],
-                "builder_seconds": outcome.builder_seconds,
-                "findings": outcome.findings,
-                **(bundle.describe() if bundle else {}),
-            }
-        )
+        print_json(build_document(outcome))
     else:
         show_outcome(outcome)
     with _reported():
@@ -161,21 +151,22 @@ def plan(
     import gc
 
     gc.disable()  # the process is about to end, and a large plan is millions of objects
-    from trtq import planning
+    from trtq.building import sources
+    from trtq.building.plan import plan_checkpoint
     from trtq.cli import plan_view
     from trtq.cli.output import print_json
     from trtq.cli.progress_view import showing_progress
 
     with _reported(as_json):
-        config = planning.config_for(
+        config = sources.config_for(
             source, [*(settings or []), *([f"target.gpu={gpu}"] if gpu else [])]
         )
         with showing_progress() as progress:
-            checkpoint = planning.read_source(config, progress)
-        result, _ = planning.plan_checkpoint(checkpoint, config)
+            checkpoint = sources.read_source(config, progress)
+        result, _ = plan_checkpoint(checkpoint, config)
         if html:
-            from trtq.precision.folding import overview
-            from trtq.report import render
+            from trtq.building.overview import overview
+            from trtq.building.report import render
 
             html.parent.mkdir(parents=True, exist_ok=True)
             html.write_bytes(render(overview(result)))
@@ -199,16 +190,18 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a bundle's manifest, planned against built precision, and a decode step's traffic."""
-    from trtq.bundle import Bundle
+    from trtq.backends.registry import backend_of
+    from trtq.bundle.store import Bundle
+    from trtq.cli.bundle_json import inspect_document
     from trtq.cli.bundle_view import show_audit, show_bundle, show_image, show_traffic
     from trtq.cli.output import print_json
 
     with _reported(as_json):
         opened = Bundle.open(bundle)
         opened.require_whole()
-        step = opened.decode_step(batch, context)
+        step = backend_of(opened).decode_step(opened, batch, context)
         if as_json:
-            print_json(opened.describe() | {"decode_step": step})
+            print_json(inspect_document(opened, step))
         else:
             show_bundle(opened)
             show_audit(opened)
@@ -224,7 +217,7 @@ def run(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
-    executor: ExecutorChoice = Executor.auto,
+    executor: ExecutorChoice = ExecutorName.auto,
 ) -> None:
     """Generate text from a bundle, greedily."""
     from trtq.cli import running
@@ -267,7 +260,7 @@ def bench(
     ] = "1,4,8",
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=2, help="The length of each output.")] = 32,
-    executor: ExecutorChoice = Executor.auto,
+    executor: ExecutorChoice = ExecutorName.auto,
     as_json: Json = False,
 ) -> None:
     """Time generation at several concurrencies."""
@@ -283,11 +276,13 @@ def bench(
 @app.command()
 def verify(bundle: BundlePath, as_json: Json = False) -> None:
     """Check a bundle's files, audit and graph, and with a GPU its engines."""
-    from trtq.bundle import Bundle
+    from trtq.bundle.store import Bundle
     from trtq.cli.bundle_view import show_checks
     from trtq.cli.output import print_json
     from trtq.cli.progress_view import showing_progress
-    from trtq.verify import verify as check_bundle
+    from trtq.verify.checks import verify as check_bundle
+
+    pass
 
     with _reported(as_json), showing_progress() as progress, progress.task("verify"):
         checks = check_bundle(Bundle.open(bundle))
@@ -301,12 +296,10 @@ def verify(bundle: BundlePath, as_json: Json = False) -> None:
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Show what this machine can build and run, and what to install for the rest."""
-    from trtq.cli.bundle_view import show_doctor
-    from trtq.cli.output import print_json
-    from trtq.doctor import examine
+    from trtq.cli.doctor import doctor as examine
 
     with _reported(as_json):
-        (print_json if as_json else show_doctor)(examine())
+        examine(as_json=as_json)
 
 
 def main() -> None:

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from trtq.core.findings import Finding
 
 out = Console(markup=False, highlight=False, emoji=False)
 if not (out.is_terminal or "COLUMNS" in os.environ):  # a log is not 80 columns wide
@@ -62,10 +64,10 @@ def table(rows: Iterable[Iterable[object]], *headers: str, clip_last: bool = Fal
     out.print(grid)
 
 
-def print_findings(findings: Iterable[Mapping[str, str]]) -> None:
+def print_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
-        text = harmless(f" {finding['code']}: {finding['message']} {finding['remedy']}".rstrip())
-        out.print(Text.assemble(styled(finding["severity"]), text), soft_wrap=True)
+        text = harmless(f" {finding.code}: {finding}")
+        out.print(Text.assemble(styled(finding.severity), text), soft_wrap=True)
 
 
 def print_json(document: object) -> None:

@@ -5,13 +5,13 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from trtq.checkpoint.stored import describe
+from trtq.building.overview import fold, fold_rules
 from trtq.checkpoint.tensors import Tensors
 from trtq.cli.output import print_findings, say, table
+from trtq.core.names import split_layer
 from trtq.errors import TrtqError
-from trtq.precision.folding import fold, fold_rules, spans, split_layer
-from trtq.precision.plan import Plan
-from trtq.text import human_bytes
+from trtq.planning.plan import Plan
+from trtq.util.messages import human_bytes, spans
 
 _MOST_ROWS = 32
 
@@ -27,8 +27,8 @@ def show_plan(plan: Plan) -> None:
         ("target", f"{plan.target.gpu.name}, {plan.target.backend}"),
     ]
     if route := plan.route:
-        split = f"; {plan.target.parallel}" * (plan.target.parallel.gpus > 1)
-        facts.append(("route", f"{route.name}, TensorRT-LLM {route.version}{split}"))
+        split = plan.target.parallel
+        facts.append(("route", f"{route}; {split}" if split.gpus > 1 else str(route)))
     if memory.weights_bytes and memory.total_bytes:
         sizes = [f"{human_bytes(memory.weights_bytes)} of weights"]
         if memory.kv_bytes_per_token:
@@ -57,7 +57,7 @@ def show_plan(plan: Plan) -> None:
         _clipped(fold_rules(scheme), "entry", "format", "layers")
     if plan.findings:
         say()
-        print_findings(finding.to_dict() for finding in plan.findings)
+        print_findings(plan.findings)
 
 
 def _show_modules(plan: Plan) -> None:
@@ -97,7 +97,7 @@ def explain(plan: Plan, tensors: Tensors | None, name: str) -> dict[str, Any]:
     )
     if len(matches) != 1:
         layer = split_layer(wanted)[0]
-        near = [n for n in plan.modules if layer is None or f".{layer}." in n][:2000]
+        near = [n for n, m in plan.modules.items() if layer in (None, m.declared.layer)][:2000]
         options = matches[:3] or difflib.get_close_matches(wanted, near, 3, 0.3)
         problem = f"names {len(matches):,} modules" if matches else "is no module of this plan"
         hint = f"Try {', '.join(options)}." if options else "Plan a checkpoint or its config.json."
@@ -116,7 +116,7 @@ def explain(plan: Plan, tensors: Tensors | None, name: str) -> dict[str, Any]:
         parts.append(
             {
                 "name": part,
-                "type": describe(info),
+                "type": str(info),
                 "value": f"{tensors.scalar(part):.6g}" if is_number else None,
             }
         )

@@ -9,7 +9,7 @@ from datetime import timedelta
 import rich.progress
 
 from trtq.cli.output import err, harmless, say
-from trtq.progress import Progress, Update
+from trtq.util.progress import Progress, Update
 
 LOG_SECONDS = 10.0  # between two lines of one task
 

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtq.bundle import Bundle
+from trtq.bundle.store import Bundle
 from trtq.cli.output import err, harmless, print_json, say, table
 from trtq.cli.progress_view import showing_progress
-from trtq.errors import TrtqError, require
-from trtq.runtime.availability import require_engine
+from trtq.errors import TrtqError
+from trtq.runtime.executors.availability import require_engine
+from trtq.util.extras import require
 
 if TYPE_CHECKING:
     from trtq.runtime.session import Session
@@ -68,7 +69,7 @@ def bench(
 def serve(
     folder: Path, executor: str, host: str, port: int, max_queue: int, *, verbose: bool
 ) -> None:
-    from trtq.deploy.server import find_server, serving
+    from trtq.serve.triton.server import find_server, serving
 
     bundle = Bundle.open(folder)
     bundle.require_whole()

@@ -1,0 +1,1 @@
+"""Only what stored bundles import. These names never move."""

@@ -1,0 +1,1 @@
+"""Recording a step of a model as a strongly typed ONNX graph."""

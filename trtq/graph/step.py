@@ -9,11 +9,20 @@ from typing import Literal
 import numpy as np
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.contract import Phase, Pool, Product, Weight
-from trtq.dtypes import DTYPES, Array
+from trtq.core.contract import LOGITS, PAGE_SIZE, Phase, Pool, Product, Weight
+from trtq.core.dtypes import DTYPES, Array
+from trtq.core.step_inputs import (
+    IDS,
+    LENGTHS,
+    LOGIT_ROWS,
+    POSITIONS,
+    SLOTS,
+    StepInput,
+    page_table,
+    pool_axis,
+)
 from trtq.graph.tensor import Graph, Tensor, concat
-from trtq.precision.memory import PAGE_SIZE
-from trtq.precision.plan import Plan
+from trtq.planning.plan import Plan
 
 
 @dataclass
@@ -36,29 +45,37 @@ class Step(Graph):
         self.weights: dict[str, Weight] = {}
         self.products: list[Product] = []
         self._writes: dict[object, _Writes] = {}
-        self.ids = self.input("input_ids", "int32", ["batch", 1 if self.decoding else "tokens"])
+        self.ids = self._step_input(IDS)
 
     @staticmethod
     def of(tensor: Tensor) -> Step:
         assert isinstance(tensor.graph, Step)
         return tensor.graph
 
-    # An input exists only once a layer asks for it: TensorRT's "unused input" is then an error.
+    def _step_input(self, declared: StepInput) -> Tensor:
+        """An input exists only once a layer asks for it, so an unused one is a fault."""
+        shape = [1 if axis == "tokens" and self.decoding else axis for axis in declared.axes]
+        return self.input(declared.name, "int32", shape)
 
     @property
     def starts(self) -> Tensor:
         """[batch]: how many tokens of each row's sequence came before this step."""
-        return self.input("positions", "int32", ["batch"])
+        return self._step_input(POSITIONS)
 
     @property
     def lengths(self) -> Tensor:
-        """[batch]: how many of each row's tokens are real. The rest is padding, on the right."""
-        return self.input("lengths", "int32", ["batch"])
+        return self._step_input(LENGTHS)
 
     @property
     def logit_rows(self) -> Tensor:
-        """The tokens whose logits are wanted, as indices into [batch * tokens]."""
-        return self.input("logit_rows", "int32", ["logits"])
+        return self._step_input(LOGIT_ROWS)
+
+    @property
+    def slots(self) -> Tensor:
+        return self._step_input(SLOTS)
+
+    def page_table(self, window: int | None) -> Tensor:
+        return self._step_input(page_table(window))
 
     @property
     def positions(self) -> Tensor:
@@ -104,25 +121,16 @@ class Step(Graph):
     def floats(self, values: Array | float | Sequence[float]) -> Tensor:
         return self.constant(values, "float32")
 
-    def page_table(self, window: int | None) -> Tensor:
-        name = f"page_table_w{window}" if window else "page_table"
-        return self.input(name, "int32", ["batch", f"{name}_width"])
-
-    @property
-    def slots(self) -> Tensor:
-        """[batch]: where each row's recurrent state is."""
-        return self.input("slots", "int32", ["batch"])
-
     def kv_pool(self, name: str, rows: Tensor, scale: float, window: int | None) -> Tensor:
         """A cache's pages, [pages, page, heads, width]. The step returns `rows` to add to them."""
         row = [rows.width(1), rows.width(2)]
         table = self.page_table(window).name
         dtype = self.plan.kv_cache.dtype
         self._write("kv_cache", dtype, row, table, window, name, rows).scales.append(scale)
-        return self.input(name, dtype, [f"{table}_pool", PAGE_SIZE, *row])
+        return self.input(name, dtype, [pool_axis(table), PAGE_SIZE, *row])
 
     def state_pool(self, name: str, shape: Sequence[int]) -> Tensor:
-        return self.input(name, "float32", ["slots_pool", *shape])
+        return self.input(name, "float32", [pool_axis(SLOTS.name), *shape])
 
     def set_state(self, name: str, state: Tensor) -> None:
         row = [state.width(axis) for axis in range(1, len(state.shape))]
@@ -158,7 +166,7 @@ class Step(Graph):
         return writes
 
     def finish(self, logits: Tensor) -> list[Pool]:
-        self.output("logits", logits.float())
+        self.output(LOGITS, logits.float())
         for writes in self._writes.values():
             rows = concat(writes.rows, 0)
             if writes.pool.dtype == "fp8":  # after stacking, because ONNX cannot concatenate FP8

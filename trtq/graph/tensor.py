@@ -12,7 +12,7 @@ import numpy.typing as npt
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from trtq.dtypes import DTYPES
+from trtq.core.dtypes import DTYPES
 
 OPSET = 24
 FUSED_DOMAIN = "trtq"

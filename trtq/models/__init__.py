@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.findings import Fault
+from trtq.core.findings import Fault
 from trtq.models import deepseek, llama, mimo, nemotron_h, qwen3_5, qwen3_moe
-from trtq.models.layers import Decoder, Scope
-from trtq.text import brief
+from trtq.models.layers.decoder import Decoder
+from trtq.models.layers.scope import Scope
+from trtq.util.messages import brief
 
 # config.json's `model_type`: a function from that config and a scope to the model.
 FAMILIES: dict[str, Callable[[dict[str, Any], Scope], Decoder]] = {

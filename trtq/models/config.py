@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field
 
-from trtq.findings import Fault
-from trtq.schema import Count, Positive, Schema, parse
-from trtq.text import brief
+from trtq.core.findings import Fault
+from trtq.core.schema import Count, Positive, Schema, parse
+from trtq.util.messages import brief
 
 MAX_LAYERS = 1024
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS, strict=True)]

@@ -2,25 +2,20 @@
 
 from typing import Any
 
-from trtq.graph.attention import paged_attention
-from trtq.graph.linear import per_head
+from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Cache
+from trtq.core.schema import Count, Positive
+from trtq.graph.ops.attention import paged_attention
+from trtq.graph.ops.linear import per_head
 from trtq.graph.tensor import Layer, Tensor, concat
 from trtq.models.config import Index, Layers, ModelConfig, one_of, per_layer
-from trtq.models.experts import Routing, SigmoidRouter, SparseMLP
-from trtq.models.layers import (
-    Decoder,
-    GatedMLP,
-    Linear,
-    Projections,
-    RMSNorm,
-    Scope,
-    transformer_layer,
-)
-from trtq.models.rope import Rope, read_parameters, yarn_gain
-from trtq.precision.inventory import Cache
-from trtq.schema import Count, Positive
+from trtq.models.layers.basic import GatedMLP, Linear, Projections, RMSNorm
+from trtq.models.layers.decoder import Block, Decoder, transformer_layer
+from trtq.models.layers.experts import Routing, SigmoidRouter, SparseMLP
+from trtq.models.layers.rope import Rope, read_parameters, yarn_gain
+from trtq.models.layers.scope import Scope
 
 _LATENT_EPSILON = 1e-6  # the latent norms do not follow `rms_norm_eps`
+_LATENT_SPLITS = {"q_a_proj": WHOLE, "kv_a_proj_with_mqa": WHOLE}  # every head reads the latents
 
 
 class DeepseekConfig(ModelConfig, Routing):
@@ -78,7 +73,8 @@ class LatentAttention:
         queries, compressed = heads * (plain + rotary), {"kv_a_proj_with_mqa": rank + rotary}
         self.on_q: list[Layer] = []
         if q_rank := config.q_lora_rank:
-            self.inputs = [Projections(at, width, {"q_a_proj": q_rank} | compressed, bias=bias)]
+            compressed = {"q_a_proj": q_rank} | compressed
+            self.inputs = [Projections(at, width, compressed, _LATENT_SPLITS, bias=bias)]
             self.on_q = [
                 RMSNorm(at / "q_a_layernorm", q_rank, _LATENT_EPSILON),
                 Linear(at / "q_b_proj", q_rank, queries),
@@ -86,15 +82,14 @@ class LatentAttention:
         else:
             self.inputs = [
                 Projections(at, width, {"q_proj": queries}),
-                Projections(at, width, compressed, bias=bias),
+                Projections(at, width, compressed, _LATENT_SPLITS, bias=bias),
             ]
         self.kv_norm = RMSNorm(at / "kv_a_layernorm", rank, _LATENT_EPSILON)
         self.kv_b_proj = (at / "kv_b_proj").declare(
-            "absorbed", heads * (plain + config.v_head_dim), rank
+            "absorbed", heads * (plain + config.v_head_dim), rank, split=BY_OUTPUT
         )
-        self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, bias=bias)
-        self.cache = Cache(at.name, (1, rotary), (1, rank), latent=True)
-        at.inventory.caches.append(self.cache)
+        self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, BY_INPUT, bias=bias)
+        self.cache = at.cache(Cache(at.name, (1, rotary), (1, rank), latent=True))
 
         rope = read_parameters(config)
         self.rope = Rope(rope, rotary, interleaved=config.rope_interleave)
@@ -137,7 +132,7 @@ def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:
         shared = GatedMLP(at / "shared_experts", width, inner, config.hidden_act)
         return lambda x: routed(x) + shared(x)
 
-    def layer(at: Scope, sparse: bool) -> list[tuple[Layer, Layer]]:
+    def layer(at: Scope, sparse: bool) -> list[Block]:
         return transformer_layer(
             at, norm, LatentAttention(at / "self_attn", config), mlp(at / "mlp", sparse)
         )

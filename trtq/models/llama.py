@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from trtq.core.declarations import Cache
+from trtq.core.schema import Count, Positive
 from trtq.graph.tensor import Layer
 from trtq.models.config import Index, Layers, ModelConfig, check, per_layer
-from trtq.models.layers import (
-    Attention,
-    Decoder,
-    GatedMLP,
-    RMSNorm,
-    Scope,
-    transformer_layer,
-)
-from trtq.models.rope import Rope, read_parameters
-from trtq.precision.inventory import Cache
-from trtq.schema import Count, Positive
+from trtq.models.layers.attention import Attention
+from trtq.models.layers.basic import GatedMLP, RMSNorm
+from trtq.models.layers.decoder import Block, Decoder, transformer_layer
+from trtq.models.layers.rope import Rope, read_parameters
+from trtq.models.layers.scope import Scope
 
 
 class LlamaConfig(ModelConfig):
@@ -91,7 +87,7 @@ def decoder(
             output_bias=config.attention_bias and not qkv_bias,
         )
 
-    def layer(index: int, window: int | None) -> list[tuple[Layer, Layer]]:
+    def layer(index: int, window: int | None) -> list[Block]:
         at = root / "layers" / index
         mixer = attention(at / "self_attn", window)
         mlp = experts(at / "mlp", index) or GatedMLP(

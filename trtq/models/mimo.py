@@ -5,23 +5,18 @@ transformers and Xiaomi's own code spell the config differently, and both are re
 
 from typing import Any
 
-from trtq.findings import Finding
+from trtq.core.declarations import Cache
+from trtq.core.findings import Finding
+from trtq.core.schema import Count, Positive
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import Layers, ModelConfig, check, one_of, per_layer
-from trtq.models.experts import Routing, SigmoidRouter, SparseMLP
-from trtq.models.layers import (
-    Attention,
-    Decoder,
-    GatedMLP,
-    Parameter,
-    RMSNorm,
-    Scope,
-    transformer_layer,
-)
-from trtq.models.rope import Rope, read_parameters
-from trtq.precision.inventory import Cache
-from trtq.schema import Count, Positive
+from trtq.models.layers.attention import Attention
+from trtq.models.layers.basic import GatedMLP, RMSNorm
+from trtq.models.layers.decoder import Block, Decoder, transformer_layer
+from trtq.models.layers.experts import Routing, SigmoidRouter, SparseMLP
+from trtq.models.layers.rope import Rope, read_parameters
+from trtq.models.layers.scope import Parameter, Scope
 
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
 
@@ -155,7 +150,7 @@ def _decoder(config: Config, top: Scope) -> Decoder:
     def norm(at: Scope) -> RMSNorm:
         return RMSNorm(at, width, config.layernorm_epsilon or config.rms_norm_eps)
 
-    def layer(at: Scope, sliding: bool, sparse: bool) -> list[tuple[Layer, Layer]]:
+    def layer(at: Scope, sliding: bool, sparse: bool) -> list[Block]:
         attention = SinkAttention(at / "self_attn", config, sliding)
         mlp: Layer = (
             SparseMLP(at / "mlp", width, config, config.hidden_act, SigmoidRouter)

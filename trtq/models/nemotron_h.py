@@ -6,24 +6,18 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from trtq.graph.experts import ACTIVATIONS
-from trtq.graph.recurrences import mamba2_scan
+from trtq.core.declarations import BY_INPUT, WHOLE, Cache
+from trtq.core.schema import Count, Positive, parse
+from trtq.graph.ops.experts import ACTIVATIONS
+from trtq.graph.ops.recurrences import mamba2_scan
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import MAX_LAYERS, ModelConfig, check, one_of
-from trtq.models.experts import Experts, Routing, SigmoidRouter
-from trtq.models.layers import (
-    Attention,
-    CausalConv1d,
-    Decoder,
-    Linear,
-    Parameter,
-    RMSNorm,
-    Scope,
-    normalize,
-)
-from trtq.precision.inventory import Cache
-from trtq.schema import Count, Positive, parse
+from trtq.models.layers.attention import Attention
+from trtq.models.layers.basic import CausalConv1d, Linear, RMSNorm, normalize
+from trtq.models.layers.decoder import Block, Decoder
+from trtq.models.layers.experts import Experts, Routing, SigmoidRouter
+from trtq.models.layers.scope import Parameter, Scope
 
 _LAYER_NAMES = {
     **dict.fromkeys(("linear_attention", "mamba"), "M"),
@@ -90,7 +84,7 @@ class Mamba2:
         self.state = at.state(heads, config.mamba_head_dim, size)
         self.norm = RMSNorm(at / "norm", self.inner, config.layer_norm_epsilon)
         self.out_proj = Linear(
-            at / "out_proj", self.inner, config.hidden_size, bias=config.use_bias
+            at / "out_proj", self.inner, config.hidden_size, BY_INPUT, bias=config.use_bias
         )
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -119,7 +113,9 @@ class MLP:
     def __init__(self, at: Scope, config: Config, inner: int) -> None:
         self.activation = one_of("mlp_hidden_act", config.mlp_hidden_act, list(ACTIVATIONS))
         self.up_proj = Linear(at / "up_proj", config.hidden_size, inner, bias=config.mlp_bias)
-        self.down_proj = Linear(at / "down_proj", inner, config.hidden_size, bias=config.mlp_bias)
+        self.down_proj = Linear(
+            at / "down_proj", inner, config.hidden_size, BY_INPUT, bias=config.mlp_bias
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x)))
@@ -140,8 +136,12 @@ class MoE:
         self.widen: Layer = lambda x: x
         if latent:
             bias = config.mlp_bias
-            self.narrow = Linear(at / "fc1_latent_proj", width, latent, bias=bias, kind="latent")
-            self.widen = Linear(at / "fc2_latent_proj", latent, width, bias=bias, kind="latent")
+            self.narrow = Linear(
+                at / "fc1_latent_proj", width, latent, WHOLE, bias=bias, kind="latent"
+            )
+            self.widen = Linear(
+                at / "fc2_latent_proj", latent, width, WHOLE, bias=bias, kind="latent"
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.widen(self.experts(self.narrow(x), *self.router(x))) + self.shared(x)
@@ -165,10 +165,10 @@ def nemotron_h(document: dict[str, Any], top: Scope) -> Decoder:
     def norm(at: Scope) -> RMSNorm:
         return RMSNorm(at, width, config.layer_norm_epsilon)
 
-    layers = (
-        [(norm(root / "layers" / index / "norm"), mixer(root / "layers" / index / "mixer", kind))]
-        for index, kind in enumerate(config.pattern())
-    )
+    def layer(at: Scope, kind: str) -> list[Block]:
+        return [Block((at / "mixer").name, norm(at / "norm"), mixer(at / "mixer", kind))]
+
+    layers = (layer(root / "layers" / index, kind) for index, kind in enumerate(config.pattern()))
     return Decoder(
         root,
         config,

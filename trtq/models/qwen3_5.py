@@ -5,26 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from trtq.graph.recurrences import gated_delta_rule
+from trtq.core.declarations import BY_INPUT, WHOLE, Cache
+from trtq.core.schema import Count, Positive
+from trtq.graph.ops.recurrences import gated_delta_rule
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import Layers, ModelConfig, check, one_of, per_layer
-from trtq.models.experts import Router, Routing, SparseMLP
-from trtq.models.layers import (
-    Attention,
-    CausalConv1d,
-    Decoder,
-    GatedMLP,
-    Linear,
-    Parameter,
-    Projections,
-    RMSNorm,
-    Scope,
-    transformer_layer,
-)
-from trtq.models.rope import Rope, read_parameters
-from trtq.precision.inventory import Cache
-from trtq.schema import Count, Positive
+from trtq.models.layers.attention import Attention
+from trtq.models.layers.basic import CausalConv1d, GatedMLP, Linear, Projections, RMSNorm
+from trtq.models.layers.decoder import Block, Decoder, transformer_layer
+from trtq.models.layers.experts import Router, Routing, SparseMLP
+from trtq.models.layers.rope import Rope, read_parameters
+from trtq.models.layers.scope import Parameter, Scope
 
 
 class Config(ModelConfig):
@@ -89,7 +81,7 @@ class GatedDeltaNet:
         self.dt_bias, self.a_log = Parameter(at / "dt_bias", heads), Parameter(at / "A_log", heads)
         self.state = at.state(heads, self.key[1], width)
         self.norm = RMSNorm(at / "norm", width, config.rms_norm_eps)
-        self.out_proj = Linear(at / "out_proj", values, config.hidden_size)
+        self.out_proj = Linear(at / "out_proj", values, config.hidden_size, BY_INPUT)
 
     def __call__(self, x: Tensor) -> Tensor:
         step = Step.of(x)
@@ -146,7 +138,7 @@ class MoE:
         width, inner = config.hidden_size, config.shared_expert_intermediate_size
         self.routed = SparseMLP(at, width, config, config.hidden_act, Router)
         self.shared = GatedMLP(at / "shared_expert", width, inner, config.hidden_act)
-        self.shared_gate = Linear(at / "shared_expert_gate", width, 1, kind="router")
+        self.shared_gate = Linear(at / "shared_expert_gate", width, 1, WHOLE, kind="router")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.routed(x) + self.shared(x) * self.shared_gate(x).sigmoid().to(x.dtype)
@@ -161,13 +153,10 @@ def _text_config(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decoder(config: Config, root: Scope, mlp: Callable[[Scope], Layer]) -> Decoder:
-    def layer(at: Scope, full: bool) -> list[tuple[Layer, Layer]]:
-        mixer = (
-            GatedAttention(at / "self_attn", config)
-            if full
-            else GatedDeltaNet(at / "linear_attn", config)
-        )
-        return transformer_layer(at, config.norm, mixer, mlp(at / "mlp"))
+    def layer(at: Scope, full: bool) -> list[Block]:
+        name = "self_attn" if full else "linear_attn"
+        mixer = GatedAttention(at / name, config) if full else GatedDeltaNet(at / name, config)
+        return transformer_layer(at, config.norm, mixer, mlp(at / "mlp"), name)
 
     layers = (
         layer(root / "layers" / index, full) for index, full in enumerate(config.full_attention())

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from trtq.core.schema import Count
 from trtq.graph.tensor import Layer
 from trtq.models import llama
 from trtq.models.config import Index
-from trtq.models.experts import Router, Routing, SparseMLP
-from trtq.models.layers import Decoder, Scope
-from trtq.schema import Count
+from trtq.models.layers.decoder import Decoder
+from trtq.models.layers.experts import Router, Routing, SparseMLP
+from trtq.models.layers.scope import Scope
 
 
 class Config(llama.LlamaConfig, Routing):

@@ -1,0 +1,1 @@
+"""Running a bundle: scheduling, caches and sampling, over either executor."""

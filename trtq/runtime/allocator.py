@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trtq.contract import RESERVED, Contract, Pool
+from trtq.core.contract import RESERVED, Contract, Pool
 from trtq.errors import TrtqError
 
 

@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 from trtq.errors import TrtqError
-from trtq.progress import Update
 from trtq.runtime.batcher import Request
 from trtq.runtime.sampling import Sampler, Sampling
 from trtq.runtime.session import Session
+from trtq.util.progress import Update
 
 
 def bench(

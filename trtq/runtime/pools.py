@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import torch
 
-from trtq.contract import RESERVED, Contract
-from trtq.dtypes import byte_size
+from trtq.core.contract import RESERVED, Contract
+from trtq.core.dtypes import byte_size
 from trtq.runtime.allocator import Allocator, Lease
-from trtq.runtime.executor import TORCH_DTYPES
+from trtq.runtime.executors.interface import TORCH_DTYPES
 
 
 class Pools(Allocator):

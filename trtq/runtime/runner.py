@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trtq.contract import BLANK, DISCARD, PHASES, Contract, Phase, Pool, room_for
-from trtq.dtypes import Array
+from trtq.core.contract import BLANK, DISCARD, LOGITS, PHASES, Contract, Phase, Pool, room_for
+from trtq.core.dtypes import Array
+from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS
 from trtq.runtime.allocator import Lease
-from trtq.runtime.executor import Executor
+from trtq.runtime.executors.interface import Executor
 from trtq.runtime.pools import Pools
 
 _ALIGNMENT = 64  # int32s: TensorRT wants each input to start at a multiple of 256 bytes
@@ -83,32 +84,29 @@ class Runner:
         leases = [row.lease for row in rows]
         starts = [lease.position for lease in leases]
         inputs = {
-            "input_ids": ids,
-            "lengths": np.array([len(row.tokens) for row in rows] + padding, np.int32),
-            "positions": np.array(starts + padding, np.int32),
-            "logit_rows": np.array(wanted + padding, np.int32),
+            IDS.name: ids,
+            LENGTHS.name: np.array([len(row.tokens) for row in rows] + padding, np.int32),
+            POSITIONS.name: np.array(starts + padding, np.int32),
+            LOGIT_ROWS.name: np.array(wanted + padding, np.int32),
         }
-        tables = {}
+        tables, places = {}, {}
         for name, pool in self.pools.tables.items():
             if pool.role == "state":
                 slots = [lease.entries[name][0] for lease in leases] + [DISCARD] * len(padding)
-                inputs[name], places = np.array(slots, np.int32), np.array(slots, np.int64)
+                inputs[name], places[name] = np.array(slots, np.int32), np.array(slots, np.int64)
             else:
                 pages = self.contract.entries(pool, max(starts))
                 if phase == "decode":
                     pages = min(self._executor.round_up("pages", pages), self._most(pool))
                 tables[name] = self._tables[phase, name].of(leases, batch, pages)
-                places = self._places(pool, rows, batch, width)
-            inputs[f"{name}:places"] = places.view(np.int32)
+                places[name] = self._places(pool, rows, batch, width)
 
-        feeds = self._upload(inputs)
+        feeds, targets = self._upload(inputs, places)
         outputs = self._executor.run(phase, feeds | tables | self.pools.feeds)
-        self.pools.store(
-            outputs, {t: feeds[f"{t}:places"].view(torch.int64) for t in self.pools.tables}
-        )
+        self.pools.store(outputs, targets)
         for row in rows:
             row.lease.position += len(row.tokens)
-        return outputs["logits"][: len(wanted)]
+        return outputs[LOGITS][: len(wanted)]
 
     def _places(self, pool: Pool, rows: Sequence[Row], batch: int, width: int) -> Array:
         """Where in the pool each new row goes."""
@@ -125,16 +123,23 @@ class Runner:
             ]
         return places
 
-    def _upload(self, inputs: dict[str, Array]) -> dict[str, torch.Tensor]:
-        """All in one copy."""
-        staged, feeds, end = self._staged.numpy(), {}, 0
-        for name, array in inputs.items():
-            staged[end : end + array.size] = array.reshape(-1)
-            feeds[name] = self._inputs[end : end + array.size].view(array.shape)
-            end += array.size + -array.size % _ALIGNMENT
+    def _upload(self, *groups: dict[str, Array]) -> list[dict[str, torch.Tensor]]:
+        """Arrays of int32 or int64 to the device, all in one copy."""
+        staged, uploaded, end = self._staged.numpy(), [], 0
+        for group in groups:
+            tensors = {}
+            for name, array in group.items():
+                words = array.reshape(-1).view(np.int32)
+                staged[end : end + words.size] = words
+                tensor = self._inputs[end : end + words.size]
+                if array.dtype == np.int64:
+                    tensor = tensor.view(torch.int64)
+                tensors[name] = tensor.view(array.shape)
+                end += words.size + -words.size % _ALIGNMENT
+            uploaded.append(tensors)
         if self._inputs is not self._staged:
             self._inputs[:end].copy_(self._staged[:end])
-        return feeds
+        return uploaded
 
     def feed(
         self, lease: Lease, tokens: Sequence[int], chunk: int | None

@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from trtq.schema import Schema
+from trtq.core.schema import Schema
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _COLDEST = 1e-5  # below this, a temperature means greedy

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from trtq.bundle import CHECKPOINT, Bundle
-from trtq.dtypes import Array
+from trtq.bundle.layout import CHECKPOINT
+from trtq.bundle.store import Bundle
+from trtq.core.dtypes import Array
+from trtq.core.gpus import local_gpu
+from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
-from trtq.gpus import local_gpu
-from trtq.runtime.availability import require_engine, why_no_engine
 from trtq.runtime.batcher import Batcher, Request
-from trtq.runtime.engine import EngineExecutor
-from trtq.runtime.executor import Executor
+from trtq.runtime.executors.availability import require_engine, why_no_engine
+from trtq.runtime.executors.engine import EngineExecutor
+from trtq.runtime.executors.interface import Executor
 from trtq.runtime.runner import Runner
 from trtq.runtime.sampling import Sampler, Sampling
 from trtq.runtime.scheduler import require_room
 from trtq.runtime.tokenizer import Prompt, Tokenizer
-from trtq.schema import describe
-from trtq.text import brief
+from trtq.util.messages import brief
 
 MAX_QUEUE = 256
 _CHARACTERS_A_TOKEN = 64  # more than any real text has on average
@@ -32,7 +33,7 @@ EXECUTORS = ("auto", "engine", "reference")
 def open_executor(bundle: Bundle, name: str) -> Executor:
     if name == "engine":
         return EngineExecutor(bundle)
-    from trtq.runtime.reference import ReferenceExecutor  # it loads all of ONNX's operators
+    from trtq.runtime.executors.reference import ReferenceExecutor
 
     return ReferenceExecutor(bundle)
 
@@ -92,7 +93,7 @@ class Session:
         try:
             settings = Sampling.model_validate(options)
         except ValidationError as error:
-            raise TrtqError(describe(error.errors()[0]).replace("`", "")) from None
+            raise TrtqError(describe_problem(error.errors()[0]).replace("`", "")) from None
         limit = _CHARACTERS_A_TOKEN * self.runner.contract.max_seq_len
         ids = self._checked(self.tokenizer.encode(prompt, limit), 1)
         end_ids = self.tokenizer.end_ids | self.tokenizer.special_ids(settings.stop_words)

@@ -14,8 +14,8 @@ import jinja2.sandbox
 import tokenizers
 import tokenizers.decoders
 
+from trtq.core.parsing import MAX_JSON_BYTES, read_json, read_text
 from trtq.errors import TrtqError
-from trtq.text import MAX_JSON_BYTES, read_json, read_text
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -159,13 +159,12 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, prompt: list[int], stop_words: Sequence[str]) -> None:
         self._tokenizer, self._words = tokenizer, [word for word in stop_words if word]
-        self._decoder = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        # Whether a word starts with a space depends on what came before.
-        tail = prompt[-8:]
-        while tail and tokenizer.decode(tail).startswith("\ufffd"):
-            del tail[0]
-        for token in tail:
-            self._decoder.step(tokenizer, token)
+        # Whether a word starts with a space depends on what came before. The context has to be
+        # whole characters, or the first piece would repeat some of it.
+        context = prompt[-8:]
+        while "\ufffd" in tokenizer.decode(context):
+            del context[0]
+        self._decoder = tokenizers.decoders.DecodeStream(ids=context, skip_special_tokens=True)
         self._held = ""
         self.stopped = False
 

@@ -1,9 +1,18 @@
-"""Number formats, unpacked and rounded in registers."""
+"""Number formats, unpacked and rounded in registers.
+
+A FORMAT is the type of a weight's codes, and that of any block scales after a slash.
+"""
 
 import triton
 import triton.language as tl
 
+NVFP4 = tl.constexpr("fp4/fp8")
 FP4_GAIN = tl.constexpr(128.0)  # what `unpack_fp4` leaves its values to be multiplied by
+
+
+@triton.constexpr_function
+def is_fp4(format_: str) -> bool:
+    return format_.startswith("fp4/")
 
 
 @triton.jit
@@ -29,8 +38,17 @@ def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> 
 
 
 @triton.jit
-def unpack_fp4(words: tl.tensor, scales: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
-    """[rows, columns / 8] words times [rows, columns / 16] FP8 scales, over FP4_GAIN.
+def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """As float32 multipliers."""
+    tl.static_assert(FORMAT == NVFP4, "no kernel unpacks this format")
+    return scales.to(tl.float32)
+
+
+@triton.jit
+def unpack_fp4(
+    words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, BFLOAT: tl.constexpr
+) -> tl.tensor:
+    """[rows, columns / 8] words times [rows, blocks] scales, over FP4_GAIN.
 
     A code times a scale has six significant bits, so the result is exact in either 16-bit type.
     The scale takes as much of the missing exponent as it can hold without overflow.
@@ -38,13 +56,14 @@ def unpack_fp4(words: tl.tensor, scales: tl.tensor, BFLOAT: tl.constexpr) -> tl.
     words = words.to(tl.uint32, bitcast=True)
     even = tl.join(_two_codes(words, 0, BFLOAT), _two_codes(words, 2, BFLOAT))
     odd = tl.join(_two_codes(words, 1, BFLOAT), _two_codes(words, 3, BFLOAT))
-    bits = tl.join(even, odd).reshape(scales.shape[0], scales.shape[1], 16)
+    COLUMNS: tl.constexpr = words.shape[1] * 8
+    bits = tl.join(even, odd).reshape(scales.shape[0], scales.shape[1], COLUMNS // scales.shape[1])
     if BFLOAT:
-        raised = (scales.to(tl.float32) * 2.0**119).to(tl.bfloat16)
+        raised = (_block_scales(scales, FORMAT) * 2.0**119).to(tl.bfloat16)
     else:
-        raised = (scales.to(tl.float32) * 2.0**7).to(tl.float16)
+        raised = (_block_scales(scales, FORMAT) * 2.0**7).to(tl.float16)
     values = bits.to(raised.dtype, bitcast=True) * raised[:, :, None]
-    return values.reshape(scales.shape[0], scales.shape[1] * 16)
+    return values.reshape(scales.shape[0], COLUMNS)
 
 
 @triton.jit

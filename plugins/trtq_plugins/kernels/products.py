@@ -6,7 +6,15 @@ The weight is the left operand, so that it fills a tensor core's long side when 
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import FP4_GAIN, dot, load_rows, load_to_widen, to_fp8, unpack_fp4
+from trtq_plugins.kernels.formats import (
+    FP4_GAIN,
+    dot,
+    is_fp4,
+    load_rows,
+    load_to_widen,
+    to_fp8,
+    unpack_fp4,
+)
 
 
 @triton.jit
@@ -29,6 +37,7 @@ def _product(
     rows: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -36,7 +45,7 @@ def _product(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """[rows, tokens] in float32, over columns `first` to `last`, before the global scale."""
-    FP4: tl.constexpr = codes.dtype.element_ty == tl.int32
+    FP4: tl.constexpr = is_fp4(FORMAT)
     starts = codes + (expert * ROWS + rows.to(tl.int64)) * (COLUMNS // 8 if FP4 else COLUMNS)
     if scales is not None:
         ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
@@ -46,8 +55,10 @@ def _product(
         x = load_rows(inputs, index * STEP, COLUMNS, STEP)
         if FP4:
             words = load_rows(starts, index * (STEP // 8), COLUMNS // 8, STEP // 8)  # bulk
-            blocks = load_rows(scales, index * (STEP // 16), ACROSS, STEP // 16)
-            weight = unpack_fp4(words, blocks, x.dtype == tl.bfloat16)
+            blocks = load_rows(
+                scales, index * (STEP // BLOCK_COLUMNS), ACROSS, STEP // BLOCK_COLUMNS
+            )
+            weight = unpack_fp4(words, blocks, FORMAT, x.dtype == tl.bfloat16)
             total += dot(weight.to(x.dtype), x.T)
         elif input_scales is not None:
             weight = load_rows(starts, index * STEP, COLUMNS, STEP)  # bulk
@@ -84,6 +95,7 @@ def linear(
     scale: tl.tensor,
     y: tl.tensor,  # [splits, tokens, ROWS]
     tokens: tl.tensor,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -102,7 +114,7 @@ def linear(
     first, last = split * SPAN, tl.minimum(split * SPAN + SPAN, COLUMNS)
     total = _product(
         inputs, None, codes, scales, 0, rows, first, last,
-        ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
+        FORMAT, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
     )  # fmt: skip
     total *= tl.load(scale + rows)[:, None] if SCALE_EACH_ROW else tl.load(scale)
     places = (split * tokens + token)[None, :] * ROWS + row[:, None]
@@ -158,6 +170,7 @@ def _expert_product(
     input_scale: tl.tensor,
     expert: tl.tensor,
     rows: tl.tensor,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -177,7 +190,7 @@ def _expert_product(
             input_scales = tl.maximum(tl.div_rn(input_scales, 448.0), 2.0**-100)
     total = _product(
         inputs, input_scales, codes, scales, expert, rows, 0, COLUMNS,
-        ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
+        FORMAT, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP,
     )  # fmt: skip
     return total * tl.load(scale + expert)
 
@@ -206,10 +219,12 @@ def experts(
     gate_scales: tl.tensor,
     gate_scale: tl.tensor,
     gate_input_scale: tl.tensor,
+    FORMAT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     FP8_INPUT: tl.constexpr,
     STEP: tl.constexpr,
+    GATE_FORMAT: tl.constexpr,
     GATE_BLOCK_ROWS: tl.constexpr,
     GATE_BLOCK_COLUMNS: tl.constexpr,
     GATE_FP8_INPUT: tl.constexpr,
@@ -236,7 +251,7 @@ def experts(
         inputs = x + (pair // TOP_K if shares is None else pair) * COLUMNS
         total = _expert_product(
             inputs, codes, scales, scale, input_scale, expert, rows + (ROWS - OUTPUTS),
-            ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, FP8_INPUT, STEP,
+            FORMAT, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, FP8_INPUT, STEP,
         )  # fmt: skip
         if shares is not None:
             total *= tl.load(shares + pair)[None, :]
@@ -244,7 +259,8 @@ def experts(
         elif gate_codes is not None:
             gate = _expert_product(
                 inputs, gate_codes, gate_scales, gate_scale, gate_input_scale, expert, rows,
-                ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS, GATE_FP8_INPUT, GATE_STEP,
+                GATE_FORMAT, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS, GATE_FP8_INPUT,
+                GATE_STEP,
             )  # fmt: skip
             total *= _activate(gate, ACTIVATION)
         else:

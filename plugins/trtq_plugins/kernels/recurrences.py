@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import FP4_GAIN, dot, unpack_fp4
+from trtq_plugins.kernels.formats import FP4_GAIN, dot, is_fp4, unpack_fp4
 
 
 @triton.constexpr_function
@@ -21,6 +21,7 @@ def _conv_weights(
     codes: tl.tensor,
     scales: tl.tensor,
     scale: tl.tensor,
+    FORMAT: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -28,13 +29,13 @@ def _conv_weights(
     """[TILE, taps] in float32. They are read as one flat run, which makes the loads wide."""
     ACROSS: tl.constexpr = _cover(TAPS, 1)
     COUNT: tl.constexpr = TILE * ACROSS
-    if codes.dtype.element_ty == tl.int32:
+    if is_fp4(FORMAT):
         word = tl.program_id(0) * (COUNT // 8) + tl.arange(0, COUNT // 8)[None, :]
         block = tl.program_id(0) * (COUNT // 16) + tl.arange(0, COUNT // 16)[None, :]
         words = tl.load(codes + word, word < CHANNELS * TAPS // 8, 0)  # bulk
         blocks = tl.load(scales + block, block < CHANNELS * TAPS // 16, 0.0)
-        weights = unpack_fp4(words, blocks, False).to(tl.float32) * (FP4_GAIN * tl.load(scale))
-        return weights.reshape(TILE, ACROSS)
+        weights = unpack_fp4(words, blocks, FORMAT, False).to(tl.float32)
+        return (weights * (FP4_GAIN * tl.load(scale))).reshape(TILE, ACROSS)
     else:
         index = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
         if ACROSS != TAPS:
@@ -73,6 +74,7 @@ def conv1d(
     lengths: tl.tensor,
     y: tl.tensor,
     tokens: tl.tensor,
+    FORMAT: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,  # tokens of a program; at least TAPS, so only the first reads the state
@@ -83,7 +85,7 @@ def conv1d(
     real = channel < CHANNELS
     inputs = x + sequence * tokens * CHANNELS + channel
     state = pool + tl.load(slots + sequence).to(tl.int64) * ((TAPS - 1) * CHANNELS) + channel
-    weights = _conv_weights(codes, scales, scale, CHANNELS, TAPS, TILE)
+    weights = _conv_weights(codes, scales, scale, FORMAT, CHANNELS, TAPS, TILE)
     column = tl.arange(0, weights.shape[1])[None, :]
     taps = ()
     for tap in tl.static_range(TAPS):

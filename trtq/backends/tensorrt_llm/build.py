@@ -9,40 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtq.backends.tensorrt_llm.commands import build_command
-from trtq.bundle import Handover
-from trtq.child import die_with_parent
-from trtq.environments import find_script, script_environment
+from trtq.bundle.manifest import Export
 from trtq.errors import TrtqError
-from trtq.gpus import Target, backend_version, why_no_tensorrt_llm
-from trtq.progress import Update
-from trtq.text import brief
+from trtq.util.child import die_with_parent
+from trtq.util.environments import find_script, script_environment
+from trtq.util.messages import brief
+from trtq.util.progress import Update
 
 LOG = "build.log"
 _PATIENCE = "3600"  # seconds without a line of output
 
 
-def obstacle(target: Target, handover: Handover) -> str | None:
-    """Why this machine cannot finish the job, if it cannot."""
-    version = backend_version("tensorrt-llm")
-    if version is None:
-        return why_no_tensorrt_llm()
-    if version != handover.version:
-        return f"it is for TensorRT-LLM {handover.version}, and this machine has {version}"
-    if handover.route == "engines" and not find_script("trtllm-build"):
-        return "trtllm-build is not on PATH"
-    if handover.route == "engines" and not target.is_local:
-        return f"trtllm-build builds on the target GPU, and this machine has no sm_{target.gpu.sm}"
-    return None
-
-
-def run_builder(handover: Handover, checkpoint: Path, out: Path, log: Path, update: Update) -> None:
+def run_builder(export: Export, checkpoint: Path, out: Path, log: Path, update: Update) -> None:
     """Fill `out` with the engines, their config and the log. After a failure, `log` stays."""
     patience = os.environ.get("TRTQ_BUILD_TIMEOUT") or _PATIENCE
     if not (patience.isdecimal() and len(patience) < 10):
         raise TrtqError(f"TRTQ_BUILD_TIMEOUT is {brief(patience)}. Use a whole number of seconds.")
     # It finds quant_cfg.json by editing the checkpoint's path, so that path is kept plain.
     cache = ["--output_timing_cache", str(out / "timing.cache")]
-    command = [*build_command(handover, checkpoint.name, str(out)), *cache]
+    command = [*build_command(export, checkpoint.name, str(out)), *cache]
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as writer:
         process = subprocess.Popen(
@@ -57,13 +42,13 @@ def run_builder(handover: Handover, checkpoint: Path, out: Path, log: Path, upda
             preexec_fn=die_with_parent(signal.SIGKILL),
         )
     try:
-        failure = _follow(process, log, handover.gpus, int(patience), update)
+        failure = _follow(process, log, export.gpus, int(patience), update)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any workers of its own
         process.wait()
 
-    expected = ["config.json", *(f"rank{rank}.engine" for rank in range(handover.gpus))]
+    expected = ["config.json", *(f"rank{rank}.engine" for rank in range(export.gpus))]
     missing = [name for name in expected if not (out / name).is_file()]
     if failure or missing:
         cause = failure or f"it wrote no {missing[0]}."

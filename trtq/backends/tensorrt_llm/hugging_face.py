@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from trtq.backends.tensorrt_llm.architectures import ARCHITECTURES, FUSED
+from trtq.backends.tensorrt_llm.route import route_of
 from trtq.backends.tensorrt_llm.weights import Part, input_scale
 from trtq.checkpoint.scheme import ROOTS
 from trtq.checkpoint.tensors import INDEX, Tensors
 from trtq.checkpoint.writer import Entry, write_tensors
-from trtq.dtypes import NVFP4_BLOCK, UNQUANTIZED, Array
-from trtq.files import require_space
+from trtq.core.dtypes import UNQUANTIZED, Array
+from trtq.formats.nvfp4 import NVFP4_BLOCK
 from trtq.models import nemotron_h
-from trtq.precision.plan import Plan
-from trtq.precision.tensorrt_llm import ARCHITECTURES, FUSED
-from trtq.progress import Update
+from trtq.planning.plan import Plan
+from trtq.util.files import require_space
+from trtq.util.progress import Update
 
 _FUSED_INTO = {leaf: fused for fused, leaves in FUSED.items() for leaf in leaves}
 
@@ -65,8 +67,8 @@ def _as_stored(tensors: Tensors, name: str) -> list[Array]:
 
 def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:
     """A module's tensors, or none if those that it has will do."""
-    stored, route = plan.modules[name].stored, plan.route
-    assert stored is not None and route is not None
+    stored, route = plan.modules[name].stored, route_of(plan)
+    assert stored is not None
     if stored.format in UNQUANTIZED:
         return []
     part, shared = Part.whole(plan, tensors, name), route.shared.get(name)
@@ -123,13 +125,8 @@ def _runtime_names(name: str, family: str) -> list[str]:
     return [f"{place}.{end}" if place else end for place in parents for end in leaves]
 
 
-def _bank(expert: str) -> str:
-    return expert.partition(".experts.")[0] + ".experts"
-
-
 def _quantization(plan: Plan) -> dict[str, Any] | None:
-    assert plan.route is not None
-    algorithms, family = plan.route.algorithms, plan.architecture or ""
+    algorithms, family = route_of(plan).algorithms, plan.architecture or ""
     used = sorted(set(algorithms.values()))
     if not used:
         return None
@@ -137,13 +134,13 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
     for name, module in plan.modules.items():
         if name not in algorithms and module.kind not in ("norm", "embedding"):
             if module.kind == "expert":  # the runtime has one module for them all
-                bank = _runtime_names(_bank(name), family)[0]
-                excluded += [bank, f"{bank}.*"]
+                group = _runtime_names(module.declared.group or name, family)[0]
+                excluded += [group, f"{group}.*"]
             else:
                 excluded += _runtime_names(name, family)
 
     def settings(algorithm: str) -> dict[str, Any]:
-        size = 128 if algorithm == "FP8_BLOCK_SCALES" else NVFP4_BLOCK * ("NVFP4" in algorithm)
+        size = NVFP4_BLOCK if "NVFP4" in algorithm else {"FP8_BLOCK_SCALES": 128}.get(algorithm)
         return {"quant_algo": algorithm} | ({"group_size": size} if size else {})
 
     document: dict[str, Any]
@@ -154,7 +151,7 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
         document["quantized_layers"] = {
             spelling: settings(algorithm)
             for name, algorithm in algorithms.items()
-            for own in dict.fromkeys((name, _bank(name) if ".experts." in name else name))
+            for own in dict.fromkeys((name, plan.modules[name].declared.group or name))
             for spelling in _runtime_names(own, family)
         }
     return document

@@ -2,21 +2,20 @@
 
 from typing import Any
 
+from trtq.backends.tensorrt_llm import releases
+from trtq.backends.tensorrt_llm.prefill import STEP_TOKENS, why_unchunked
+from trtq.backends.tensorrt_llm.route import route_of
 from trtq.config import LimitsSection
-from trtq.gpus import FP4_SM
-from trtq.precision import releases
-from trtq.precision.inventory import Inventory
-from trtq.precision.plan import Plan
-from trtq.precision.prefill import STEP_TOKENS, why_unchunked
+from trtq.core.declarations import Inventory
+from trtq.core.gpus import FP4_SM
+from trtq.planning.plan import Plan
 
-FILE = "llm_api.yaml"
 _GUIDED = {"guided_decoding_backend": "xgrammar"}  # for JSON schemas
 
 
 def is_chunked(plan: Plan) -> bool:
-    assert plan.route is not None
     family, sm = plan.architecture or "", plan.target.gpu.sm
-    return not why_unchunked(plan.route, family, sm, plan.modules, plan.kv_cache.dtype)
+    return not why_unchunked(route_of(plan), family, sm, plan.modules, plan.kv_cache.dtype)
 
 
 def step_tokens(plan: Plan, limits: LimitsSection) -> int:
@@ -42,7 +41,6 @@ def engine_options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> d
 
 
 def runtime_options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> dict[str, Any]:
-    assert plan.route is not None
     parallel, tokens = plan.target.parallel, step_tokens(plan, limits)
     cache: dict[str, Any] = {"dtype": "fp8" if plan.kv_cache.dtype == "fp8" else "auto"}
     if inventory.states:  # state cannot be shared by prefix, and `auto` may mean 16 bits
@@ -58,7 +56,7 @@ def runtime_options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> 
     }
     if tokens < limits.max_seq_len:
         options["enable_chunked_prefill"] = True
-    if not releases.reaches(plan.route.version, "1.1"):  # the default sampler of 1.0 is greedy
+    if not releases.reaches(route_of(plan).version, "1.1"):  # the default sampler of 1.0 is greedy
         options["enable_trtllm_sampler"] = True
     if any(module.kind == "expert" for module in inventory.modules.values()):
         options["moe_expert_parallel_size"] = parallel.expert
@@ -67,11 +65,10 @@ def runtime_options(plan: Plan, inventory: Inventory, limits: LimitsSection) -> 
 
 def _kernels(plan: Plan) -> dict[str, Any]:
     """The backends that the runtime takes only when it is told to."""
-    assert plan.route is not None
     sm, options = plan.target.gpu.sm, {}
     packed = {module.kind for module in plan.modules.values() if module.weights == "nvfp4"}
     experts = {
-        plan.route.algorithms.get(name)
+        route_of(plan).algorithms.get(name)
         for name, module in plan.modules.items()
         if module.kind == "expert" and not module.left_out
     }

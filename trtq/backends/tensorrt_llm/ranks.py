@@ -3,27 +3,28 @@
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trtq.backends.tensorrt_llm.architectures import ARCHITECTURES
 from trtq.backends.tensorrt_llm.options import is_chunked, step_tokens
+from trtq.backends.tensorrt_llm.prefill import has_fp8_attention
+from trtq.backends.tensorrt_llm.route import route_of
+from trtq.backends.tensorrt_llm.splitting import stages
 from trtq.backends.tensorrt_llm.weights import Part, input_scale
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.writer import Entry, write_tensors
 from trtq.config import LimitsSection
-from trtq.dtypes import DTYPES, NVFP4_BLOCK
-from trtq.files import require_space
+from trtq.core.declarations import Inventory, Split
+from trtq.core.dtypes import DTYPES
+from trtq.formats.nvfp4 import NVFP4_BLOCK
+from trtq.models.layers.rope import read_parameters
 from trtq.models.llama import LlamaConfig
-from trtq.models.rope import read_parameters
-from trtq.precision.inventory import Inventory
-from trtq.precision.parallel import stages
-from trtq.precision.plan import Plan
-from trtq.precision.prefill import has_fp8_attention
-from trtq.precision.tensorrt_llm import ARCHITECTURES, FUSED
-from trtq.progress import Update
+from trtq.planning.plan import Plan
+from trtq.util.files import require_space
+from trtq.util.progress import Update
 
 _NORMS = {
     "input_layernorm": "input_layernorm",
@@ -49,10 +50,21 @@ class RankWriter:
     def __init__(
         self, plan: Plan, inventory: Inventory, config: Mapping[str, Any], tensors: Tensors
     ) -> None:
-        assert plan.route is not None
-        self.plan, self.route, self.inventory, self.tensors = plan, plan.route, inventory, tensors
+        self.plan, self.route, self.inventory, self.tensors = (
+            plan,
+            route_of(plan),
+            inventory,
+            tensors,
+        )
         self.config, self.parallel = LlamaConfig.read(dict(config)), plan.target.parallel
         self.kv_heads, self.head_size = inventory.caches[0].key
+        # For each projection that is stored fused: the module that holds it, its rows and split.
+        self._fused: dict[str, tuple[str, range, Split]] = {}
+        for name, declared in inventory.modules.items():
+            start, parent = 0, name.rpartition(".")[0]
+            for leaf, outputs, split in declared.fuses:
+                self._fused[f"{parent}.{leaf}"] = name, range(start, start + outputs), split
+                start += outputs
         self.algorithms: dict[str, str | None] = {}  # by the engine's name for a linear module
 
     def write(self, out: Path, limits: LimitsSection, update: Update) -> list[str]:
@@ -102,33 +114,22 @@ class RankWriter:
             heads = [n for n, module in self.inventory.modules.items() if module.kind == "head"]
             head = Part.whole(self.plan, self.tensors, heads[0]) if heads else embedding
             each = -(-len(head.rows) // self.parallel.tensor)  # the vocabulary is padded with zeros
-            head = replace(head, rows=head.rows[each * index : each * (index + 1)])
+            head = head.cut(head.rows[each * index : each * (index + 1)])
             yield self._unquantized("lm_head", [head], each - len(head.rows))
 
     def _cut(self, name: str, index: int) -> tuple[str, Part]:
         """The stored module that holds `name`, and this rank's part of it."""
-        parent, _, leaf = name.rpartition(".")
-        count, rows = self.parallel.tensor, None
-        if name not in self.plan.modules:  # it is stored fused
-            fused, members = next((f, members) for f, members in FUSED.items() if leaf in members)
-            queries, keys = (n * self.head_size for n in (self.heads, self.kv_heads))
-            sizes = [queries, keys, keys] if fused == "qkv_proj" else [self.inner] * 2
-            start = sum(sizes[: members.index(leaf)])
-            name, rows = f"{parent}.{fused}", range(start, start + sizes[members.index(leaf)])
-        part = Part.whole(self.plan, self.tensors, name)
-        if leaf in ("o_proj", "down_proj"):
-            return name, replace(part, columns=_share(part.columns, index, count))
-        if leaf in ("k_proj", "v_proj") and count > self.kv_heads:  # neighbours share a head
-            index, count = index // (count // self.kv_heads), self.kv_heads
-        return name, replace(part, rows=_share(rows or part.rows, index, count))
-
-    @property
-    def heads(self) -> int:
-        return self.config.num_attention_heads
-
-    @property
-    def inner(self) -> int:
-        return self.config.intermediate_size
+        if name in self._fused:
+            name, rows, split = self._fused[name]
+        else:
+            declared = self.inventory.modules[name]
+            rows, split = range(declared.shape[0]), declared.split
+        part, count = Part.whole(self.plan, self.tensors, name), self.parallel.tensor
+        if split.along == "inputs":
+            return name, part.cut(columns=_share(part.columns, index, count))
+        if split.heads and count > split.heads:  # neighbours share a head
+            index, count = index // (count // split.heads), split.heads
+        return name, part.cut(_share(rows, index, count))
 
     def _linear(self, name: str, cuts: list[tuple[str, Part]]) -> Iterator[Entry]:
         (source, first), parts = cuts[0], [part for _, part in cuts]
@@ -185,9 +186,9 @@ class RankWriter:
             "logits_dtype": "float32",
             "vocab_size": config.vocab_size,
             "hidden_size": config.hidden_size,
-            "intermediate_size": self.inner,
+            "intermediate_size": config.intermediate_size,
             "num_hidden_layers": self.inventory.layers,
-            "num_attention_heads": self.heads,
+            "num_attention_heads": config.num_attention_heads,
             "num_key_value_heads": self.kv_heads,
             "head_size": self.head_size,
             "hidden_act": "silu",

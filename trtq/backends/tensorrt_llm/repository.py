@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trtq.backends.tensorrt_llm import releases
 from trtq.backends.tensorrt_llm.options import attention_windows
-from trtq.bundle import TRITON_CONFIG, Handover
+from trtq.bundle.layout import TRITON_CONFIG
+from trtq.bundle.manifest import Export
+from trtq.bundle.triton_config import config_text, text_model
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import LimitsSection
-from trtq.deploy.config import config_text, text_model
-from trtq.precision import releases
-from trtq.precision.inventory import Inventory
+from trtq.core.declarations import Inventory
 
 # Those of the tensorrtllm backend that `text` uses, with their types and shapes.
 _ENGINE_INPUTS = {
@@ -29,34 +30,34 @@ _REQUIRED = ("input_ids", "input_lengths", "request_output_len")
 
 
 def write_repository(
-    out: Path, handover: Handover, inventory: Inventory, source: Checkpoint, limits: LimitsSection
+    out: Path, export: Export, inventory: Inventory, source: Checkpoint, limits: LimitsSection
 ) -> None:
     model = _add_model(out, "text", text_model(without=("messages",)))
-    if handover.route == "engines":
-        engines = _add_model(out, "tensorrt_llm", _engine_model(handover, inventory, limits))
+    if export.route == "engines":
+        engines = _add_model(out, "tensorrt_llm", _engine_model(export, inventory, limits))
         (engines / "version").touch()  # an empty folder is easily lost
     (model / "model.py").write_bytes(Path(__file__).with_name("text_model.py").read_bytes())
     config = source.config or {}
     ends = [part.get("eos_token_id") for part in (config, config.get("text_config") or {})]
     settings = {
-        "route": handover.route,
+        "route": export.route,
         "max_batch_size": limits.max_batch_size,
         "max_seq_len": limits.max_seq_len,
         "eos_token_ids": ends,
-        "refused": _ignored_inputs(handover),
+        "refused": _ignored_inputs(export),
     }
     (model / "settings.json").write_text(json.dumps(settings))
 
 
-def _ignored_inputs(handover: Handover) -> dict[str, str]:
+def _ignored_inputs(export: Export) -> dict[str, str]:
     """Those that the runtime would take and ignore, each with a release that obeys it."""
-    if handover.route == "engines":
+    if export.route == "engines":
         return {}
     penalties = ("repetition_penalty", "frequency_penalty", "presence_penalty")
     first = {"seed": releases.SEEDS, **dict.fromkeys(penalties, releases.PENALTIES)}
-    if releases.reaches(handover.version, "1.1"):  # for 1.0, llm_api.yaml turns sampling on
+    if releases.reaches(export.version, "1.1"):  # for 1.0, llm_api.yaml turns sampling on
         first["temperature"] = releases.SAMPLING_BY_DEFAULT
-    return {name: v for name, v in first.items() if not releases.reaches(handover.version, v)}
+    return {name: v for name, v in first.items() if not releases.reaches(export.version, v)}
 
 
 def _add_model(out: Path, name: str, config: dict[str, Any]) -> Path:
@@ -67,10 +68,8 @@ def _add_model(out: Path, name: str, config: dict[str, Any]) -> Path:
     return version
 
 
-def _engine_model(
-    handover: Handover, inventory: Inventory, limits: LimitsSection
-) -> dict[str, Any]:
-    flags = dict(zip(handover.build_flags[::2], handover.build_flags[1::2], strict=True))
+def _engine_model(export: Export, inventory: Inventory, limits: LimitsSection) -> dict[str, Any]:
+    flags = dict(zip(export.build_flags[::2], export.build_flags[1::2], strict=True))
     parameters = {
         "gpt_model_type": "inflight_fused_batching",
         "gpt_model_path": "engines",

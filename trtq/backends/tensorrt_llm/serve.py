@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
-from trtq.backends.tensorrt_llm import options
+from trtq.backends.tensorrt_llm import options, releases
+from trtq.backends.tensorrt_llm.route import route_of
+from trtq.bundle.layout import EXPORT_OPTIONS
 from trtq.config import LimitsSection
-from trtq.precision import releases
-from trtq.precision.plan import Plan
-from trtq.text import MAX_JSON_BYTES, read_json, read_text
+from trtq.core.parsing import MAX_JSON_BYTES, read_json, read_text
+from trtq.planning.plan import Plan
 
 TOKENIZER = "tokenizer"  # the engine route's folder with Hugging Face's config and tokenizer
 _DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
@@ -18,9 +19,8 @@ _THINKS_UNLESS_TOLD = re.compile(
 
 
 def serve_arguments(plan: Plan, limits: LimitsSection, checkpoint: Path) -> list[str]:
-    assert plan.route is not None
-    version, is_engines = plan.route.version, plan.route.name == "engines"
-    flags: dict[str, object] = {options_flag(version): options.FILE}
+    version, is_engines = route_of(plan).version, route_of(plan).name == "engines"
+    flags: dict[str, object] = {options_flag(version): EXPORT_OPTIONS}
     if is_engines:
         flags |= {"--backend": "trt", "--tokenizer": TOKENIZER}
     # For engines, and in the oldest releases, these flags' own defaults win over the file.

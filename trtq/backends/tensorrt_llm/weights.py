@@ -1,16 +1,20 @@
 """A module's tensors for TensorRT-LLM: cut to a rank, rounded to a shared scale, or wide."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtq.checkpoint import numbers
-from trtq.checkpoint.stored import Stored
+from trtq.backends.tensorrt_llm.route import route_of
 from trtq.checkpoint.tensors import Tensors
-from trtq.dtypes import DTYPES, NVFP4_BLOCK, Array
-from trtq.precision.convert import Conversion
-from trtq.precision.plan import Plan
+from trtq.checkpoint.values import read_values, whole_view
+from trtq.checkpoint.views import WeightView
+from trtq.core.dtypes import DTYPES, Array
+from trtq.formats.fp8 import to_fp8
+from trtq.formats.nvfp4 import NVFP4_BLOCK
+from trtq.formats.stored import Stored
+from trtq.planning.convert import Conversion
+from trtq.planning.plan import Plan
 
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(DTYPES["fp8"].numpy).astype(np.float32)
 _SAMPLE = 2**20  # values of a weight that is measured and not rewritten
@@ -22,28 +26,38 @@ class Part:
 
     tensors: Tensors
     stored: Stored
-    rows: range
-    columns: range
+    view: WeightView
     scale: float
 
     @staticmethod
     def whole(plan: Plan, tensors: Tensors, name: str) -> "Part":
         stored = plan.modules[name].stored
-        assert stored is not None and plan.route is not None
-        shared = plan.route.shared.get(name)
+        assert stored is not None
+        shared = route_of(plan).shared.get(name)
         scale = shared.weight if shared else stored.weight_scale
-        return Part(tensors, stored, range(stored.shape[0]), range(stored.shape[-1]), scale)
+        return Part(tensors, stored, whole_view(stored), scale)
+
+    @property
+    def rows(self) -> range:
+        return self.view.rows
+
+    @property
+    def columns(self) -> range:
+        return self.view.columns
+
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "Part":
+        rows = self.rows if rows is None else rows
+        columns = self.columns if columns is None else columns
+        return replace(self, view=self.view._replace(rows=rows, columns=columns))
 
     def _table(self) -> Array:
         """Each FP8 code, rounded again for the new scale."""
-        return numbers.to_fp8(_FP8_VALUES * (self.stored.weight_scale / self.scale), 1.0)
+        return to_fp8(_FP8_VALUES * (self.stored.weight_scale / self.scale), 1.0)
 
     def _bytes(self, tensor: str, values_a_byte: int, *, rescale: bool) -> Iterator[Array]:
-        first, last = self.columns.start // values_a_byte, self.columns.stop // values_a_byte
-        stored = self.tensors.raw(tensor).reshape(self.stored.shape[0], -1)
         table = self._table() if rescale and self.scale != self.stored.weight_scale else None
-        for rows in numbers.pieces(self.rows, len(self.columns)):
-            piece = stored[rows.start : rows.stop, first:last]
+        for view in self.view.pieces():
+            piece = view.in_blocks(tensor, values_a_byte).read(self.tensors).view(np.uint8)
             yield piece if table is None else table[piece]
 
     def codes(self) -> Iterator[Array]:
@@ -56,9 +70,8 @@ class Part:
         return self._bytes(self.stored.scales, NVFP4_BLOCK, rescale=True)
 
     def values(self, dtype: str) -> Iterator[Array]:
-        for rows in numbers.pieces(self.rows, self.stored.shape[-1]):
-            piece = numbers.dequantize(self.stored, self.tensors, rows)
-            yield piece[:, self.columns.start : self.columns.stop].astype(DTYPES[dtype].numpy)
+        for view in self.view.pieces():
+            yield read_values(self.stored, self.tensors, view).astype(DTYPES[dtype].numpy)
 
     def rounding_error(self, rows: range) -> float:
         """The L2 norm of what the new scale changes in these rows, over that of the rows."""
@@ -67,8 +80,8 @@ class Part:
         change = np.divide(new - old, old, out=np.zeros_like(old), where=old != 0)
         codes = self.tensors.raw(stored.scales or stored.weight).reshape(stored.shape[0], -1)
         difference = norm = 0.0
-        for some in numbers.pieces(rows, stored.shape[1]):
-            squares = np.square(numbers.dequantize(stored, self.tensors, some))
+        for view in self.cut(rows).view.pieces():
+            some, squares = view.rows, np.square(read_values(stored, self.tensors, view))
             squares = squares.reshape(len(some), codes.shape[1], -1).sum(-1, dtype=np.float64)
             difference += float((squares * change[codes[some.start : some.stop]] ** 2).sum())
             norm += float(squares.sum())
@@ -77,14 +90,15 @@ class Part:
 
 def input_scale(plan: Plan, name: str) -> float:
     stored = plan.modules[name].stored
-    assert stored is not None and plan.route is not None
-    return shared.input if (shared := plan.route.shared.get(name)) else stored.input_scale or 0.0
+    assert stored is not None
+    return (
+        shared.input if (shared := route_of(plan).shared.get(name)) else stored.input_scale or 0.0
+    )
 
 
 def roundings(plan: Plan, tensors: Tensors) -> Iterator[Conversion]:
     """What sharing a scale costs each module."""
-    assert plan.route is not None
-    for name, shared in plan.route.shared.items():
+    for name, shared in route_of(plan).shared.items():
         part = Part.whole(plan, tensors, name)
         if part.scale != part.stored.weight_scale:
             most = -(-_SAMPLE // len(part.columns)) if shared.by_loader else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from trtq.checkpoint.dialects import autoround, compressed_tensors, modelopt, others
 from trtq.checkpoint.scheme import Scheme
-from trtq.findings import Fault
+from trtq.core.findings import Fault
 
 
 def read_scheme(document: object, file: str) -> Scheme:
@@ -19,7 +19,7 @@ def read_scheme(document: object, file: str) -> Scheme:
         return compressed_tensors.read(document, file)
     if method == "fp8":
         return others.read_transformers_fp8(document, file)
-    return others.read_unbuildable(document, method, file)
+    return others.read_other(document, method, file)
 
 
 def embedded_in(config: dict[str, Any]) -> object | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trtq.checkpoint.scheme import Formats, Rule, Scheme, is_regex
-from trtq.schema import Schema, parse
+from trtq.core.schema import Schema, parse
 
 
 class _Settings(Schema):

@@ -1,7 +1,7 @@
 """The parts that several dialects share."""
 
 from trtq.checkpoint.scheme import Formats, How, Rule
-from trtq.schema import Count, Schema
+from trtq.core.schema import Count, Schema
 
 _EXCLUSION_KEYS = (
     "exclude_modules",
@@ -61,13 +61,11 @@ class Group(Schema):
     def formats(self) -> Formats | None:
         if self.weights is None:
             return None
-        inputs = self.input_activations
-        # Activations scaled group by group have no TensorRT GEMM, so those layers are weight-only.
-        if inputs is None or self.weights.block_structure or inputs.num_bits >= 16:
-            return Formats(self.weights.name, None)
-        return Formats(
-            self.weights.name, inputs.name, inputs.name == "fp8" and bool(inputs.dynamic)
-        )
+        inputs, blocked = self.input_activations, self.weights.block_structure is not None
+        if inputs is None or inputs.num_bits >= 16:
+            return Formats(self.weights.name, None, blocked=blocked)
+        dynamic = inputs.name == "fp8" and bool(inputs.dynamic)
+        return Formats(self.weights.name, inputs.name, dynamic, blocked)
 
 
 def kv_format(value: Numbers | str | None) -> str | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from trtq.checkpoint.dialects.common import Exclusions, Group, Numbers, kv_format, listed
 from trtq.checkpoint.scheme import Scheme
-from trtq.findings import Fault
-from trtq.schema import parse
+from trtq.core.findings import Fault
+from trtq.core.schema import parse
 
 
 class _Config(Exclusions):

@@ -4,13 +4,13 @@ from typing import Any
 
 from trtq.checkpoint.dialects.common import Exclusions, Group, Numbers, kv_format
 from trtq.checkpoint.scheme import DEFAULT_EXCLUSIONS, Formats, Rule, Scheme
-from trtq.schema import Schema, parse
+from trtq.core.schema import Schema, parse
 
 _ALGORITHMS = {
     "fp8": Formats("fp8", "fp8"),
     "fp8_per_channel_per_token": Formats("fp8", "fp8", dynamic=True),
-    "fp8_pb_wo": Formats("fp8", None),
-    "fp8_block_scales": Formats("fp8", None),
+    "fp8_pb_wo": Formats("fp8", None, blocked=True),
+    "fp8_block_scales": Formats("fp8", "fp8", dynamic=True, blocked=True),
     "nvfp4": Formats("nvfp4", "nvfp4"),
     "w4a16_nvfp4": Formats("nvfp4", None),
 }

@@ -1,11 +1,11 @@
-"""transformers' own FP8, and the formats that trtq can name and cannot build."""
+"""transformers' own FP8, and the methods of which only the name and exclusions are read."""
 
 from typing import Any
 
 from trtq.checkpoint.dialects.common import Exclusions
 from trtq.checkpoint.scheme import Formats, Scheme
-from trtq.findings import Fault
-from trtq.schema import Count, parse
+from trtq.core.findings import Fault
+from trtq.core.schema import Count, parse
 
 
 class _Fp8(Exclusions):
@@ -15,18 +15,17 @@ class _Fp8(Exclusions):
 
 def read_transformers_fp8(document: dict[str, Any], file: str) -> Scheme:
     config = parse(_Fp8, document, file)
-    # Activations scaled group by group have no TensorRT GEMM, so block FP8 is weight-only.
-    activations = None if config.weight_block_size else "fp8"
+    dynamic = config.activation_scheme.lower() != "static"
     return Scheme(
         "transformers-fp8",
         file,
-        Formats("fp8", activations, config.activation_scheme.lower() != "static"),
+        Formats("fp8", "fp8", dynamic, blocked=config.weight_block_size is not None),
         tuple(config.excluded("skip")),
         fp8_block=config.weight_block_size or Scheme.fp8_block,
     )
 
 
-def read_unbuildable(document: dict[str, Any], method: str, file: str) -> Scheme:
+def read_other(document: dict[str, Any], method: str, file: str) -> Scheme:
     # Early GPTQ, AWQ and bitsandbytes configs have no `quant_method`, and MLX has none at all.
     marks = {
         "desc_act": "gptq",

@@ -1,0 +1,43 @@
+"""The `compile` stage's cubins."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+
+import pytest
+from support.helpers import ROOT, build, contents
+
+import trtq
+
+TRACED = """
+import sys, torch
+from support.kernels.cases import SMALL
+from trtq_plugins.compiler import compile_kernel
+kernel = SMALL["scan decode"](dtype=torch.float32).program().launches[0].kernel
+sys.stdout.buffer.write(compile_kernel(kernel, 90, traced=True).image)
+"""
+
+
+def names_a_folder(data):
+    return any(text in data for text in (b"trtq_plugins/", b"site-packages", bytes(ROOT)))
+
+
+def test_no_file_of_a_compiled_bundle_names_a_folder_of_its_builder(fp8_llama, tmp_path):
+    files = contents(build(fp8_llama, tmp_path / "bundle", "compile", target={"gpu": "h100"}))
+    assert any(name.endswith(".cubin") for name in files)
+    assert [name for name, data in files.items() if names_a_folder(data)] == []
+    assert not any(bytes(tmp_path.parent) in data for data in files.values())
+
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-c", TRACED]
+    assert names_a_folder(subprocess.check_output(command, cwd=ROOT / "tests", env=environment))
+
+
+def test_a_triton_that_cannot_compile_for_the_target_is_named(fp8_llama, tmp_path, monkeypatch):
+    real = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: "3.6.0" if name == "triton" else real(name)
+    )
+    with pytest.raises(trtq.TrtqError, match=r"3\.6\.0 cannot compile for sm_110.*3\.7"):
+        build(fp8_llama, tmp_path / "bundle", "compile", target={"gpu": "sm_110"})

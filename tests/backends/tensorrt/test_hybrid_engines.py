@@ -1,0 +1,103 @@
+"""Real engines for the hybrid and mixture-of-experts families."""
+
+import onnx
+import pytest
+from support import families, producers
+from support.helpers import build, cli, cli_json, formats, write_yaml
+
+import trtq
+from trtq.building.quantize_modelopt import QuantizeJob
+from trtq.util import child
+
+
+@pytest.fixture
+def modelopt_in_this_process(monkeypatch):
+    """Saves each case the 20 seconds that a child takes to import ModelOpt."""
+    in_child = child.Children.run
+
+    def run(children, job, *rest):
+        if isinstance(job, QuantizeJob):
+            return job.run()
+        return in_child(children, job, *rest)
+
+    monkeypatch.setattr(child.Children, "run", run)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("nemotron", "nvfp4"),
+        ("nemotron-latent", "fp8"),
+        ("glm", "fp8"),
+        ("deepseek-plain-q", "nvfp4"),
+        ("mimo", "nvfp4"),
+        ("qwen3_5", "nvfp4"),
+        ("qwen3_5_moe", "fp8"),
+        ("qwen3_moe", "fp8"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:kv-scales-missing")
+def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_this_process):
+    folder = producers.save(families.model(name), tmp_path / "model")
+    predicted = trtq.plan({"model": folder, "quantize": {"format": kind}})
+    bundle = build(folder, tmp_path / "bundle", quantize={"format": kind})
+
+    def quantized(plan):
+        return {
+            name.partition("layers.")[2]
+            for name, weights in formats(plan).items()
+            if weights == kind
+        }
+
+    assert quantized(trtq.plan(bundle)) == quantized(predicted) != set()
+    document = cli_json("inspect", bundle)
+    assert {tensor["dtype"] for tensor in document["io"] if tensor["role"] == "kv_cache"} == {"fp8"}
+    assert {tensor["dtype"] for tensor in document["io"] if tensor["role"] == "state"} <= {
+        "float32"
+    }
+    assert {
+        row["name"].partition("layers.")[2] for row in document["audit"] if row["stored"] == kind
+    } == quantized(predicted)
+    for row in document["audit"]:
+        assert row["built"] == row["planned"]
+        assert "decode" not in row["weight_copied_in"]
+    assert [check["status"] for check in cli_json("verify", bundle)["checks"]][:3] == ["passed"] * 3
+
+
+@pytest.mark.filterwarnings("error:pattern-unmatched", "error:quantized-but")
+def test_experts_can_be_excluded_from_quantizing(tmp_path, modelopt_in_this_process):
+    folder = producers.save(families.model("nemotron"), tmp_path / "model")
+    plan = trtq.plan(
+        build(folder, tmp_path / "bundle", quantize={"exclude": ["*.experts", "*.0.mixer.in_proj"]})
+    )
+    unquantized = {
+        name for name, weights in formats(plan).items() if weights == "bfloat16" and "_proj" in name
+    }
+    assert {name for name in unquantized if ".experts." not in name} == {
+        "backbone.layers.0.mixer.in_proj"
+    }
+    assert not any(".experts." in name for name in formats(plan).keys() - unquantized)
+
+
+def test_the_graph_does_not_grow_with_the_experts(tmp_path):
+    def nodes(experts):
+        folder = producers.quantize(
+            families.model("qwen3_moe", num_experts=experts), tmp_path / f"{experts}"
+        )
+        graphs = map(
+            onnx.load, sorted(build(folder, tmp_path / "bundle", "lower").glob("graphs/*.onnx"))
+        )
+        return [
+            (len(g.graph.input), len(g.graph.node), [len(f.node) for f in g.functions])
+            for g in graphs
+        ]
+
+    assert nodes(5) == nodes(40)
+
+
+def test_the_summary_says_when_one_card_is_not_enough(fp8_llama, tmp_path):
+    limits = {"max_batch_size": 1024, "max_seq_len": 2**19}
+    config = write_yaml(tmp_path, model=fp8_llama, limits=limits, target={"gpu": "rtx5090"})
+    text = cli("build", config, "--until", "lower").stdout
+    assert "caches 137.4 GB" in text  # 1,024 sequences x 2**19 tokens x 2 layers x 128 bytes
+    assert "more than one card has: rtx5090 has 32.0 GB" in text

@@ -1,0 +1,60 @@
+"""Published configs, and the reference models at full size, where that folder is at hand."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from support.helpers import SHARED, cli, editing_json, findings, formats, shared
+
+import trtq
+
+
+def quantized(plan):
+    return {name: kind for name, kind in formats(plan).items() if kind in ("fp8", "nvfp4")}
+
+
+@pytest.mark.parametrize("folder", shared("models/*"))
+def test_configs_alone_predict_what_the_full_checkpoint_holds(folder, tmp_path):
+    hollow = tmp_path / "hollow"
+    subprocess.run(
+        [sys.executable, SHARED / "tools" / "hollow_checkpoint.py", folder, hollow], check=True
+    )
+    expected = json.loads((folder / "expected.json").read_text())
+    predicted, read = trtq.plan(folder), trtq.plan(hollow)
+    assert quantized(predicted) == quantized(read)
+    assert read["memory"]["left_out_bytes"] == expected["unused_bytes"]
+    for plan in (predicted, read):
+        assert findings(plan, "error") == {}
+        assert Counter(quantized(plan).values()) == expected["quantized_modules"]
+        assert plan["kv_cache"]["dtype"] == expected["kv_cache"]
+        assert plan["memory"]["weights_bytes"] == pytest.approx(expected["weights_bytes"], rel=1e-3)
+    alone = trtq.plan(next(folder.glob("*quant*config.json")))
+    assert (findings(alone, "error"), alone["quantization"]) == ({}, read["quantization"])
+
+
+@pytest.mark.parametrize("trimmed", [False, True])
+@pytest.mark.parametrize("folder", shared("checkpoints/*"))
+def test_each_module_has_its_stored_format(folder, trimmed, copy_of):
+    folder = copy_of(folder)
+    for path in folder.glob("*config.json") if trimmed else ():
+        with editing_json(path) as config:
+            section = config.get("quantization") or config.get("quantization_config") or {}
+            for key in {"ignore", "exclude_modules"} & section.keys():
+                section[key] = [
+                    entry for entry in section[key] if not re.search(r"\.gate$|embed", entry)
+                ]
+    plan = trtq.plan(folder)
+    assert formats(plan) == json.loads((folder / "expected.json").read_text())["modules"]
+    assert findings(plan, "error") == findings(plan, "warning") == {}
+
+
+@pytest.mark.parametrize("folder", shared("configs/*"))
+def test_a_published_config_gives_a_plan_or_a_named_refusal(folder):
+    plan = trtq.plan(folder)
+    errors = findings(plan, "error")
+    assert errors.keys() <= {"architecture-unsupported", "format-unsupported"}
+    assert errors or quantized(plan)
+    assert plan["quantization"]["weights"] in cli("plan", folder, status=int(bool(errors))).stdout

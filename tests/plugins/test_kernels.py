@@ -1,0 +1,158 @@
+"""Each kernel, under Triton's interpreter, against a float64 formula and its portable body."""
+
+import re
+
+import pytest
+import torch
+from support.kernels import checks as kernel_check
+from support.kernels.cases import REFERENCE, SMALL, Case, every_fp4_product, experts
+from support.kernels.checks import TOLERANCES, Device, bind, error, expected
+from support.kernels.interpreter import interpreted
+
+from trtq.core.dtypes import from_bytes
+from trtq.graph.ops import attention, linear, recurrences
+from trtq.graph.ops import experts as expert_bodies
+from trtq.graph.tensor import Graph
+from trtq.runtime.executors.evaluator import Constants, Evaluator
+from trtq.runtime.executors.interface import to_numpy, to_torch
+
+REHEARSAL = Device(90, is_rehearsal=True)
+BODIES = {  # for a few tokens, and for many
+    "WeightOnlyLinear": (linear._weight_only_body,) * 2,
+    "RoutedExperts": (expert_bodies._few_tokens, expert_bodies._many_tokens),
+    "PagedAttention": (attention._body,) * 2,
+    "CausalConv1d": (recurrences._conv_token, recurrences._conv_chunk),
+    "Mamba2Scan": (recurrences._scan_token, recurrences._scan_chunk),
+    "GatedDeltaRule": (recurrences._delta_token, recurrences._delta_chunk),
+}
+
+
+def kernel(case):
+    enqueue, y = bind(interpreted(case.program()), case)
+    enqueue()
+    return {"y": y} | case.inputs
+
+
+def portable(case):
+    graph, feeds = Graph(), {}
+    inputs = {role: graph.input(role, *case.typed(role)) for role in case.inputs}
+    for role, tensor in case.inputs.items():
+        if not tensor.shape:
+            inputs[role] = graph.constant(tensor.item(), "float32")
+        elif inputs[role].dtype == "fp4":
+            feeds[role] = from_bytes(tensor.numpy(), "fp4", inputs[role].shape)
+        else:
+            feeds[role] = to_numpy(tensor)
+    many = case.prefill or len(next(iter(feeds.values()))) > 16
+    results = graph.fused(case.op, "op", BODIES[case.op][many], inputs, **case.attributes)
+    for name, result in zip(("y", "state"), results, strict=False):
+        graph.output(name, result)
+    outputs = Evaluator(graph.to_model("op"), {}, Constants(0), "as_typed").run(feeds)
+    if "state" not in outputs:
+        return {"y": to_torch(outputs["y"])}
+    pool = case.inputs["pool"].clone()
+    pool[case.inputs["slots"].long()] = to_torch(outputs["state"])
+    return {"y": to_torch(outputs["y"]).view(next(iter(feeds.values())).shape), "pool": pool}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_kernel_matches_its_formula_and_its_portable_body(name):
+    case = SMALL[name](dtype=torch.float32)
+    formula, body = expected(case), portable(case)
+    actual = kernel(case)
+    assert error(case, actual, formula) <= TOLERANCES[torch.float32]
+    assert error(case, actual, body) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in SMALL if re.search("decode|window.* 1 t", n) and "att" in n]
+)
+def test_the_other_form_of_portable_decode_attention_matches_too(name, monkeypatch):
+    case = SMALL[name](dtype=torch.float32)
+    for heads in (0, 64):
+        monkeypatch.setattr(attention, "MOST_SUMMED_HEADS", heads)
+        assert error(case, portable(case), expected(case)) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", SMALL)
+def test_a_kernel_matches_its_formula_in_16_bits(name, dtype):
+    case = SMALL[name](dtype=dtype)
+    formula = expected(case)
+    assert error(case, kernel(case), formula) <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_every_fp4_code_times_every_finite_scale_is_exact(dtype):
+    case = every_fp4_product(dtype=dtype)
+    assert case.inputs["scales"].float().unique().numel() == 253  # two codes are zero
+    assert torch.equal(kernel(case)["y"].double(), expected(case)["y"])
+
+
+@pytest.mark.parametrize(
+    "name", ["conv1d nvfp4, ragged", "scan ragged", "delta ragged, keys alike"]
+)
+def test_state_carries_from_a_chunk_to_single_tokens(name):
+    whole = SMALL[name](dtype=torch.float32)
+    whole.inputs["lengths"][:] = 37
+    formula, given = expected(whole), whole.inputs
+    by_token = [role for role in given if whole.typed(role)[1][:2] == [None, None]]
+    given["lengths"][:] = 35
+    results = [kernel(whole)["y"][:, :35]]
+    for token in (35, 36):
+        inputs = given | {role: given[role][:, token].contiguous() for role in by_token}
+        del inputs["lengths"]
+        results.append(kernel(Case(whole.op, inputs))["y"][:, None])
+    given["lengths"][:] = 37
+    actual = {"y": torch.cat(results, 1), "pool": given["pool"]}
+    assert error(whole, actual, formula) <= TOLERANCES[torch.float32]
+
+
+def test_experts_that_no_token_chose_are_not_read():
+    case = experts({"up": "fp8", "down": "fp8"}, 2, 9, 2, 32, 32, dtype=torch.float32)
+    formula = expected(case)
+    unused = sorted(set(range(9)) - set(case.inputs["chosen"].flatten().tolist()))
+    for role in ("up", "down"):
+        case.inputs[role].view(torch.uint8)[unused] = 0x7F  # NaN
+    assert error(case, kernel(case), formula) <= TOLERANCES[torch.float32]
+
+
+def test_slots_that_were_never_written_are_not_read():
+    case = SMALL["attention decode, split"](dtype=torch.float32)
+    formula, given = expected(case), case.inputs
+    for pages, start in zip(given["table"].long(), given["starts"], strict=True):
+        slots = torch.arange(start, len(pages) * 32)
+        for pool in (given["k_pool"], given["v_pool"]):
+            pool.view(torch.uint8)[pages[slots // 32], slots % 32] = 0x7F
+    assert error(case, kernel(case), formula) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("name", ["linear", "experts", "attention", "conv1d", "scan", "delta"])
+def test_a_timing_is_a_measurement_and_reports_a_missed_target(name, monkeypatch):
+    """A rehearsal: the interpreter stands in for the GPU, and a constant for its clock."""
+    full = next(n for n in REFERENCE if name.replace("linear", "gate and up") in n)
+    monkeypatch.setitem(REFERENCE, full, (REFERENCE[full][0], 0.8, 2))
+    monkeypatch.setattr(kernel_check, "_cpu_seconds", lambda work: (work(), 1.0)[1])
+    monkeypatch.setattr(kernel_check, "copy_bandwidth", lambda *_: 1e12)
+    right, speed = kernel_check.check_full_size(REHEARSAL, full)
+    assert (right.status, speed.status) == ("passed", "measured")
+    assert "(MISSES 80%); 1.00 times PyTorch (MISSES 2)" in speed.detail
+
+
+def test_a_wrong_kernel_fails_and_is_not_timed(monkeypatch):
+    def without_bias(device, program):
+        program.launches[0].kernel.constants["bias"] = None
+        del program.launches[0].arguments["bias"]
+        return interpreted(program)
+
+    monkeypatch.setattr(Device, "load", without_bias)
+    results = [
+        *kernel_check.check_small(REHEARSAL, "conv1d, 3 taps"),
+        *kernel_check.check_full_size(REHEARSAL, "Super conv1d nvfp4, decode"),
+    ]
+    assert [result.status for result in results] == ["failed"] * 4

@@ -1,0 +1,133 @@
+"""Many requests at once, on the reference executor."""
+
+import random
+import sys
+import tracemalloc
+
+import pytest
+import torch
+from support import families, producers
+from support.helpers import EXACT, build, cli, cli_json
+from support.idle_runtime import decoding_batch
+
+from trtq.bundle.store import Bundle
+from trtq.runtime.batcher import Batcher, Request
+from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
+from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.runner import Runner
+from trtq.runtime.sampling import Sampler, Sampling
+
+LIMITS = {"max_batch_size": 8, "max_seq_len": 128}
+
+
+def request(prompt, max_tokens):
+    return Request(prompt, max_tokens, sampler=Sampler(Sampling(), prompt, ()), text=None)
+
+
+class Padding(ReferenceExecutor):
+    """Pads decode steps, as the engine executor does for its CUDA graphs."""
+
+    def round_up(self, axis, length):
+        return length + -length % 3
+
+
+@pytest.mark.parametrize("name", ["mimo", "nemotron", "qwen3_5"])
+def test_64_requests_with_a_third_cancelled_give_the_tokens_that_each_gives_alone(name, tmp_path):
+    model = families.model(name, torch.float32)
+    folder = producers.save(model, tmp_path / "model")
+    bundle = Bundle.open(
+        build(folder, tmp_path / "bundle", "lower", precision=EXACT, limits=LIMITS)
+    )
+    contract = bundle.manifest.contract.model_copy(update={"max_chunk": 24, "max_prefill_batch": 3})
+    runner, generator = Runner(contract, Padding(bundle), 8), random.Random(0)
+    lengths = [1, 3, 4, 5, *(generator.randint(1, 70) for _ in range(60))]
+    requests = [
+        request(generator.choices(range(3, 259), k=n), generator.randint(2, 9)) for n in lengths
+    ]
+    # After so many steps of its own, which for a long prompt is before its first token.
+    cancelled = {r: generator.randint(1, r.max_tokens - 1) for r in requests[::3]}
+
+    batcher, steps = Batcher(runner, 64), dict.fromkeys(cancelled, 0)
+    for each in requests:
+        batcher.scheduler.add(each)
+    while not batcher.is_idle:
+        assert not any(event.error for event in batcher.step())
+        for each in cancelled:
+            steps[each] += bool(each.lease and each.lease.position)
+            if steps[each] >= cancelled[each]:
+                batcher.scheduler.remove(each)
+    assert not any(runner.pools.in_use().values())
+
+    for each in requests:
+        assert (len(each.tokens) < each.max_tokens) == (each in cancelled)
+        alone = producers.logits(model, each.prompt + each.tokens)[len(each.prompt) - 1 : -1]
+        assert each.tokens == alone.argmax(-1).tolist()
+
+
+class Idle(Executor):
+    """A stand-in that computes nothing, so that only the runtime's own work is left."""
+
+    def __init__(self, contract):
+        self.contract, self.fail = contract, False
+
+    def run(self, phase, feeds):
+        if self.fail:
+            raise RuntimeError("out of luck")
+        tokens = feeds["input_ids"].numel()
+        return {"logits": torch.zeros(len(feeds["logit_rows"]), 8)} | {
+            p.name: torch.zeros(len(p.inputs), tokens, *p.row).to(TORCH_DTYPES[p.dtype])
+            for p in self.contract.pools
+        }
+
+
+def test_the_runtimes_work_for_a_decode_step_does_not_grow_with_the_context(fp8_bundle):
+    contract = Bundle.open(fp8_bundle).manifest.contract
+
+    def work(context):
+        batcher, calls = decoding_batch(contract, context, 9), []
+        batcher.step()
+        sys.setprofile(lambda frame, event, argument: calls.append(event))
+        batcher.step()
+        sys.setprofile(None)
+        tracemalloc.start()
+        batcher.step()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return len(calls), peak
+
+    work(33)
+    (calls, peak), (long_calls, long_peak) = work(33), work(32001)
+    assert long_calls == calls
+    assert long_peak < peak + 1000  # one row of the long page table would take 4,000
+
+
+def test_a_failed_step_fails_only_its_own_requests(fp8_bundle):
+    contract = Bundle.open(fp8_bundle).manifest.contract
+    executor = Idle(contract)
+    batcher = Batcher(Runner(contract, executor, 4), 9)
+    first, second = request([1, 2], 3), request([1, 2], 3)
+    batcher.scheduler.add(first)
+    batcher.step()
+    batcher.step()
+    batcher.scheduler.add(second)
+    executor.fail = True
+    assert [(event.request, str(event.error)) for event in batcher.step()] == [
+        (second, "out of luck")
+    ]
+    executor.fail = False
+    assert [(event.request, event.finish) for event in batcher.step()] == [(first, "length")]
+    assert batcher.is_idle
+
+
+def test_bench_is_labelled_with_its_executor_and_hardware(fp8_bundle):
+    options = ("--executor", "reference", "--prompt-tokens", "5", "--output-tokens", "3")
+    report = cli_json("bench", fp8_bundle, "--concurrency", "1,6", *options)
+    assert (report["executor"], "CPU cores" in report["hardware"]) == ("reference", True)
+    assert [(row["concurrency"], row["requests"]) for row in report["results"]] == [(1, 3), (6, 18)]
+    assert all(value > 0 for row in report["results"] for value in row.values())
+    assert (
+        "reference executor: 5 tokens in"
+        in cli("bench", fp8_bundle, "--concurrency", "1", *options).stdout
+    )
+    assert "room for 256" in cli("bench", fp8_bundle, "--prompt-tokens", "250", status=1).stderr
+    cli("bench", fp8_bundle, "--concurrency", "1,x", status=2)

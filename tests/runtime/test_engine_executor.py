@@ -1,0 +1,249 @@
+"""trtq's side of running an engine, and of judging the result.
+
+No engine runs here. A STAND-IN takes the place of TensorRT's runtime: it checks each call against
+the inputs and profile in the real builder's report, reads and writes the bound addresses, and
+computes with the CPU evaluator. It proves the bindings, and nothing about TensorRT or a GPU.
+"""
+
+import copy
+import ctypes
+import functools
+import re
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from support.helpers import cli_json
+
+import trtq
+from trtq.backends.interface import Backend
+from trtq.backends.tensorrt.builder import cache_budget
+from trtq.bundle.store import Bundle
+from trtq.core import gpus
+from trtq.core.dtypes import byte_size, from_bytes
+from trtq.core.gpus import Gpu
+from trtq.runtime.executors import availability, engine
+from trtq.runtime.executors.evaluator import Constants, Evaluator
+from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.runner import Row, Runner
+from trtq.verify import checks as verify
+
+DTYPES = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
+IO = re.compile(
+    r"Name: (\S+), IOMode: (\w+), DataType: (\w+), Dimensions: (\S+),"
+    r"(?:.*MinShape: (\S+),.*MaxShape: (\S+),)?"
+)
+
+
+class StandInEngine:
+    """An engine, and when copied, a context."""
+
+    device_memory_size_v2 = 1024
+
+    def __init__(self, bundle, phase, state):
+        report = (bundle / "engines" / f"{phase}.layers.txt").read_text()
+        self.io = {
+            name: (
+                mode,
+                DTYPES[dtype],
+                *([int(n) for n in re.findall(r"-?\d+", s)] for s in shapes),
+            )
+            for name, mode, dtype, *shapes in IO.findall(report)
+        }
+        self.num_io_tensors = len(self.io)
+        self.program = Evaluator(
+            onnx.load(bundle / "graphs" / f"{phase}.onnx"), {}, Constants(0), "as_typed"
+        )
+        self.shapes, self.addresses = {name: io[2] for name, io in self.io.items()}, {}
+        self.state = state
+
+    def create_runtime_config(self):
+        return SimpleNamespace(set_execution_context_allocation_strategy=lambda strategy: None)
+
+    def create_execution_context(self, config):
+        context = copy.copy(self)
+        context.shapes, context.addresses = dict(self.shapes), {}
+        return context
+
+    def get_tensor_name(self, index):
+        return list(self.io)[index]
+
+    def get_tensor_profile_shape(self, name, profile):
+        least, greatest = self.io[name][3:]
+        return [least, least, [min(greatest[0], self.state.most_pages), *greatest[1:]]]
+
+    def set_device_memory(self, address, size):
+        assert size >= self.device_memory_size_v2
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        return all(low <= n <= high for n, low, high in zip(shape, *self.io[name][3:], strict=True))
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return True
+
+    def get_tensor_shape(self, name):
+        rows = np.prod(self.shapes["logit_rows" if name == "logits" else "input_ids"])
+        return [rows if n < 0 else n for n in self.io[name][2]]
+
+    def memory(self, name, shape):
+        dtype = self.io[name][1]
+        raw = (ctypes.c_uint8 * int(byte_size(dtype, shape))).from_address(self.addresses[name])
+        return from_bytes(np.frombuffer(raw, np.uint8), dtype, shape)
+
+    def execute_async_v3(self, stream):
+        if self.state.capturing is not None:
+            self.state.capturing.replay = functools.partial(self.execute_async_v3, stream)
+            return True
+        feeds = {name: self.memory(name, self.shapes[name]) for name in self.program.inputs}
+        for name, value in self.program.run(self.state.spoil(feeds)).items():
+            self.memory(name, value.shape)[:] = value
+        return True
+
+
+@pytest.fixture
+def stand_in(fp8_bundle, monkeypatch):
+    """Returns a namespace whose `spoil` may change what the stand-in computes on."""
+    state = SimpleNamespace(spoil=lambda feeds: feeds, capturing=None, graphs=0, most_pages=2**31)
+    phases = {
+        (fp8_bundle / "engines" / f"{p}.engine").read_bytes(): p for p in ("prefill", "decode")
+    }
+    runtime = SimpleNamespace(
+        deserialize_cuda_engine=lambda data: StandInEngine(fp8_bundle, phases[data], state)
+    )
+    library = SimpleNamespace(
+        Logger=type("Logger", (int,), {"WARNING": 2}),
+        Runtime=lambda logger: runtime,
+        ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
+        CudaGraphStrategy=SimpleNamespace(WHOLE_GRAPH_CAPTURE=1),
+    )
+    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None)
+
+    @contextmanager
+    def capture(graph, **options):
+        state.capturing, state.graphs = graph, state.graphs + 1
+        yield
+        state.capturing = None
+
+    for name in ("tensorrt_rtx", "tensorrt"):
+        monkeypatch.setitem(sys.modules, name, library)
+    monkeypatch.setattr(engine, "register", lambda trt: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", SimpleNamespace)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(engine.EngineExecutor, "device", torch.device("cpu"))
+    monkeypatch.setattr(engine, "free_memory", lambda device: 10**10)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(availability, "why_no_cuda", lambda: None)
+    for module in (gpus, verify):
+        monkeypatch.setattr(module, "local_gpu", lambda: Gpu("a stand-in", 120, 10**10))
+    return state
+
+
+def test_every_step_is_bound_within_the_engines_real_profile(fp8_bundle, stand_in):
+    tokens = np.arange(256)
+    model, reference = trtq.load(fp8_bundle), trtq.load(fp8_bundle, "reference")
+    assert model.executor == "engine"
+    for chunk in (None, 85):  # the second ends on a decode step at the last position
+        np.testing.assert_array_equal(
+            model.logits(tokens, chunk=chunk), reference.logits(tokens, chunk=chunk)
+        )
+    assert model.generate("Hi", max_tokens=5) == reference.generate("Hi", max_tokens=5)
+
+
+@pytest.mark.parametrize(("backend", "graphs"), [("tensorrt-rtx", 0), ("tensorrt", 3)])
+def test_decode_steps_are_padded_to_few_shapes_and_replayed(fp8_bundle, stand_in, backend, graphs):
+    manifest = Bundle.open(fp8_bundle).manifest
+    target = manifest.target.model_copy(update={"backend": backend})
+    bundle = Bundle(fp8_bundle, manifest.model_copy(update={"target": target}))
+
+    def logits(executor):
+        runner = Runner(manifest.contract, executor, 4)
+        leases = [runner.pools.reserve(99) for _ in range(4)]
+        steps = [runner.step([Row(lease, [5] * 30) for lease in leases])]
+        for token, batch in enumerate((4, 3, 1, 2, 4, 3, 1)):
+            steps.append(runner.step([Row(lease, [token]) for lease in leases[-batch:]]))
+        return torch.cat(steps)
+
+    actual, expected = logits(engine.EngineExecutor(bundle)), logits(ReferenceExecutor(bundle))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+    assert stand_in.graphs == graphs
+
+
+def test_pools_stay_within_the_profile_of_engines_from_a_smaller_card(fp8_bundle, stand_in):
+    bundle = Bundle.open(fp8_bundle)
+    for stand_in.most_pages, pages in ((2**31, 2 + 4 * 8), (7, 7)):
+        runner = Runner(bundle.manifest.contract, engine.EngineExecutor(bundle), 4)
+        assert {len(pool) for pool in runner.pools.feeds.values()} == {pages}
+    assert runner.pools.longest == 5 * 32
+
+
+def test_the_builder_is_never_asked_for_pools_larger_than_its_card(fp8_bundle):
+    """At Llama-8B's shapes in FP8, where 64 sequences of 32,768 tokens take 137 GB."""
+    small = Bundle.open(fp8_bundle).manifest.contract
+    pool = small.pools[0].model_copy(update={"row": [8, 128], "inputs": ["cache"] * 64})
+    weight = small.weights[0].model_copy(update={"dtype": "fp8", "shape": [9 * 10**9]})
+    limits = {"max_batch_size": 64, "max_seq_len": 32768}
+    contract = small.model_copy(update={"pools": [pool], "weights": [weight]} | limits)
+
+    def gigabytes(*budget):
+        _, *pages = contract.ranges("decode", *budget)["page_table_pool"]
+        return [round(count * 64 * 32 * 8 * 128 / 1e9, 1) for count in pages]
+
+    assert gigabytes() == [0.1, 137.4]
+    assert gigabytes(cache_budget(contract, 80 * 10**9)) == [0.1, 63.9]
+    assert gigabytes(cache_budget(contract, 8 * 10**9)) == [0.1, 0.8]
+
+
+def test_verify_runs_engines_whose_full_caches_exceed_the_card(fp8_bundle, stand_in):
+    manifest = Bundle.open(fp8_bundle).manifest
+    for part, status in (("cache_bytes", "passed"), ("weights_bytes", "not run")):
+        memory = manifest.memory.model_copy(update={part: 10**11})
+        bundle = Bundle(fp8_bundle, manifest.model_copy(update={"memory": memory}))
+        assert verify.check_engines(bundle, patient=True).status == status
+
+
+def forget_the_cache_when_decoding(feeds):
+    return feeds | {"page_table": feeds["page_table"] * (feeds["input_ids"].shape[1] > 1)}
+
+
+def swap_two_layers_weights(feeds):
+    first, second = (f"model.layers.{n}.mlp.down_proj.weight" for n in (0, 1))
+    return feeds | {first: feeds[second], second: feeds[first]}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [
+        (lambda feeds: feeds, "passed"),
+        (forget_the_cache_when_decoding, "failed"),
+        (swap_two_layers_weights, "failed"),
+    ],
+)
+def test_verify_tells_a_wrong_result_from_rounding(fp8_bundle, stand_in, spoil, status):
+    stand_in.spoil = spoil
+    assert verify.check_engines(Bundle.open(fp8_bundle), patient=True).status == status
+
+
+def test_engines_for_another_gpu_or_version_are_refused_naming_both(
+    fp8_bundle, stand_in, monkeypatch
+):
+    monkeypatch.setattr(Backend, "installed_version", lambda backend: "9.9")
+    with pytest.raises(
+        trtq.TrtqError, match=r"from tensorrt-rtx 1\.\S+, and this machine has 9\.9"
+    ):
+        trtq.load(fp8_bundle, "engine")
+    monkeypatch.setattr(gpus, "local_gpu", lambda: Gpu("L4", 89))
+    with pytest.raises(trtq.TrtqError, match=r"for sm_120, and this GPU is L4.*target\.gpu=sm_89"):
+        trtq.load(fp8_bundle, "engine")
+
+
+def test_without_a_gpu_verify_says_that_the_engines_were_not_run(fp8_bundle, monkeypatch):
+    monkeypatch.setattr(gpus, "local_gpu", lambda: None)
+    checks = {check["name"]: check["status"] for check in cli_json("verify", fp8_bundle)["checks"]}
+    assert checks == {"files": "passed", "audit": "passed", "graph": "passed", "engine": "not run"}

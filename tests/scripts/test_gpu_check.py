@@ -1,0 +1,130 @@
+"""scripts/gpu_check.py, rehearsed on the CPU. That proves the script, and nothing about a GPU."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.gpu.catalogue import Catalogue
+from support.gpu.isolated import Result
+from support.gpu.report import exit_status
+from support.helpers import ROOT
+from support.kernels.checks import Device
+
+from trtq.core.gpus import local_gpu
+
+
+def gpu_check(*arguments, root=ROOT):
+    command = [sys.executable, root / "scripts" / "gpu_check.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def rehearse(folder, *names, more=(), root=ROOT, status=3):
+    """Each result by its name. No engine runs, so the status is never 0."""
+    only = [f"--only={name}" for name in names]
+    options = ["--executor=reference", "--patience=3000", f"--json={folder / 'results.json'}"]
+    result = gpu_check(*options, *only, *more, root=root)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "A rehearsal on the CPU" in result.stdout
+    document = json.loads((folder / "results.json").read_text())
+    assert document["rehearsal"] and not document["engine_ran"] and not document["unfinished"]
+    return {row["name"]: row for row in document["results"]}
+
+
+def statuses(results):
+    return {name: row["status"] for name, row in results.items()}
+
+
+@pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
+def test_it_does_not_pass_without_a_gpu():
+    result = gpu_check()
+    assert result.returncode == 3
+    assert "not run" in result.stdout and "passed" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("results", "status"),
+    [
+        ([], 3),
+        ([("passed", False), ("measured", False), ("not run", False)], 3),
+        ([("passed", True), ("not run", False)], 0),
+        ([("passed", True), ("failed", False)], 1),
+        ([("failed", True)], 1),
+    ],
+)
+def test_the_status_is_0_only_if_an_engine_ran_and_nothing_failed(results, status):
+    assert exit_status([Result("", kind, "", ran) for kind, ran in results]) == status
+
+
+def test_the_most_telling_checks_come_first_and_timings_run_last_and_alone(tmp_path):
+    checks = Catalogue(Device(90), [tmp_path], tmp_path).select([], [])
+    names = [check.name for check in checks]
+    assert len(set(names)) == len(names)
+    assert names[0] == "tensorrt-rtx works here" and "tensorrt-rtx llama FP8" in names[:5]
+    assert all(check.needs in names[:at] for at, check in enumerate(checks) if check.needs)
+    alone = [check.alone for check in checks]
+    assert alone == sorted(alone) == [n.startswith(("speed", "full size")) for n in names]
+
+
+def test_only_the_probe_may_find_that_an_unlisted_gpu_has_no_engines(tmp_path):
+    def excused(sm):
+        checks = Catalogue(Device(sm), [], tmp_path).select(["rtx"], ["portable"])
+        return [check.name for check in checks if check.on_fault != "failed"]
+
+    assert (excused(90), excused(120)) == (["tensorrt-rtx works here"], [])
+
+
+def test_engines_bundles_and_timings_are_rehearsed(fp8_bundle, tmp_path):
+    names = ("rtx nemotron_h FP8 weight-only", "tensorrt llama NONE", "attention, fused", "bundle ")
+    results = rehearse(tmp_path, *names, more=[fp8_bundle])
+    assert statuses(results) == {
+        "tensorrt-rtx works here": "passed",
+        "tensorrt works here": "not run",
+        "tensorrt llama NONE": "not run",
+        **{
+            f"{name}: {part}": "passed"
+            for name in ("tensorrt-rtx nemotron_h FP8 weight-only", f"bundle {fp8_bundle}")
+            for part in ("audit", "a ragged batch")
+        },
+        "speed of tensorrt-rtx attention, fused": "measured",
+        f"speed of bundle {fp8_bundle}": "measured",
+        f"speed of bundle {fp8_bundle} in transformers": "measured",
+    }
+
+
+def test_a_wrong_kernel_fails_by_itself_and_inside_its_model(tmp_path):
+    for folder in ("scripts", "plugins", "trtq", "tests/support"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    source = tmp_path / "plugins" / "trtq_plugins" / "kernels" / "recurrences.py"
+    decay = "state *= tl.exp(tl.load(g + sequence * HEADS + head))"
+    assert source.read_text().count(decay) == 1
+    source.write_text(source.read_text().replace(decay, "state *= 1.0"))
+
+    names = ("kernel: delta decode", "kernel: scan decode", "plugins in qwen3_5 FP8")
+    results = rehearse(tmp_path, *names, more=["--skip=weight-only"], root=tmp_path, status=1)
+    del results[f"{names[2]}: a ragged batch"]  # FP8's rounding noise can hide it in the logits
+    types = ("float32", "float16", "bfloat16")
+    assert statuses(results) == {
+        **{f"kernel: scan decode: {dtype}": "passed" for dtype in types},
+        **{f"kernel: delta decode: {dtype}": "failed" for dtype in types},
+        f"{names[2]}: each op": "failed",
+    }
+    detail = results[f"{names[2]}: each op"]["detail"]
+    assert detail.startswith("3 of ") and "layers.0.linear_attn" in detail and "decode" in detail
+
+
+def test_when_time_is_up_the_file_names_what_was_not_reached(tmp_path):
+    path = tmp_path / "results.json"
+    result = gpu_check("--executor=reference", "--minutes=1e-9", f"--json={path}")
+    assert result.returncode == 3 and "Time ran out before" in result.stdout
+    assert json.loads(path.read_text())["unfinished"] == gpu_check("--list").stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("--only=nothing", "--list"), ("--minutes=0", "above 0"), ("--kit=none", "make gpu-kit")],
+)
+def test_wrong_usage_is_named(argument, message):
+    result = gpu_check("--executor=reference", argument)
+    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr

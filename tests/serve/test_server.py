@@ -1,0 +1,294 @@
+"""The real Triton server, on loopback, on a hybrid bundle that was moved after its build."""
+
+import json
+import queue
+import re
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+from google.protobuf import text_format
+from support import families, producers
+from support.helpers import EXACT, PATIENCE, build, cli, has_ended, started, wait_until
+from support.serving import free_ports, http, tritonserver
+
+import trtq
+from trtq.core.gpus import local_gpu
+
+pytest.importorskip("pytriton", reason="needs the serve extra")
+grpc = pytest.importorskip("tritonclient.grpc")
+pytestmark = pytest.mark.xdist_group("server")
+ENDLESS = {"text_input": "Hi", "max_tokens": 4000, "min_length": 4000}
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    checkpoint = producers.quantize(
+        families.model("nemotron", max_position_embeddings=4096), folder / "model"
+    )
+    built = build(checkpoint, folder / "built", precision=EXACT, limits={"max_batch_size": 4})
+    shutil.rmtree(checkpoint)
+    (folder / "my models").mkdir()
+    return built.rename(folder / "my models" / "tiny")
+
+
+def serve(bundle, repository=".", **settings):
+    """From the folder that holds the bundle, because Triton cannot take a space in a path."""
+    only = ("--model-control-mode=explicit", f"--load-model={bundle.name}")
+    return tritonserver(bundle.parent, f"--model-repository={repository}", *only, **settings)
+
+
+@pytest.fixture(scope="module")
+def server(bundle):
+    settings = {"TRTQ_EXECUTOR": "reference", "TRTQ_MAX_QUEUE": "6"}
+    starting, port = serve(bundle, **settings)
+    with starting as process:
+        url = f"http://127.0.0.1:{port}/v2/models/tiny/generate"
+        yield SimpleNamespace(port=port, url=url, pid=process.pid)
+        http.close()  # Triton waits for open connections
+
+
+@pytest.fixture(scope="module")
+def alone(bundle):
+    return trtq.load(bundle, "reference").generate
+
+
+def generate(server, **body):
+    return http.post(server.url, json=body, timeout=PATIENCE).json()
+
+
+def open_stream(server, **body):
+    return http.post(
+        f"{server.url}_stream", json=body | {"stream": True}, stream=True, timeout=PATIENCE
+    )
+
+
+def events(response):
+    return (json.loads(line[5:]) for line in response.iter_lines(None) if line.startswith(b"data:"))
+
+
+def metrics(server):
+    text = http.get(f"http://127.0.0.1:{server.port + 2}/metrics", timeout=PATIENCE).text
+    return {
+        name: float(value) for name, value in re.findall(r"^trtq_(\w+)\{.*\} (\S+)", text, re.M)
+    }
+
+
+def wait_for(server, **wanted):
+    deadline = time.monotonic() + PATIENCE
+    while not wanted.items() <= (found := metrics(server)).items():
+        assert time.monotonic() < deadline, found
+        time.sleep(0.02)
+    return found
+
+
+def wait_until_idle(server):
+    return wait_for(server, requests_running=0, requests_waiting=0, pages_used=0, slots_used=0)
+
+
+def test_generate_gives_the_text_and_its_counts(server, alone):
+    reply = generate(server, text_input="Hello", max_tokens=20)
+    assert reply["text_output"] == alone("Hello", max_tokens=20) != ""
+    assert (reply["num_input_tokens"], reply["num_output_tokens"], reply["finish_reason"]) == (
+        6,
+        20,
+        "length",
+    )
+    assert generate(server, text_input="Hello")["text_output"] == alone("Hello")
+    echoed = generate(server, text_input="Hello", max_tokens=20, exclude_input_in_output=False)
+    assert echoed["text_output"] == "Hello" + reply["text_output"]
+
+
+def test_generate_stream_gives_the_same_text_in_pieces(server, alone):
+    pieces = list(events(open_stream(server, text_input="Hello", max_tokens=20)))
+    assert len(pieces) > 3
+    assert "".join(piece["text_output"] for piece in pieces) == alone("Hello", max_tokens=20)
+    assert sum(piece["num_output_tokens"] for piece in pieces) == 20
+
+
+def test_messages_stop_words_and_seeds(server, alone):
+    chat = [{"role": "user", "content": "Grüße"}]
+    text = alone(chat, max_tokens=30)
+    assert generate(server, messages=json.dumps(chat), max_tokens=30)["text_output"] == text
+    word = re.findall("[ -~]", text)[2]
+    reply = generate(server, messages=json.dumps(chat), stop_words=["never", word])
+    assert (reply["text_output"], reply["finish_reason"]) == (text.partition(word)[0], "stop")
+    texts = [
+        generate(server, text_input="Hi", max_tokens=20, temperature=1.5, seed=seed)["text_output"]
+        for seed in (1, 1, 2)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def grpc_stream(server, **values):
+    client, replies = grpc.InferenceServerClient(f"127.0.0.1:{server.port + 1}"), queue.Queue()
+    client.start_stream(lambda result, error: replies.put(error or result))
+    types = {str: object, bool: bool, int: np.int32, float: np.float32, list: object}
+    inputs = []
+    for name, value in values.items():
+        array = np.array(value, np.uint64 if name == "seed" else types[type(value)]).reshape(1, -1)
+        inputs.append(grpc.InferInput(name, array.shape, grpc.np_to_triton_dtype(array.dtype)))
+        inputs[-1].set_data_from_numpy(array)
+    client.async_stream_infer("tiny", inputs)
+    return client, replies
+
+
+def test_grpc_streams_a_request_as_the_openai_frontend_sends_it(server, alone):
+    client, replies = grpc_stream(
+        server,
+        **{"text_input": "Hello", "stream": True, "max_tokens": 20, "stop_words": ["one", "two"]},
+        **{"temperature": 0.0, "top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
+        **{"return_num_input_tokens": True, "return_num_output_tokens": True},
+        **{"exclude_input_in_output": True, "seed": 2**63},
+    )
+    text, count = b"", 0
+    while count < 20:
+        reply = replies.get(timeout=PATIENCE)
+        text, count = (
+            text + reply.as_numpy("text_output").item(),
+            count + reply.as_numpy("num_output_tokens").item(),
+        )
+    client.close()
+    assert text.decode() == alone("Hello", max_tokens=20)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_cancelled_request_stops_and_frees_its_pages(server, protocol):
+    before = wait_until_idle(server)
+    if protocol == "http":
+        response = open_stream(server, **ENDLESS)
+        wait_for(server, requests_running=1, slots_used=1)
+        response.close()
+    else:
+        client, _ = grpc_stream(server, **ENDLESS, stream=True)
+        wait_for(server, requests_running=1, slots_used=1)
+        client.stop_stream(cancel_requests=True)
+    after = wait_until_idle(server)
+    assert after["generated_tokens_total"] - before["generated_tokens_total"] < 4000
+    assert (after["pages_free"], after["slots_free"]) == (4 * 4096 / 32, 4)
+
+
+def test_bad_requests_and_a_full_queue_disturb_no_other_request(server, alone):
+    wait_until_idle(server)
+    others = [open_stream(server, **ENDLESS) for _ in range(3)]
+    good = open_stream(server, text_input="Hello", max_tokens=200, min_length=200)
+    for body, message in [
+        ({"text_input": "x" * 5000}, "5,001 tokens, and there is room for 4,095"),
+        ({"text_input": "x" * 300_000}, "300,000 characters"),
+        ({"text_input": "x", "max_tokens": 0}, "max_tokens is 0"),
+        ({"text_input": "x", "top_p": 1.5}, "top_p is 1.5"),
+        ({"text_input": "x", "temperature": -1}, "temperature is -1"),
+        ({"text_input": "x", "temprature": 1}, "Send the input temperature"),
+        ({"text_input": "x", "random_seed": 1}, "Only seed and"),
+        ({"messages": "Hi"}, "messages must be JSON"),
+        ({"max_tokens": 3}, "either text_input or messages"),
+    ]:
+        assert message in generate(server, **body)["error"]
+    text = "".join(piece["text_output"] for piece in events(good))
+    assert (
+        text == generate(server, text_input="Hello", max_tokens=200, min_length=200)["text_output"]
+    )
+
+    with ThreadPoolExecutor(7) as pool:  # a response starts only with its first token
+        waiting = [pool.submit(lambda: open_stream(server, **ENDLESS)) for _ in range(7)]
+        wait_for(server, requests_running=4, requests_waiting=6)
+        assert "The queue is full: 6 requests" in generate(server, text_input="x")["error"]
+        for response in others:
+            response.close()
+        for future in as_completed(waiting):
+            future.result().close()
+    assert wait_until_idle(server)["time_to_first_token_seconds_count"] >= 12
+
+
+def test_memory_stays_flat_over_2000_requests(server):
+    def run(count):
+        bodies = (
+            {
+                "text_input": f"{n}",
+                "max_tokens": 1 + n % 2,
+                "seed": n,
+                "top_k": n % 3 - (n % 50 == 0) * 9,
+            }
+            for n in range(count)
+        )
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda body: generate(server, **body), bodies))
+        assert sum("error" in reply for reply in replies) == count // 50
+        wait_until_idle(server)
+        process = psutil.Process(server.pid)
+        return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
+
+    warm = run(300)
+    assert run(2000) - warm < 4 * 2**20
+
+
+@pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
+def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
+    with (
+        pytest.raises(
+            trtq.TrtqError, match=r"start: The engines cannot run here.*no NVIDIA GPU.*reference"
+        ),
+        serve(copy_of(bundle, "models/tiny"))[0],
+    ):
+        pass
+    assert "no NVIDIA GPU" in cli("serve", bundle, status=1).stderr
+
+
+def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of):
+    damaged = copy_of(bundle, "models/tiny")
+    (damaged / "engines" / "decode.engine").unlink()
+    starting, _ = serve(damaged, TRTQ_EXECUTOR="reference")
+    with (
+        pytest.raises(trtq.TrtqError, match=r"decode\.engine is missing\. Copy the bundle again"),
+        starting,
+    ):
+        pass
+
+
+def test_a_server_whose_python_dies_at_the_start_is_not_waited_for(bundle, copy_of):
+    folder = copy_of(bundle, "a space/tiny")
+    with (
+        pytest.raises(trtq.TrtqError, match="did not start"),
+        serve(folder, folder.parent)[0],
+    ):
+        pass
+
+
+def test_trtq_serve_prints_a_request_that_works_and_stops_cleanly(bundle, copy_of):
+    port = free_ports()
+    folder = copy_of(bundle, "a $(tiny) one")
+    with started("serve", folder, "--executor", "reference", "--port", port) as process:
+        line = next(line for line in process.stdout if "curl" in line)
+        url, body = re.search(r"curl (\S+) -d '(.*)'", line).groups()
+        assert http.post(url, data=body, timeout=PATIENCE).json()["num_output_tokens"] > 0
+        children = psutil.Process(process.pid).children(recursive=True)
+        listening = [c.laddr for c in children[0].net_connections() if c.status == "LISTEN"]
+        assert {(a.ip.removeprefix("::ffff:"), a.port - port) for a in listening} == {
+            ("127.0.0.1", n) for n in range(3)
+        }
+        taken = cli("serve", folder, "--executor", "reference", "--port", port, status=1)
+        assert "another --port" in taken.stderr
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
+    wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_ports_that_nothing_listens_on_yet_are_not_given_out_again():
+    assert abs(free_ports() - free_ports()) >= 3
+
+
+def test_an_edited_config_is_no_damage_and_survives_a_rebuild(bundle, copy_of):
+    folder = copy_of(bundle)
+    edited = (folder / "config.pbtxt").read_text() + 'parameters { key: "owner" value {} }\n'
+    assert text_format.Parse(
+        edited, grpc.model_config_pb2.ModelConfig()
+    ).model_transaction_policy.decoupled
+    (folder / "config.pbtxt").write_text(edited)
+    cli("build", folder, "--until", "lower")
+    assert (folder / "config.pbtxt").read_text() == edited

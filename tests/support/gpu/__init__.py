@@ -1,0 +1,1 @@
+"""The checks of scripts/gpu_check.py, and what runs them."""

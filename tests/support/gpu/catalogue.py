@@ -1,0 +1,106 @@
+"""Every check that needs a GPU, with the most telling first. Listing them needs only torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from support.gpu.cases import MAIN_CASES, OTHER_CASES, ModelCase
+from support.gpu.isolated import Check
+from support.kernels.cases import REFERENCE, SMALL
+from support.kernels.checks import Device
+
+_BACKENDS = ("tensorrt-rtx", "tensorrt")
+_RTX_SMS = (75, 80, 86, 89, 120, 121)  # those that NVIDIA lists for it
+
+
+class Catalogue:
+    def __init__(self, device: Device, bundles: Sequence[Path], scratch: Path) -> None:
+        self._device, self._bundles, self._scratch = device, bundles, scratch
+
+    def select(self, only: Sequence[str], skip: Sequence[str]) -> list[Check]:
+        """The checks that these parts of names choose, and those that they need."""
+        checks = list(self._all())
+        wanted = {c.name for c in checks if not only or any(text in c.name for text in only)}
+        wanted -= {name for name in wanted if any(text in name for text in skip)}
+        for check in reversed(checks):
+            if check.name in wanted and check.needs:
+                wanted.add(check.needs)
+        return [check for check in checks if check.name in wanted]
+
+    def _all(self) -> Iterator[Check]:
+        yield from self._probes()
+        yield from self._engines(MAIN_CASES[:1])
+        yield from self._plugins(MAIN_CASES)
+        for folder in self._bundles:
+            yield self._check(f"bundle {folder}", "support.gpu.models:check_bundle", folder)
+        yield from self._engines(MAIN_CASES[1:])
+        for name in SMALL:
+            yield self._check(f"kernel: {name}", "support.kernels.checks:check_small", name)
+        yield from self._plugins(OTHER_CASES)
+        yield from self._engines(OTHER_CASES)
+        for name in REFERENCE:
+            check = self._check(
+                f"compile: {name}", "support.kernels.checks:compile_full_size", name
+            )
+            yield replace(check, environment={**check.environment, "TRITON_INTERPRET": "0"})
+        yield from (replace(check, alone=True) for check in self._timed())
+
+    def _check(self, name: str, function: str, *given: object, needs: str | None = None) -> Check:
+        environment = {
+            "TRITON_INTERPRET": str(int(self._device.is_rehearsal)),
+            "TRTQ_CACHE": str(self._folder(name) / "cache"),
+        }
+        return Check(name, function, (self._device, *given), environment, needs)
+
+    def _folder(self, name: str) -> Path:
+        return self._scratch / "".join(c if c.isalnum() else "-" for c in name)[-100:]
+
+    def _model(self, name: str) -> Path:
+        return self._folder(name) / "model"
+
+    def _probes(self) -> Iterator[Check]:
+        """Where NVIDIA promises nothing, a no from TensorRT-RTX is an answer and not a failure."""
+        sm, probe = self._device.sm, "support.gpu.probe:probe"
+        yield replace(
+            self._check("tensorrt-rtx works here", probe, "tensorrt_rtx", f"SM{sm}"),
+            on_fault="failed" if sm in _RTX_SMS else "not run",
+        )
+        portable = self._check("tensorrt-rtx's portable engine works", probe, "tensorrt_rtx", None)
+        yield replace(portable, on_fault="not run")
+        # Its builder needs the GPU, so it cannot be rehearsed.
+        check = self._check("tensorrt works here", probe, "tensorrt", None)
+        yield replace(check, on_fault="not run") if self._device.is_rehearsal else check
+
+    def _engines(self, cases: Sequence[ModelCase]) -> Iterator[Check]:
+        for case in cases:
+            for backend in _BACKENDS:
+                name = f"{backend} {case.name}"
+                given = case, self._model(name), backend
+                needs = f"{backend} works here"
+                yield self._check(name, "support.gpu.models:check_engines", *given, needs=needs)
+
+    def _plugins(self, cases: Sequence[ModelCase]) -> Iterator[Check]:
+        for case in cases:
+            name = f"plugins in {case.name}"
+            yield self._check(name, "support.gpu.models:check_plugins", case, self._model(name))
+
+    def _timed(self) -> Iterator[Check]:
+        for folder in self._bundles:
+            yield self._check(f"speed of bundle {folder}", "support.gpu.models:time_bundle", folder)
+            name = f"speed of bundle {folder} in transformers"
+            yield self._check(name, "support.gpu.models:time_transformers", folder)
+        for form in ("summed", "fused"):
+            name, needs = f"speed of tensorrt-rtx attention, {form}", "tensorrt-rtx works here"
+            given = self._model(name), form
+            yield self._check(name, "support.gpu.models:time_attention", *given, needs=needs)
+        # Those with a target come first, and of those the ones that are quick to set up.
+        for name in sorted(REFERENCE, key=lambda n: (not any(REFERENCE[n][1:]), "experts" in n)):
+            function, needs = "support.kernels.checks:check_full_size", f"compile: {name}"
+            yield self._check(f"full size: {name}", function, name, needs=needs)
+        for case in MAIN_CASES:
+            for backend in _BACKENDS:
+                built = f"{backend} {case.name}"
+                bundle = self._model(built) / "bundle"
+                yield self._check(
+                    f"speed of {built}", "support.gpu.models:time_bundle", bundle, needs=built
+                )

@@ -1,0 +1,190 @@
+"""The checks of scripts/gpu_check.py that take a whole model.
+
+In a rehearsal, the reference executor takes the engines' place.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import trtq
+from support.gpu.cases import ModelCase
+from support.gpu.isolated import Result
+from support.kernels.checks import Device
+from support.kernels.plugin_executor import PluginExecutor
+from support.synthetic import write_checkpoint
+from trtq.backends.registry import BACKENDS, backend_of
+from trtq.bundle.layout import CHECKPOINT
+from trtq.bundle.manifest import Check
+from trtq.bundle.store import Bundle
+from trtq.core.dtypes import Array
+from trtq.graph.ops import attention
+from trtq.runtime.executors.availability import why_no_engine
+from trtq.runtime.executors.interface import Executor
+from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.runner import Row, Runner
+from trtq.runtime.session import open_executor
+from trtq.verify import checks as verify
+from trtq.verify.judge import judge
+from trtq.verify.probe import noisy_mode
+
+# Each step's tokens for three sequences: two padded prefills, and then decoding.
+_RAGGED = ((37, 5, 2), (3, 30, 2), *((1, 1, 1),) * 3)
+
+
+def _build(
+    device: Device, case: ModelCase, folder: Path, backend: str, until: str, **sizes: int
+) -> Bundle | Result:
+    """A result says why the target cannot have this model."""
+    # TensorRT-RTX lists no data-centre GPU, but by now its probe has run an engine on this one.
+    type(BACKENDS[backend]).sms += (device.sm,)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(case.config() | sizes))
+    config: dict[str, Any] = {
+        "model": folder,
+        "target": {"backend": backend, "gpu": f"sm_{device.sm}"},
+        "precision": case.precision(),
+        "limits": {"max_seq_len": 8448 if until == "build" else 256},
+        "audit": "warn",  # an engine that fails its audit is still worth running
+    }
+    for finding in trtq.plan(config)["findings"]:
+        if finding["code"] == "target-unsupported":
+            return Result("", "not run", finding["message"])
+    write_checkpoint(folder, folder / "model")
+    places = {"model": folder / "model", "output": folder / "bundle"}
+    return Bundle.open(trtq.build(config | places, until=until))
+
+
+def _ragged_logits(bundle: Bundle, executor: Executor, *, widen: bool = False) -> Array:
+    contract = bundle.manifest.contract
+    count = min(len(_RAGGED[0]), contract.max_batch_size)
+    runner = Runner(contract, executor, count, widen=widen)
+    tokens = np.random.default_rng(0).integers(contract.vocab_size, size=(count, 48)).tolist()
+    leases, logits = [runner.pools.reserve(48) for _ in tokens], []
+    for lengths in _RAGGED:
+        rows = [
+            Row(lease, ids[lease.position :][:length], length)
+            for lease, ids, length in zip(leases, tokens, lengths, strict=False)
+        ]
+        size = contract.max_prefill_batch if max(lengths) > 1 else count
+        logits += [runner.step(rows[start : start + size]) for start in range(0, count, size)]
+    return torch.cat(logits).cpu().numpy()
+
+
+def _check_ragged(bundle: Bundle, executor: Executor) -> Check:
+    actual = _ragged_logits(bundle, executor)
+    exact = _ragged_logits(bundle, ReferenceExecutor(bundle, "float32"), widen=True)
+    noise = _ragged_logits(bundle, ReferenceExecutor(bundle, noisy_mode(bundle)))
+    return judge("a ragged batch", "against the reference executor", actual, exact, noise)
+
+
+def _result(check: Check, *, on_engines: bool = False) -> Result:
+    ran = on_engines and check.status != "not run"
+    return Result(check.name, check.status, check.detail, engine_ran=ran)
+
+
+def _engines(device: Device, bundle: Bundle) -> Executor:
+    return open_executor(bundle, "reference" if device.is_rehearsal else "engine")
+
+
+def check_plugins(device: Device, case: ModelCase, folder: Path) -> Iterator[Result]:
+    """The whole model with no TensorRT: its cubins run in the place of the fused ops."""
+    bundle = _build(device, case, folder, "tensorrt", "compile")
+    if isinstance(bundle, Result):
+        yield bundle
+        return
+    executor = PluginExecutor(bundle, device)
+    whole = _check_ragged(bundle, executor)
+    launched = executor.launched
+    if wrong := [launch for launch in launched if not launch.passed]:
+        first = f"{wrong[0].node} in {wrong[0].phase}, with error {wrong[0].error:.1e}"
+        yield Result("each op", "failed", f"{len(wrong)} of {len(launched)} are wrong: {first}")
+    else:
+        worst = max(launch.error for launch in launched)
+        detail = f"{len(launched)} match their formula, with errors up to {worst:.1e}"
+        yield Result("each op", "passed", detail)
+    yield _result(whole)
+
+
+def check_engines(device: Device, case: ModelCase, folder: Path, backend: str) -> Iterator[Result]:
+    bundle = _build(device, case, folder, backend, "build")
+    if isinstance(bundle, Result):
+        yield bundle
+    else:
+        yield from check_bundle(device, bundle.folder)
+
+
+def check_bundle(device: Device, folder: Path) -> Iterator[Result]:
+    bundle = Bundle.open(folder)
+    bundle.require_whole()
+    yield _result(backend_of(bundle).check_audit(bundle))
+    if not device.is_rehearsal:
+        check = verify.check_engines(bundle, patient=True)
+        yield _result(check, on_engines=True)
+        if check.status == "not run":
+            return
+    check = _check_ragged(bundle, _engines(device, bundle))
+    yield _result(check, on_engines=not device.is_rehearsal)
+
+
+def _tokens_per_second(device: Device, step: Callable[[], object], batch: int = 1) -> str:
+    steps = 1 if device.is_rehearsal else 64
+    for _ in range(2):  # the first round warms up, and compiles TensorRT-RTX's kernels
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+    return f"{batch * steps / (time.perf_counter() - start):,.0f} tokens/s at batch {batch}"
+
+
+def _time_decoding(device: Device, bundle: Bundle, batch: int, context: int) -> Result:
+    if not device.is_rehearsal and (obstacle := why_no_engine(bundle)):
+        return Result("", "not run", obstacle)
+    runner = Runner(bundle.manifest.contract, _engines(device, bundle), batch)
+    rows = [Row(runner.pools.reserve(context + 128), [1]) for _ in range(batch)]
+    for row in rows:
+        row.lease.position = context
+    speed = _tokens_per_second(device, lambda: runner.step(rows).argmax(-1).tolist(), batch)
+    detail = f"{speed} after {context:,} tokens"
+    return Result("", "measured", detail, engine_ran=not device.is_rehearsal)
+
+
+def time_bundle(device: Device, folder: Path) -> Iterator[Result]:
+    yield _time_decoding(device, Bundle.open(folder), 1, 0)
+
+
+def time_attention(device: Device, folder: Path, form: str) -> Iterator[Result]:
+    """Decode attention, `summed` over FP8 pages, or `fused` on a 16-bit copy of them."""
+    if form == "fused":
+        attention.MOST_SUMMED_HEADS = 0
+    sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    bundle = _build(device, ModelCase("llama"), folder, "tensorrt-rtx", "build", **sizes)
+    if isinstance(bundle, Result):
+        yield bundle
+        return
+    for load in ((2, 40),) if device.is_rehearsal else ((1, 1024), (8, 8192)):
+        yield _time_decoding(device, bundle, *load)
+
+
+def time_transformers(device: Device, folder: Path) -> Iterator[Result]:
+    """A bundle's architecture in bfloat16, with random weights, which cost the same time."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder / CHECKPOINT, trust_remote_code=False)
+    config.__dict__.pop("quantization_config", None)
+    with device.torch:  # the timed loop stays outside, where torch calls have no Python hook
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, trust_remote_code=False
+        ).eval()
+        token = torch.ones(1, 1, dtype=torch.long)
+    with torch.inference_mode():
+        cache = model(token, use_cache=True).past_key_values
+
+        def step() -> int:
+            return int(model(token, past_key_values=cache, use_cache=True).logits.argmax())
+
+        yield Result("", "measured", _tokens_per_second(device, step))

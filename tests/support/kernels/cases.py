@@ -1,0 +1,328 @@
+"""Random inputs for each fused op: awkward small ones, and those of the reference models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from support.kernels.formulas import BY_TOKEN
+from trtq_plugins.ops import program_for
+from trtq_plugins.program import Buffer, Program
+
+FP8, PAGE = torch.float8_e4m3fn, 32
+DTYPES = {
+    **{"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16},
+    **{"fp8": FP8, "fp4": torch.uint8, "int32": torch.int32},
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_BY_ROW = (*BY_TOKEN, "chosen", "shares", "slots", "lengths", "starts", "table")
+
+
+@dataclass
+class Case:
+    op: str
+    inputs: dict[str, Tensor]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    prefill: bool = False  # whether its inputs have an axis of tokens that varies
+
+    def typed(self, role: str) -> tuple[str, list[int | None]]:
+        """An input's type and shape in a graph, with None where a length varies."""
+        dtype = _NAMES[self.inputs[role].dtype]
+        shape: list[int | None] = list(self.inputs[role].shape)
+        if dtype == "fp4":
+            shape[-1] = self.inputs[role].shape[-1] * 2
+        if role in _BY_ROW or role.endswith("pool"):
+            shape[0] = None
+        if role == "table" or (self.prefill and role in BY_TOKEN):
+            shape[1] = None
+        return dtype, shape
+
+    def program(self) -> Program:
+        inputs = [Buffer.input(role, *self.typed(role)) for role in self.inputs]
+        return program_for(self.op, inputs, self.attributes, len(next(iter(self.inputs.values()))))
+
+
+def _normal(dtype: torch.dtype, *shape: int, spread: float = 1.0) -> Tensor:
+    return (torch.randn(shape) * spread).clamp_(-448, 448).to(dtype)
+
+
+def _about(value: float, *shape: int) -> Tensor:
+    return (torch.rand(shape) + 0.5) * value
+
+
+def _ints(values: Any) -> Tensor:
+    return torch.as_tensor(values).to(torch.int32)
+
+
+def _weight(
+    kind: str, dtype: torch.dtype, *shape: int
+) -> tuple[Tensor, Tensor | None, float, tuple[int, int]]:
+    """Codes, block scales, a fitting global scale, and the block. `fp8 8x24` names a block."""
+    *bank, rows, columns = shape
+    spread = columns**-0.5
+    if kind == "nvfp4":
+        codes = torch.randint(256, (*bank, rows, columns // 2), dtype=torch.uint8)
+        return codes, _about(200, *bank, rows, columns // 16).to(FP8), spread / 600, (1, 16)
+    if kind == "16-bit":
+        return _normal(dtype, *shape, spread=spread), None, 1.0, (0, 0)
+    codes = _normal(FP8, *shape, spread=100)
+    if kind == "fp8":
+        return codes, None, spread / 100, (0, 0)
+    high, wide = (1, columns) if kind == "fp8 rows" else map(int, kind.split()[1].split("x"))
+    scales = _about(spread / 100, *bank, -(-rows // high), -(-columns // wide))
+    return codes, scales, 1.0, (high, wide)
+
+
+def _present(**inputs: Tensor | None) -> dict[str, Tensor]:
+    return {role: tensor for role, tensor in inputs.items() if tensor is not None}
+
+
+def linear(kind: str, tokens: int, rows: int, columns: int, *, dtype: torch.dtype) -> Case:
+    codes, scales, scale, block = _weight(kind, dtype, rows, columns)
+    each = _about(scale, rows) if rows % 8 else _about(scale)  # as a stack of modules has
+    inputs = _present(x=_normal(dtype, tokens, columns), codes=codes, scale=each, scales=scales)
+    attributes = {"block_rows": block[0], "block_columns": block[1], "reduce": int(tokens <= 16)}
+    return Case("WeightOnlyLinear", inputs, attributes)
+
+
+def experts(
+    kinds: dict[str, str],
+    tokens: int,
+    count: int,
+    top_k: int,
+    width: int,
+    inner: int,
+    *,
+    dtype: torch.dtype,
+    activation: str = "silu",
+    fp8_input: str = "",  # static | dynamic
+) -> Case:
+    """With SiLU and no `gate` among the `kinds`, `up` holds the gate's rows too."""
+    chosen = _ints(torch.rand(tokens, count).topk(top_k).indices)
+    inputs = {
+        "x": _normal(dtype, tokens, width),
+        "chosen": chosen,
+        "shares": _about(0.5, tokens, top_k),
+    }
+    attributes: dict[str, Any] = {"activation": activation}
+    for role, kind in kinds.items():
+        rows = inner * (2 if activation == "silu" and "gate" not in kinds else 1)
+        shape = (width, inner) if role == "down" else (rows, width)
+        inputs[role], scales, scale, block = _weight(kind, dtype, count, *shape)
+        rounds = bool(fp8_input) and kind.startswith("fp8")
+        static = _about(0.02, count) if rounds and fp8_input == "static" else None
+        given = _present(
+            scales=scales,
+            scale=_about(scale, count) if kind != "16-bit" else torch.ones(count),
+            input_scale=static,
+        )
+        inputs |= {f"{role}_{name}": tensor for name, tensor in given.items()}
+        layout = {"block_rows": block[0], "block_columns": block[1], "fp8_input": int(rounds)}
+        attributes |= {f"{role}_{name}": value for name, value in layout.items()}
+    return Case("RoutedExperts", inputs, attributes)
+
+
+def attention(
+    starts: Sequence[int],
+    tokens: int,
+    heads: tuple[int, int],
+    widths: tuple[int, int],
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+    window: int = 0,
+    sinks: bool = False,
+    latent: bool = False,
+) -> Case:
+    batch, query = len(starts), sum(widths) if latent else widths[0]
+    pages = max(1, -(-min(max(starts), window - 1 if window else 2**30) // PAGE))
+    inputs = {"q": _normal(dtype, batch, tokens, heads[0], query, spread=2)}
+    for part, width in zip("kv", widths, strict=True):
+        inputs[part] = _normal(dtype, batch, tokens, heads[1], width)
+        shape = (batch * pages + 2, PAGE, heads[1], width)
+        inputs[f"{part}_pool"] = _normal(FP8, *shape, spread=60) if fp8 else _normal(dtype, *shape)
+        inputs |= _present(**{f"{part}_scale": _about(1 / 60) if fp8 else None})
+    table = _ints(torch.randperm(batch * pages).view(batch, pages) + 2)
+    inputs |= _present(
+        table=table, starts=_ints(starts), sinks=_about(3, heads[0]) if sinks else None
+    )
+    attributes = {
+        "scale": float(torch.tensor(query**-0.5, device="cpu")),
+        "window": window,
+        "latent": int(latent),
+    }
+    return Case("PagedAttention", inputs, attributes, prefill=tokens > 1)
+
+
+def _recurrent(
+    op: str, lengths: Sequence[int], state: Sequence[int], make: Callable[..., dict[str, Tensor]]
+) -> Case:
+    """`make` takes the leading axes. If every length is 1, it is a decode step."""
+    batch, tokens = len(lengths), max(lengths)
+    inputs = make(batch, tokens) if tokens > 1 else make(batch)
+    inputs |= _present(
+        pool=torch.randn(batch + 3, *state),
+        slots=_ints(torch.randperm(batch + 3)[:batch]),
+        lengths=_ints(lengths) if tokens > 1 else None,
+    )
+    levels = {"levels": (tokens - 1).bit_length()} if op == "GatedDeltaRule" and tokens > 1 else {}
+    return Case(op, inputs, levels, prefill=tokens > 1)
+
+
+def conv(
+    kind: str, lengths: Sequence[int], channels: int, taps: int, *, dtype: torch.dtype
+) -> Case:
+    shape = (channels * taps // 16, 16) if kind == "nvfp4" else (channels, taps)
+    codes, scales, scale, _ = _weight(kind, dtype, *shape)
+    fixed = _present(
+        codes=codes,
+        scales=scales,
+        scale=_about(scale) if kind == "nvfp4" else None,
+        bias=torch.randn(channels) if taps > 2 else None,
+    )
+    return _recurrent(
+        "CausalConv1d",
+        lengths,
+        (taps - 1, channels),
+        lambda *rows: {"x": _normal(dtype, *rows, channels)} | fixed,
+    )
+
+
+def scan(
+    lengths: Sequence[int], heads: int, groups: int, width: int, size: int, *, dtype: torch.dtype
+) -> Case:
+    def make(*rows: int) -> dict[str, Tensor]:
+        return {
+            "x": _normal(dtype, *rows, heads, width),
+            "dt": (torch.randn(*rows, heads) * 2 - 1).exp(),
+            **{name: _normal(dtype, *rows, groups, size) for name in "bc"},
+            "a": -(torch.randn(heads) * 2 - 2).exp(),
+        }
+
+    return _recurrent("Mamba2Scan", lengths, (heads, width, size), make)
+
+
+def delta(
+    lengths: Sequence[int], heads: int, groups: int, width: int, size: int, *, dtype: torch.dtype
+) -> Case:
+    def make(*rows: int) -> dict[str, Tensor]:
+        alike = torch.randn(*rows, groups, size) + 4 * torch.randn(size)
+        return {
+            "v": _normal(dtype, *rows, heads, width),
+            "q": torch.randn(*rows, groups, size) / size,
+            "k": torch.nn.functional.normalize(alike, dim=-1),
+            "g": -(torch.randn(*rows, heads) * 2 - 4).exp(),
+            "beta": (torch.randn(*rows, heads) + 2).sigmoid(),
+        }
+
+    return _recurrent("GatedDeltaRule", lengths, (heads, size, width), make)
+
+
+def every_fp4_product(*, dtype: torch.dtype) -> Case:
+    """Row r has scale code r and all 16 FP4 codes. An identity matrix reads them out."""
+    scales = torch.arange(256).to(torch.uint8)
+    scales = scales[scales % 128 != 127].view(FP8)[:, None]
+    codes = (torch.arange(0, 16, 2) + torch.arange(1, 16, 2) * 16).to(torch.uint8)
+    inputs = {"x": torch.eye(16).to(dtype), "codes": codes.repeat(len(scales), 1)}
+    inputs |= {"scale": torch.tensor(1.0), "scales": scales}
+    return Case("WeightOnlyLinear", inputs, {"block_rows": 1, "block_columns": 16, "reduce": 1})
+
+
+def _plain(kind: str) -> dict[str, str]:
+    return {"up": kind, "down": kind}
+
+
+def _gated(kind: str) -> dict[str, str]:
+    return {"gate": kind, "up": kind, "down": kind}
+
+
+Make = Callable[..., Case]  # takes `dtype`
+_RAGGED, _ONES = (37, 1, 3, 4, 5), (1, 1, 1)
+_LINEAR = ("16-bit", "fp8", "fp8 rows", "fp8 32x64", "fp8 8x24", "nvfp4")
+_CONV = ("16-bit", "fp8 rows", "nvfp4")
+_RELU2: dict[str, Any] = {"activation": "relu2"}
+
+SMALL: dict[str, Make] = {
+    "linear, every FP4 code and scale": every_fp4_product,
+    **{f"linear {k}, 4 rows": partial(linear, k, 3, 4, 1856) for k in _LINEAR},
+    **{f"linear {k}, many tokens": partial(linear, k, 131, 72, 208) for k in _LINEAR},
+    "experts fp8 relu2, 1856 wide": partial(experts, _plain("fp8"), 2, 5, 2, 48, 1856, **_RELU2),
+    "experts nvfp4, 1856 wide": partial(experts, _gated("nvfp4"), 1, 3, 1, 32, 1856),
+    "experts nvfp4, many tokens": partial(experts, _gated("nvfp4"), 70, 3, 2, 80, 48),
+    "experts fp8 blocks, shared choices": partial(experts, _gated("fp8 32x32"), 4, 9, 2, 80, 48),
+    "experts 16-bit, gate and up as one": partial(experts, _plain("16-bit"), 19, 4, 3, 40, 24),
+    "experts fp8 inputs, a 16-bit gate": partial(
+        experts, _gated("fp8") | {"gate": "16-bit"}, 21, 4, 2, 80, 48, fp8_input="static"
+    ),
+    "experts fp8 inputs, each token's scale": partial(
+        experts, _gated("fp8 rows"), 3, 8, 2, 144, 48, fp8_input="dynamic"
+    ),
+    "attention decode, split": partial(attention, (700, 0, 33), 1, (6, 2), (32, 32)),
+    "attention decode, 16-bit": partial(attention, (5, 32), 1, (40, 1), (24, 24), fp8=False),
+    "attention prefill": partial(attention, (70, 0), 69, (3, 1), (64, 64)),
+    **{
+        f"attention {name}, {tokens} tokens": partial(attention, starts, tokens, *sizes, **options)
+        for tokens in (1, 50)
+        for name, starts, sizes, options in (
+            ("window and sinks", (300, 64, 7), ((4, 2), (48, 32)), {"window": 45, "sinks": True}),
+            ("long window", (1000, 130), ((2, 1), (192, 128)), {"window": 200, "sinks": True}),
+            ("latent", (150, 1), ((5, 1), (8, 96)), {"latent": True}),
+        )
+    },
+    **{f"conv1d {k}, decode": partial(conv, k, _ONES, 1856, 4) for k in _CONV},
+    **{f"conv1d {k}, ragged": partial(conv, k, _RAGGED, 260, 4) for k in _CONV},
+    "conv1d, 3 taps": partial(conv, "fp8 rows", (9, 1), 35, 3),
+    "conv1d, 2 taps": partial(conv, "nvfp4", (2, 1), 24, 2),
+    "scan decode": partial(scan, _ONES, 6, 3, 40, 24),
+    "scan ragged": partial(scan, _RAGGED, 4, 2, 40, 8),
+    "delta decode": partial(delta, _ONES, 6, 2, 40, 24),
+    "delta ragged, keys alike": partial(delta, _RAGGED, 4, 2, 40, 24),
+}
+
+_STATIC: dict[str, Any] = {"fp8_input": "static"}
+_PROMPT, _FULL = (512,) * 4, (1,) * 64
+# Each with its target on an H100: a share of the copy bandwidth, and a speed-up over PyTorch.
+REFERENCE: dict[str, tuple[Make, float, float]] = {
+    "Qwen3.5 gate and up, nvfp4, 1 token": (partial(linear, "nvfp4", 1, 18432, 2560), 0, 2.5),
+    "Qwen3.5 down, nvfp4, 16 tokens": (partial(linear, "nvfp4", 16, 2560, 9216), 0, 2.5),
+    "Qwen3.5 down, nvfp4, prefill": (partial(linear, "nvfp4", 2048, 2560, 9216), 0, 0),
+    **{f"Super latent, {k}": (partial(linear, k, 8, 1024, 4096), 0, 0) for k in _CONV},
+    "block FP8 linear, prefill": (partial(linear, "fp8 128x128", 2048, 4096, 4096), 0, 0),
+    **{
+        f"{name} experts, {phase}": (partial(experts, kinds, tokens, *sizes, **options), share, 0)
+        for phase, tokens, share in (("decode", 8, 0.8), ("prefill", 2048, 0))
+        for name, kinds, sizes, options in (
+            ("Nano", _plain("fp8"), (128, 6, 2688, 1856), _RELU2 | _STATIC),
+            ("Super", _plain("fp8"), (512, 22, 1024, 2688), _RELU2 | _STATIC),
+            ("GLM", _gated("fp8"), (64, 4, 2048, 1536), _STATIC),
+            ("MiMo", _gated("nvfp4"), (384, 8, 6144, 2048), {}),
+        )
+    },
+    **{
+        f"{name} attention, {phase}": (
+            partial(attention, step[0], step[1], sizes[0], sizes[1], **options),
+            targets[0] * full,
+            targets[1] * full,
+        )
+        for phase, step, targets in (
+            ("decode", ((8192,) * 32, 1), (0.8, 1.5)),
+            ("prefill", ((2048,) * 4, 512), (0, 0)),
+        )
+        for name, sizes, options, full in (
+            ("Nemotron", ((32, 2), (128, 128)), {}, True),
+            ("Qwen3.5", ((16, 4), (256, 256)), {}, True),
+            ("GLM", ((20, 1), (64, 512)), {"latent": True}, True),
+            ("MiMo", ((128, 8), (192, 128)), {}, True),
+            ("MiMo sliding", ((128, 8), (192, 128)), {"window": 128, "sinks": True}, False),
+        )
+    },
+    **{f"Super conv1d {k}, decode": (partial(conv, k, _FULL, 10240, 4), 0, 2) for k in _CONV},
+    **{f"Super conv1d {k}, prefill": (partial(conv, k, _PROMPT, 10240, 4), 0, 2) for k in _CONV},
+    "Super scan, decode": (partial(scan, _FULL, 128, 8, 64, 128), 0.8, 0),
+    "Super scan, prefill": (partial(scan, _PROMPT, 128, 8, 64, 128), 0, 0),
+    "Qwen3.5 delta rule, decode": (partial(delta, _FULL, 32, 16, 128, 128), 0.8, 0),
+    "Qwen3.5 delta rule, prefill": (partial(delta, _PROMPT, 32, 16, 128, 128), 0, 0),
+}

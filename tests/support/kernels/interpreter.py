@@ -1,0 +1,101 @@
+"""Plugins on the CPU: their own `enqueue`, with Triton's interpreter in the place of each cubin.
+
+TRITON_INTERPRET=1 must be set before triton is imported. The interpreter holds bfloat16 and FP8 as
+integers, and converts and multiplies them wrongly. Those three operations are done here with
+ml_dtypes.
+"""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from support.kernels.cases import DTYPES
+from trtq_plugins.compiler import function_of
+from trtq_plugins.cubin import Cubin
+from trtq_plugins.plugin import Function, Plugin
+from trtq_plugins.program import Kernel, Program
+
+_NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+_Builder = interpreter.InterpreterBuilder
+_binary_op = _Builder.binary_op
+
+
+def _values(handle: Any) -> Any:
+    narrow = _NARROW.get(handle.dtype.scalar.name)
+    return handle.data.view(narrow).astype(np.float32) if narrow else handle.data
+
+
+def _handle(values: Any, dtype: Any) -> Any:
+    stored = interpreter._get_np_dtype(dtype)
+    return interpreter.TensorHandle(
+        values.astype(_NARROW.get(dtype.name, stored)).view(stored), dtype
+    )
+
+
+def _cast(builder: Any, source: Any, kind: Any, rounding: Any = None) -> Any:
+    return _handle(_values(source), kind.scalar)
+
+
+def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    return _handle(np.matmul(_values(a), _values(b), dtype=np.float32) + total.data, tl.float32)
+
+
+def _binary(builder: Any, a: Any, b: Any, op: Any) -> Any:
+    if a.dtype.scalar.name in _NARROW:
+        return _handle(op(_values(a), _values(b)), a.dtype.scalar)
+    return _binary_op(builder, a, b, op)
+
+
+_Builder.cast_impl = _Builder.create_fp_to_fp = _cast
+_Builder.create_dot, _Builder.binary_op = _dot, _binary
+
+
+# Each call of a device function would patch the language anew, which takes most of the time.
+_patched: set[str] = set()
+
+
+def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    if function.fn.__module__ not in _patched:
+        _patched.add(function.fn.__module__)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **keywords)
+
+
+def _patch_tensor(tensor: Any, scope: Any, original: Any = interpreter._patch_lang_tensor) -> None:
+    """It takes `int` of an array of one number, which numpy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter.InterpretedFunction.__call__ = _call
+interpreter._patch_lang_tensor = _patch_tensor
+
+
+def _function(kernel: Kernel) -> Function:
+    def at(address: int, kind: str) -> torch.Tensor:
+        dtype = torch.int32 if kind == "*fp4" else DTYPES[kind[1:]]
+        return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+
+    def launch(grid: Sequence[int], arguments: Mapping[str, int], stream: int) -> None:
+        passed = {
+            name: value if kernel.types[name] == "int32" else at(value, kernel.types[name])
+            for name, value in arguments.items()
+        }
+        _patched.clear()
+        with np.errstate(all="ignore"):
+            function_of(kernel)[tuple(grid)](**passed, **kernel.constants)
+
+    return launch
+
+
+def interpreted(program: Program, cubins: Mapping[str, Cubin] | None = None) -> Plugin:
+    """Of any `cubins`, only the parameters are checked."""
+    plugin = Plugin(program, cubins or {})
+    plugin.functions = [_function(entry.kernel) for entry in program.launches]
+    return plugin

@@ -1,0 +1,168 @@
+"""What the rest of trtq asks of a backend, and the values that pass between them."""
+
+import importlib.metadata
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from trtq.bundle.manifest import Check, Engine, Export
+from trtq.bundle.store import Bundle
+from trtq.checkpoint.folder import Checkpoint
+from trtq.config import BuildConfig, TargetSection
+from trtq.core.contract import Contract
+from trtq.core.declarations import Inventory
+from trtq.core.gpus import FP8_SM, SMS, Gpu
+from trtq.core.target import Implementation, Target
+from trtq.formats.interface import Format
+from trtq.planning.backend import PlanningBackend
+from trtq.planning.convert import Conversion
+from trtq.planning.plan import Plan
+from trtq.util.extras import installed
+from trtq.util.stages import StageLog
+
+NEEDS_A_GPU = "it needs an NVIDIA GPU and its driver"
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    """What the stages up to `lower` hand to a backend."""
+
+    config: BuildConfig
+    target: Target
+    checkpoint: Checkpoint
+    key: str  # a hash of all that the plan depends on
+    plan: Callable[[], tuple[Plan, Inventory]]  # a rebuild that changes nothing never needs it
+    lowered: Path  # the folder with each phase's graph
+    contract: Contract
+    previous: Bundle | None  # the bundle that this build replaces
+    stages: StageLog
+
+
+@dataclass
+class BackendOutput:
+    """What a backend adds to a bundle."""
+
+    files: dict[str, Path] = field(default_factory=dict)  # by their place in the bundle
+    keys: list[str] = field(default_factory=list)  # they change when the files do
+    engines: list[Engine] = field(default_factory=list)
+    version: str | None = None  # of the library that built `engines`
+    builder_seconds: list[float] = field(default_factory=list)  # for each engine
+    audit_faults: list[str] = field(default_factory=list)
+    conversions: list[Conversion] = field(default_factory=list)
+    export: Export | None = None
+    unfinished: str | None = None  # why there are no engines, though they were asked for
+
+
+class Ability(NamedTuple):
+    """A row of `trtq doctor`."""
+
+    name: str
+    available: bool
+    detail: str
+
+    @staticmethod
+    def unless(obstacle: str | None, name: str, detail: str) -> "Ability":
+        return Ability(name, obstacle is None, obstacle or detail)
+
+
+class TrafficSource(NamedTuple):
+    name: str
+    bytes: int
+    floor_bytes: int
+
+
+class DecodeStep(NamedTuple):
+    """The modelled memory traffic of one step, beside the least that any engine could have."""
+
+    basis: str
+    batch: int
+    context: int
+    kernels: int
+    runtime_kernels: int
+    bytes: int
+    floor_bytes: int
+    ratio: float
+    sources: list[TrafficSource]  # the one that is furthest above its floor first
+
+
+class Backend(PlanningBackend):
+    name: ClassVar[str]  # as `target.backend` spells it
+    module: ClassVar[str]  # its library in Python
+    sms: ClassVar[tuple[int, ...]]
+    first_fp4_sm: ClassVar[int] = FP8_SM  # from which it takes FP4 weights, if only weight-only
+    fused_ops: ClassVar[Implementation]
+    can_split: ClassVar[bool] = False
+    has_own_runtime: ClassVar[bool] = False  # or else trtq's `engine` executor runs its engines
+    captures_decode: ClassVar[bool] = False  # it makes CUDA graphs of decode steps by itself
+
+    @property
+    def has_plugins(self) -> bool:
+        return self.fused_ops == "plugin"
+
+    def target(self, gpu: Gpu, section: TargetSection) -> Target:
+        return Target(gpu, self.name, self.fused_ops)
+
+    def why_unsupported(self, gpu: Gpu, formats: Collection[Format]) -> str | None:
+        if gpu.sm not in self.sms:
+            supported = ", ".join(f"sm_{sm}" for sm in self.sms)
+            other = " The tensorrt backend has it." if gpu.sm in SMS else ""
+            return f"{self.name} builds for {supported}, not sm_{gpu.sm}.{other}"
+        for format_ in formats:
+            if format_.codes == "fp4" and gpu.sm < self.first_fp4_sm:
+                return (
+                    f"{self.name} cannot build {format_.name.upper()} for sm_{gpu.sm}, even "
+                    "weight-only. It builds for sm_120 and sm_121; for sm_89 and sm_90, "
+                    "`target.backend: tensorrt` builds it weight-only."
+                )
+        return None
+
+    # On this machine
+
+    def installed_version(self) -> str | None:
+        """Found without loading the library."""
+        for name in (self.name, f"{self.name}-cu13", f"{self.name}-cu12"):
+            with suppress(importlib.metadata.PackageNotFoundError):
+                return importlib.metadata.version(name)
+        return "of unknown version" if installed(self.module) else None
+
+    @abstractmethod
+    def abilities(self) -> list[Ability]: ...
+
+    @abstractmethod
+    def build(self, job: BuildJob) -> BackendOutput:
+        """Run its stages, as far as they are wanted and this machine can."""
+
+    # On a bundle that it built
+
+    @abstractmethod
+    def how_to_finish(self, bundle: Bundle, obstacle: str) -> str:
+        """The error of a build that left `BackendOutput.unfinished`."""
+
+    @abstractmethod
+    def why_not_runnable(self, bundle: Bundle) -> str | None:
+        """Why the `engine` executor cannot run the bundle on this machine, if it cannot."""
+
+    @abstractmethod
+    def check_audit(self, bundle: Bundle) -> Check:
+        """Repeat the audit on what the bundle stores."""
+
+    @abstractmethod
+    def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
+        """Labelled lines for the summary of a bundle."""
+
+    def commands(self, bundle: Bundle) -> dict[str, str]:
+        """Shell commands that finish or serve the bundle without trtq, each under its purpose."""
+        return {}
+
+    def decode_step(self, bundle: Bundle, batch: int, context: int | None) -> DecodeStep | None:
+        """None if the bundle has nothing to model it from."""
+        return None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """`1.3.0rc4` as (1, 3)."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -1,0 +1,52 @@
+"""The backends by name, and the one that a config or a bundle calls for."""
+
+from trtq.backends.interface import Backend
+from trtq.backends.tensorrt.backend import TensorRt, TensorRtRtx
+from trtq.backends.tensorrt_llm.backend import TensorRtLlm
+from trtq.bundle.store import Bundle
+from trtq.config import TargetSection
+from trtq.core import gpus
+from trtq.core.gpus import DEFAULT_SM, Gpu, gpu_named
+from trtq.core.target import Target
+from trtq.errors import TrtqError
+from trtq.util.messages import brief
+
+_RTX, _FULL, _LLM = TensorRtRtx(), TensorRt(), TensorRtLlm()
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (_RTX, _FULL, _LLM)}
+
+
+def backend_of(bundle: Bundle) -> Backend:
+    name = bundle.manifest.target.backend
+    if name not in BACKENDS:
+        raise TrtqError(f"{bundle.folder} is for the backend {brief(name)}. Upgrade trtq.")
+    return BACKENDS[name]
+
+
+def refuse_unused_keys(section: TargetSection) -> None:
+    """Refuse the keys that the chosen backend would ignore."""
+    given = section.model_dump(exclude={"gpu", "backend"}, exclude_defaults=True)
+    if given and section.backend != _LLM.name:
+        unset = " ".join(f"--set target.{key}=null" for key in given)
+        raise TrtqError(
+            f"`target`: {next(iter(given))} needs `backend: {_LLM.name}`; or give {unset}."
+        )
+
+
+def choose_target(section: TargetSection) -> tuple[Backend, Target]:
+    refuse_unused_keys(section)
+    if section.gpu:
+        gpu = gpu_named(section.gpu)
+    else:
+        gpu = gpus.local_gpu() or gpu_named(f"sm_{DEFAULT_SM}")
+    if section.backend != "auto":
+        backend = BACKENDS[section.backend]
+    elif gpu.sm not in _RTX.sms or not _FULL.why_no_build(_FULL.target(gpu, section)):
+        backend = _FULL
+    else:
+        backend = _RTX
+    return backend, backend.target(gpu, section)
+
+
+def why_no_backend_runs(gpu: Gpu) -> str | None:
+    """Why no installed library can run engines on this GPU, if none can."""
+    return None if gpu.sm in _RTX.sms and _RTX.installed_version() else _FULL.why_unusable()

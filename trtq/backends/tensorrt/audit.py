@@ -1,0 +1,190 @@
+"""The builder's layer report against the plan: was each product built as it was planned?"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from trtq.backends.tensorrt.layer_report import ReportedKernel, plain
+from trtq.bundle.manifest import Built
+from trtq.core.contract import Contract, Phase, Product, Weight
+from trtq.core.dtypes import UNQUANTIZED
+
+NOT_FOUND = "not found"
+UNKNOWN = "unknown"
+NO_PLUGIN = "no plugin"
+
+_ACCEPT_16_BITS = (
+    "Export those modules unquantized, or set precision.activations: unquantized to accept "
+    "16-bit GEMMs."
+)
+_MISREAD = (
+    "The engine may be right, and the audit unable to read its layer report. Report this with "
+    "the layer reports."
+)
+BUILDER_REMEDY = "Try another TensorRT version, and report this with the layer reports."
+
+
+class Departure(NamedTuple):
+    """One way in which an engine is not as planned."""
+
+    message: str
+    remedy: str
+
+
+def audit(contract: Contract, kernels: list[ReportedKernel]) -> dict[str, Built]:
+    """By each product's node."""
+    covering, reading = defaultdict(list), defaultdict(list)
+    for kernel in (kernel for kernel in kernels if kernel.is_launch):
+        for node in kernel.nodes:
+            covering[node].append(kernel)
+        for operand in kernel.inputs:
+            reading[plain(operand.name)].append(kernel)
+    weights = {weight.name: weight for weight in contract.weights}
+
+    built = {}
+    for product in contract.products:
+        weight = weights[product.weight]
+        if product.plugin:
+            readers = reading[plain(weight.name)]
+            built[product.node] = _by_plugin(product, weight, contract.dtype, readers)
+        else:
+            built[product.node] = _by_builder(product, weight, covering[product.node], reading)
+    return built
+
+
+def _by_builder(
+    product: Product,
+    weight: Weight,
+    covering: list[ReportedKernel],
+    reading: dict[str, list[ReportedKernel]],
+) -> Built:
+    readers = reading[plain(weight.name)]
+    copier = _copier(weight.shape, readers)
+    copied_by = copier and copier.name
+    after_copy = _readers_after(copier, reading) if copier else []
+    for candidates in (readers, covering, after_copy):
+        if found := {_operand_precision(kernel) for kernel in candidates if kernel.is_gemm}:
+            worst = min(found, key=lambda built: (product.accepts(built), built))
+            return Built(precision=worst, copied_by=copied_by)
+    if not readers:
+        return Built(precision=NOT_FOUND)
+    consumers = [kernel for kernel in readers if kernel is not copier] or after_copy
+    if unknown := next((kernel for kernel in consumers if not kernel.is_generated), None):
+        operands = ", ".join(operand.dtype or "integer" for operand in unknown.inputs)
+        description = f"{unknown.name}, of kind {unknown.kind}, on {operands}"
+        return Built(precision=UNKNOWN, copied_by=copied_by, unknown_kernel=description)
+    # With no GEMM, generated code multiplies the weight and sums it, in float32.
+    return Built(precision="float32", copied_by=copied_by)
+
+
+def _by_plugin(
+    product: Product, weight: Weight, dtype: str, readers: list[ReportedKernel]
+) -> Built:
+    """A plugin's kernel is compiled for its operands' types, so they must be exactly those."""
+    plugin = next((kernel for kernel in readers if kernel.is_plugin), None)
+    if plugin is None:
+        return Built(precision=NO_PLUGIN)
+    codes = next(o.dtype for o in plugin.inputs if plain(o.name) == plain(weight.name))
+    if (codes or "fp4") != weight.dtype:  # FP4 codes arrive as integers
+        return Built(precision=f"{codes or 'integer'} weight")
+    # Activations are a plugin's first input. It rounds them to FP8 itself, which no report shows.
+    activations = plugin.inputs[0].dtype
+    if activations != (product.planned if product.planned in UNQUANTIZED else dtype):
+        return Built(precision=f"{activations or 'integer'} input")
+    return Built(precision=product.planned)
+
+
+def bypassed(operands: dict[str, list[str]], kernels: list[ReportedKernel]) -> list[str]:
+    """`operands` gives, for each plugin's node, the weights and pools that it must read directly.
+
+    Given a copy, a plugin would be slow, and would forget the state that it updates in place.
+    Only plugins use those tensors, so any other kernel that reads or writes one is copying it.
+    """
+    read: dict[str, set[str]] = defaultdict(set)
+    copiers: dict[str, str] = {}
+    for kernel in kernels:
+        if kernel.is_plugin:
+            for node in (kernel.name.partition("_myl")[0], *kernel.nodes):
+                read[plain(node)].update(plain(operand.name) for operand in kernel.inputs)
+        elif kernel.is_launch:
+            for operand in (*kernel.inputs, *kernel.outputs):
+                copiers.setdefault(plain(operand.name), kernel.name)
+    found = []
+    for node, names in operands.items():
+        for name in names:
+            if copier := copiers.get(plain(name)):
+                found.append(f"{node}: {copier} copies {name}, which only its plugin may touch")
+            elif plain(name) not in read[plain(node)]:
+                found.append(f"{node}: its plugin does not read {name} directly")
+    return found
+
+
+def _readers_after(
+    copier: ReportedKernel, reading: dict[str, list[ReportedKernel]]
+) -> list[ReportedKernel]:
+    """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too.
+
+    If there are none, the kernels that read the copy itself.
+    """
+    levels = [[copier]]
+    for _ in range(3):
+        outputs = [output for kernel in levels[-1] for output in kernel.outputs]
+        levels.append([reader for output in outputs for reader in reading[plain(output.name)]])
+        if gemms := [kernel for kernel in levels[-1] if kernel.is_gemm]:
+            return gemms
+    return levels[1]
+
+
+def _operand_precision(gemm: ReportedKernel) -> str:
+    """Quantized only if both the activations and the weight arrive quantized."""
+    dtypes = [operand.dtype for operand in gemm.inputs]
+    if dtypes.count("fp4") >= 2:
+        return "nvfp4"
+    if dtypes.count("fp8") >= 2 and "fp4" not in dtypes:
+        return "fp8"
+    return next((dtype for dtype in dtypes if dtype in UNQUANTIZED and dtype), NOT_FOUND)
+
+
+def _copier(shape: list[int], reading: list[ReportedKernel]) -> ReportedKernel | None:
+    """A kernel that reads the weight and writes a good part of a matrix of it."""
+    rows, columns = shape[-2:]
+    for kernel in reading:
+        for output in () if kernel.is_gemm or rows < 16 else kernel.outputs:
+            fixed = [size for size in output.shape if size > 0]
+            if len(shape) == 3:  # experts are copied for a varying number of tokens
+                copied = math.prod(fixed) >= rows * columns and columns in fixed
+            else:  # any other result has an axis of tokens, which the report shows as -1
+                copied = len(fixed) == len(output.shape) and math.prod(fixed) >= rows * columns / 4
+            if copied:
+                return kernel
+    return None
+
+
+def departures(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[Departure]:
+    found = []
+    for product in contract.products:
+        result, modules = built[product.node], ", ".join(product.modules) or product.node
+        if result.unknown_kernel:
+            what = f"the audit does not know the kernel {result.unknown_kernel}"
+            remedy = _MISREAD
+        elif not product.accepts(result.precision):
+            what = f"planned {product.planned}, built {result.precision}"
+            remedy = _remedy(product, result.precision)
+        elif result.copied_by and phase not in product.expands_in:
+            what = f"{result.copied_by} copies the weight on every step"
+            remedy = BUILDER_REMEDY
+        else:
+            continue
+        found.append(Departure(f"{modules}: {what} ({phase})", remedy))
+    return found
+
+
+def _remedy(product: Product, built: str) -> str:
+    if built == NOT_FOUND:
+        return _MISREAD
+    fell_back = product.planned not in UNQUANTIZED and built in UNQUANTIZED
+    return _ACCEPT_16_BITS if fell_back else BUILDER_REMEDY
+
+
+def faults(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[str]:
+    return [departure.message for departure in departures(contract, phase, built)]

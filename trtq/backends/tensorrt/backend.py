@@ -1,0 +1,176 @@
+"""The two backends that build trtq's own graphs. Their builders and runtimes have one API."""
+
+import shlex
+from typing import ClassVar
+
+from trtq.backends.interface import (
+    NEEDS_A_GPU,
+    Ability,
+    Backend,
+    BackendOutput,
+    BuildJob,
+    DecodeStep,
+    release_of,
+)
+from trtq.backends.tensorrt.audit import audit, faults
+from trtq.backends.tensorrt.layer_report import stored_kernels
+from trtq.backends.tensorrt.traffic import decode_step
+from trtq.backends.tensorrt_llm.fit import suggest_split
+from trtq.bundle.layout import graph_path
+from trtq.bundle.manifest import Check
+from trtq.bundle.store import Bundle
+from trtq.core import gpus
+from trtq.core.findings import Findings
+from trtq.core.gpus import FP4_SM, SMS, Gpu
+from trtq.core.target import Target
+from trtq.formats import FORMATS
+from trtq.planning.backend import Draft
+from trtq.planning.memory import Memory, shortfall
+from trtq.planning.plan import ModulePlan
+from trtq.util.extras import install_command, versions, why_missing
+from trtq.util.messages import human_bytes
+
+
+class GraphBackend(Backend):
+    oldest: ClassVar[tuple[int, int]]
+    upgrade: ClassVar[str]  # the command that installs a release that is new enough
+    times_kernels: ClassVar[bool]  # its builder does, so it builds only on the target GPU
+
+    def fit(
+        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+    ) -> Memory:
+        needed = memory.total_bytes or 0
+        if message := shortfall(needed, target.gpu):
+            return suggest_split(memory, needed, message, draft, findings)
+        return memory
+
+    def why_unusable(self) -> str | None:
+        version = self.installed_version()
+        if version is None:
+            return f"{self.name} is not installed: run {self.upgrade}"
+        if () < release_of(version) < self.oldest:
+            oldest = ".".join(map(str, self.oldest))
+            return f"{self.name} {version} is older than {oldest}: run {self.upgrade}"
+        return None
+
+    def why_no_build(self, target: Target) -> str | None:
+        """Why this machine cannot build engines for the target, if it cannot."""
+        if self.times_kernels and not target.is_local:
+            local = gpus.local_gpu()
+            has = f"an sm_{local.sm}" if local else "none"
+            return (
+                f"{self.name} builds on the target GPU, an sm_{target.gpu.sm}, "
+                f"and this machine has {has}"
+            )
+        return self.why_unusable()
+
+    def build(self, job: BuildJob) -> BackendOutput:
+        from trtq.backends.tensorrt.engines import Builder  # these load onnx
+        from trtq.backends.tensorrt.stages import compile_and_build
+
+        builder = Builder(self.module, self.installed_version() or "", self.times_kernels)
+        return compile_and_build(job, builder, self.why_no_build(job.target))
+
+    def how_to_finish(self, bundle: Bundle, obstacle: str) -> str:
+        return (
+            f"The bundle has no engines, because {obstacle}. To finish it, run "
+            f"`trtq build {shlex.quote(str(bundle.folder))}` on a host with that GPU and "
+            "backend. To stop here on purpose, add --until compile."
+        )
+
+    def why_not_runnable(self, bundle: Bundle) -> str | None:
+        target, gpu = bundle.manifest.target, gpus.local_gpu()
+        if not bundle.manifest.engines:
+            return "the bundle has no engines; `trtq build BUNDLE` adds them"
+        if gpu is None:
+            return "this machine has no NVIDIA GPU"
+        if gpu.sm != target.sm:
+            return (
+                f"the engines are for sm_{target.sm}, and this GPU is {gpu.name} (sm_{gpu.sm}); "
+                f"`trtq build BUNDLE --set target.gpu=sm_{gpu.sm}` rebuilds them"
+            )
+        version = self.installed_version()
+        if version != target.version:
+            return (
+                f"the engines are from {target.backend} {target.version}, and this machine has "
+                f"{version or 'none'}; install that version, or rebuild them with "
+                "`trtq build BUNDLE`"
+            )
+        return None
+
+    def check_audit(self, bundle: Bundle) -> Check:
+        from trtq.backends.tensorrt.engines import plugin_faults  # it loads onnx
+
+        contract = bundle.manifest.contract
+        if not bundle.manifest.engines:
+            return Check(name="audit", status="not run", detail="the bundle has no engines")
+        for engine in bundle.manifest.engines:
+            kernels = stored_kernels(bundle, engine.phase)
+            found = faults(contract, engine.phase, audit(contract, kernels))
+            if self.has_plugins:
+                found += plugin_faults(bundle.folder / graph_path(engine.phase), contract, kernels)
+            if found:
+                return Check(name="audit", status="failed", detail=found[0])
+        detail = f"{len(contract.products)} matrix products were built as planned in both engines"
+        return Check(name="audit", status="passed", detail=detail)
+
+    def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
+        return [
+            (
+                f"{engine.phase} engine",
+                f"{human_bytes(engine.bytes)}, {engine.kernels:,} kernels a step "
+                f"({engine.kernels / bundle.manifest.layers:.1f} a layer)",
+            )
+            for engine in bundle.manifest.engines
+        ] or [("engines", "not built")]
+
+    def decode_step(self, bundle: Bundle, batch: int, context: int | None) -> DecodeStep | None:
+        contract = bundle.manifest.contract
+        if not bundle.manifest.engines or contract.max_seq_len == 1:
+            return None
+        context = context or min(1024, contract.max_seq_len - 1)
+        kernels = stored_kernels(bundle, "decode")
+        return decode_step(contract, kernels, batch, context, plugins=self.has_plugins)
+
+
+class TensorRtRtx(GraphBackend):
+    name, module = "tensorrt-rtx", "tensorrt_rtx"
+    sms = (80, 86, 89, 120, 121)
+    first_fp4_sm = FP4_SM
+    fused_ops = "portable"
+    expert_inputs = ()
+    oldest, upgrade = (1, 7), "pip install -U tensorrt-rtx"
+    times_kernels = False
+    captures_decode = True
+
+    def abilities(self) -> list[Ability]:
+        detail = f"{self.installed_version()}: {', '.join(f'sm_{sm}' for sm in self.sms)}"
+        return [Ability.unless(self.why_unusable(), f"build with {self.name}", detail)]
+
+
+class TensorRt(GraphBackend):
+    name, module = "tensorrt", "tensorrt"
+    sms = SMS
+    fused_ops = "plugin"
+    expert_inputs = ("fp8",)
+    # The builder of TensorRT 10 fails on FP8 and FP4 weights that are an engine's inputs.
+    oldest, upgrade = (11, 0), install_command("tensorrt")
+    times_kernels = True
+
+    def why_unquantized(self, module: ModulePlan, gpu: Gpu) -> str | None:
+        if gpu.sm >= FP4_SM or module.kind != "absorbed" or module.weights not in FORMATS:
+            return None
+        if FORMATS[module.weights].codes == "fp4":
+            return f"no plugin reads it, and sm_{gpu.sm} has no FP4"
+        return None
+
+    def abilities(self) -> list[Ability]:
+        obstacles = (None if gpus.local_gpu() else NEEDS_A_GPU, self.why_unusable())
+        return [
+            Ability.unless(why_missing("plugins", "triton"), "compile plugins", versions("triton")),
+            Ability.unless(
+                "; ".join(filter(None, obstacles)) or None,
+                f"build with {self.name}",
+                f"{self.installed_version()}: this GPU",
+            ),
+        ]

@@ -1,0 +1,93 @@
+"""The `compile` stage: the kernels that the graphs launch, as cubins for the target. No GPU."""
+
+import importlib.metadata
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import trtq_plugins
+from trtq.backends.tensorrt.plugins import with_plugins
+from trtq.bundle.layout import KERNELS
+from trtq.bundle.store import Bundle
+from trtq.core.contract import PHASES, Contract
+from trtq.errors import TrtqError
+from trtq.util import child
+from trtq.util.cache import cache_folder, cached, key_of
+from trtq.util.extras import require
+from trtq.util.files import copy_file, digest
+from trtq.util.progress import Update
+from trtq.util.threads import Workers
+from trtq_plugins.program import Kernel
+
+_STAMP = "source.txt"
+
+
+def compile_kernels(
+    lowered: Path, contract: Contract, sm: int, bundle: Path, update: Update
+) -> tuple[Path, bool]:
+    """A folder of cubins, and whether it was there. A `bundle` that has them needs no compiler."""
+    kernels: dict[str, Kernel] = {}
+    for phase in PHASES:
+        kernels |= with_plugins(onnx.load(lowered / f"{phase}.onnx"), contract, phase)[1]
+    sources = sorted(Path(trtq_plugins.__file__).parent.rglob("*.py"))
+    stamp = key_of(sm, sorted(kernels), *(path.read_bytes() for path in sources))
+
+    def copy(out: Path) -> None:
+        for path in (bundle / KERNELS).iterdir():
+            copy_file(path, out / path.name)
+
+    def make(out: Path) -> None:
+        names, finished = sorted(kernels), []
+        workers = min(len(os.sched_getaffinity(0)), 8, len(names))
+
+        def note(name: str, done: int, total: int) -> None:
+            finished.append(name)
+            update(name, len(finished), len(names))
+
+        def work(worker: int) -> None:
+            share = [asdict(kernels[name]) for name in names[worker::workers]]
+            log = cache_folder() / "logs" / f"compile-{stamp}-{worker}.log"
+            children.run(CompileJob(share, sm, str(out)), "Compiling the kernels", log, note)
+
+        with Workers(workers) as pool, child.Children() as children:
+            pool.map(work, range(workers))
+        (out / _STAMP).write_text(stamp)
+
+    carried = bundle / KERNELS / _STAMP
+    if carried.is_file() and carried.read_text() == stamp:
+        Bundle.open(bundle).require_whole()
+        key = key_of(list(map(digest, sorted(carried.parent.iterdir()))))
+        return cached("compile", key, copy)[0], True
+    require("Compiling plugins for the tensorrt backend", "plugins", "triton")
+    version = importlib.metadata.version("triton")
+    if sm == 110 and version.startswith("3.6."):
+        raise TrtqError(f"triton {version} cannot compile for sm_110. Install triton 3.7 or later.")
+    return cached("compile", key_of(stamp, version), make)
+
+
+@dataclass(frozen=True)
+class CompileJob(child.ChildJob):
+    kernels: list[dict[str, Any]]  # the fields of each `Kernel`
+    sm: int
+    out: str
+
+    def run(self) -> None:
+        os.environ.pop("TRITON_INTERPRET", None)
+        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+        from trtq_plugins.compiler import compile_kernel
+        from trtq_plugins.cubin import KernelError
+
+        for kernel in (Kernel(**fields) for fields in self.kernels):
+            try:
+                compile_kernel(kernel, self.sm).write(Path(self.out), kernel.name)
+            except KernelError as error:
+                remedy = "Use a 16-bit precision.dtype, or another target."
+                raise TrtqError(f"{error}. {remedy}") from None
+            child.report(kernel.name)
+
+
+if __name__ == "__main__":
+    child.serve(CompileJob)

@@ -1,0 +1,91 @@
+"""The builder's layer report: every kernel of an engine, with its operands."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trtq.bundle.layout import layer_report_path
+from trtq.bundle.store import Bundle
+from trtq.core.contract import Phase
+
+_LAYER = re.compile(r"Name: (.*?), LayerType: (\w+), ")
+_LIST = re.compile(r"\b(Inputs|Constants|Outputs): \[( \{.*? \})?\](?:,|$)")
+_OPERAND = re.compile(
+    r"\{ Name: (.*?), (?:Location: \w+, )?Dimensions: \[(.*?)\].*?Datatype: (.*?) \}"
+)
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\]")
+_DTYPE = re.compile(r"FP4|FP8|BFloat16|BF16|Half|FP16|Float|FP32")
+_DTYPES = {
+    "FP4": "fp4",
+    "FP8": "fp8",
+    "BFloat16": "bfloat16",
+    "BF16": "bfloat16",
+    "Half": "float16",
+    "FP16": "float16",
+    "Float": "float32",
+    "FP32": "float32",
+}
+_NOT_KERNELS = ("shape_call", "signal", "wait", "NoOp", "Constant", "ShapeHostToDevice")
+
+
+class Operand(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # -1 where it is known only at run time
+    dtype: str | None  # None unless it is a float
+
+
+class ReportedKernel(NamedTuple):
+    name: str
+    kind: str
+    inputs: list[Operand]
+    outputs: list[Operand]
+    nodes: list[str]  # the ONNX nodes that it covers
+    constants: Sequence[Operand] = ()
+
+    @property
+    def is_launch(self) -> bool:
+        return self.kind not in ("allocate", "deallocate")
+
+    @property
+    def is_plugin(self) -> bool:
+        return "plugin" in self.kind.lower() or self.kind == "custom_layer"
+
+    @property
+    def is_gemm(self) -> bool:
+        """A matrix product, alone or with an epilogue, and not an elementwise kernel."""
+        return "gemm" in self.kind.lower() or re.match(r"__myl_\w*?Fc", self.name) is not None
+
+    @property
+    def is_generated(self) -> bool:
+        """Code that the builder wrote for a run of elementwise operations and sums."""
+        return self.kind == "kgen" and self.name.startswith("__myl_") and not self.is_gemm
+
+
+def plain(name: str) -> str:
+    """TensorRT 10 reports `layers.0` as `layers_0`."""
+    return re.sub(r"\W", "_", name)
+
+
+def parse_report(text: str) -> list[ReportedKernel]:
+    kernels = []
+    for line in text.split("\n"):
+        layer = _LAYER.match(line)
+        if layer and layer[2] not in _NOT_KERNELS:
+            lists = {found[1]: _operands(found[2] or "") for found in _LIST.finditer(line)}
+            inputs, outputs = lists.get("Inputs", []), lists.get("Outputs", [])
+            nodes, constants = _NODE.findall(line), lists.get("Constants", [])
+            kernels.append(ReportedKernel(layer[1], layer[2], inputs, outputs, nodes, constants))
+    return kernels
+
+
+def _operands(text: str) -> list[Operand]:
+    operands = []
+    for name, shape, description in _OPERAND.findall(text):
+        dtype = _DTYPE.search(description)
+        sizes = tuple(map(int, re.findall(r"-?\d+", shape)))
+        operands.append(Operand(name, sizes, _DTYPES[dtype[0]] if dtype else None))
+    return operands
+
+
+def stored_kernels(bundle: Bundle, phase: Phase) -> list[ReportedKernel]:
+    return parse_report((bundle.folder / layer_report_path(phase)).read_text())

@@ -1,0 +1,90 @@
+"""Replace each fused op by a node that names its plugin and carries its program."""
+
+import onnx
+from onnx import helper
+
+from trtq.core.contract import Contract, Phase
+from trtq.core.dtypes import DTYPES
+from trtq.graph.tensor import FUSED_DOMAIN, described, keep_needed
+from trtq_plugins.ops import program_for
+from trtq_plugins.program import Buffer, Kernel, Program
+from trtq_plugins.registry import NAMESPACE, VERSION
+
+_WORD = DTYPES["int32"]
+
+
+def with_plugins(
+    model: onnx.ModelProto, contract: Contract, phase: Phase
+) -> tuple[onnx.ModelProto, dict[str, Kernel]]:
+    """The graph for the builder, and the kernels that it launches.
+
+    It has no local functions, because parsers differ on whether one beats a plugin. Plugins
+    update state in place, so it returns none.
+    """
+    ranges = contract.ranges(phase)
+    tokens = ranges["batch"][2] * (ranges["tokens"][2] if phase == "prefill" else 1)
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    del result.functions[:]
+    bodies = {body.name: body for body in model.functions}
+    programs: dict[str, Program] = {}
+    packed = set()
+    for node in result.graph.node:
+        if body := bodies.get(node.op_type):
+            op = node.op_type.partition("_")[0]
+            if body.name not in programs:
+                inputs = [
+                    Buffer.input(value.name, *described(value.type)) for value in body.value_info
+                ]
+                programs[body.name] = program_for(op, inputs, attributes_of(node), tokens)
+            program = programs[body.name]
+            packed |= {
+                n for n, b in zip(node.input, program.inputs, strict=True) if b.dtype == "fp4"
+            }
+            node.CopyFrom(
+                helper.make_node(
+                    *(op, node.input, node.output[:1], node.name),
+                    domain=node.domain,
+                    plugin_namespace=NAMESPACE,
+                    plugin_version=VERSION,
+                    program=program.to_json(),
+                )
+            )
+    _as_words(result.graph, packed)
+    _drop_outputs(result.graph, {pool.name for pool in contract.pools if pool.role == "state"})
+    return result, {name: k for p in programs.values() for name, k in p.kernels.items()}
+
+
+def direct_operands(model: onnx.ModelProto, contract: Contract) -> dict[str, list[str]]:
+    """By fused op: the weights and pools among its inputs."""
+    large = {weight.name for weight in contract.weights}
+    large.update(name for pool in contract.pools for name in pool.inputs)
+    return {
+        node.name: [name for name in node.input if name in large]
+        for node in model.graph.node
+        if node.domain == FUSED_DOMAIN
+    }
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, object]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def _as_words(graph: onnx.GraphProto, names: set[str]) -> None:
+    """Declare FP4 codes as int32, so that a builder for a GPU without FP4 never meets the type."""
+    for value in graph.input:
+        if value.name in names:
+            value.type.tensor_type.elem_type = _WORD.onnx
+            value.type.tensor_type.shape.dim[-1].dim_value //= _WORD.bits // 4
+    for constant in graph.initializer:
+        if constant.name in names:
+            constant.data_type = _WORD.onnx
+            constant.dims[-1] //= _WORD.bits // 4
+
+
+def _drop_outputs(graph: onnx.GraphProto, names: set[str]) -> None:
+    outputs = [value for value in graph.output if value.name not in names]
+    del graph.output[:]
+    graph.output.extend(outputs)
+    keep_needed(graph, list(graph.node))

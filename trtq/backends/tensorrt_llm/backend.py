@@ -1,0 +1,137 @@
+"""The tensorrt-llm backend. It writes an export, which TensorRT-LLM's own tools build and serve."""
+
+import functools
+from pathlib import Path
+
+from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob, release_of
+from trtq.backends.tensorrt_llm.commands import in_container
+from trtq.backends.tensorrt_llm.fit import fit_ranks
+from trtq.backends.tensorrt_llm.routing import choose_route
+from trtq.bundle.layout import MANIFEST
+from trtq.bundle.manifest import Check, Export
+from trtq.bundle.store import Bundle
+from trtq.config import TargetSection
+from trtq.core.findings import Findings
+from trtq.core.gpus import Gpu
+from trtq.core.target import Parallel, Target
+from trtq.errors import TrtqError
+from trtq.planning.backend import Draft
+from trtq.planning.memory import Memory
+from trtq.planning.plan import ModulePlan, Route
+from trtq.util.environments import find_script, version_beside
+from trtq.util.messages import human_bytes
+
+_SCRIPTS = ("trtllm-build", "trtllm-serve")  # 1.3 has only the second
+_PURPOSES = {
+    "build": "To build its engines",
+    "serve": "To serve it with an OpenAI API",
+    "triton": "To serve it on Triton, as the model `text`",
+}
+
+
+class TensorRtLlm(Backend):
+    name, module = "tensorrt-llm", "tensorrt_llm"
+    sms = (80, 86, 89, 90, 100, 103, 120, 121)
+    fused_ops = "native"
+    expert_inputs = ("fp8", "nvfp4")
+    can_split = True
+    has_own_runtime = True
+
+    def target(self, gpu: Gpu, section: TargetSection) -> Target:
+        found = self.installed_version() or ""
+        version = section.version or (found if release_of(found) else None)
+        sizes = section.tensor_parallel, section.expert_parallel, section.pipeline_parallel
+        return Target(gpu, self.name, self.fused_ops, version, self.can_split, Parallel(*sizes))
+
+    def adjust(
+        self, draft: Draft, findings: Findings
+    ) -> tuple[Route | None, dict[str, ModulePlan]]:
+        return choose_route(draft, findings)
+
+    def fit(
+        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+    ) -> Memory:
+        return fit_ranks(memory, target, draft, findings)
+
+    def installed_version(self) -> str | None:
+        """That of its scripts on PATH, which may have a Python environment of their own."""
+        if (script := _script()) and (version := version_beside(script, self.module)) is not None:
+            return version or None
+        return super().installed_version()
+
+    def abilities(self) -> list[Ability]:
+        version, script = self.installed_version(), _script()
+        return [
+            Ability.unless(
+                None if version else f"{_why_absent()}; --until lower needs none",
+                f"build with {self.name}",
+                f"{version}: {script}" if script else f"{version}",
+            )
+        ]
+
+    def why_no_build(self, target: Target, export: Export) -> str | None:
+        """Why this machine cannot finish the job, if it cannot."""
+        version = self.installed_version()
+        if version is None:
+            return _why_absent()
+        if version != export.version:
+            return f"it is for TensorRT-LLM {export.version}, and this machine has {version}"
+        if export.route == "engines" and not find_script("trtllm-build"):
+            return "trtllm-build is not on PATH"
+        if export.route == "engines" and not target.is_local:
+            sm = target.gpu.sm
+            return f"trtllm-build builds on the target GPU, and this machine has no sm_{sm}"
+        return None
+
+    def build(self, job: BuildJob) -> BackendOutput:
+        from trtq.backends.tensorrt_llm.stages import export_and_build  # it loads onnx
+
+        return export_and_build(job, functools.partial(self.why_no_build, job.target))
+
+    def how_to_finish(self, bundle: Bundle, obstacle: str) -> str:
+        purpose, command = next(iter(in_container(bundle.folder, _export(bundle)).items()))
+        left = "has no engines" if purpose == "build" else "needs no engines, and cannot run here"
+        return (
+            f"The bundle {left}, because {obstacle}. To stop here on purpose, add "
+            f"--until lower. To {purpose} it, run this on a host with the GPUs:\n{command}"
+        )
+
+    def why_not_runnable(self, bundle: Bundle) -> str | None:
+        return "TensorRT-LLM runs this bundle on GPUs; `trtq inspect BUNDLE` has the commands"
+
+    def check_audit(self, bundle: Bundle) -> Check:
+        return Check(name="audit", status="not run", detail="TensorRT-LLM's work is not audited")
+
+    def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
+        export, sizes = _export(bundle), [engine.bytes for engine in bundle.exported_engines()]
+        engines = f"{len(sizes)}, {human_bytes(sum(sizes))}; not audited" if sizes else "not built"
+        return [
+            ("route", f"{export.route}, TensorRT-LLM {export.version}; ranks: {export.gpus}"),
+            ("engines", engines if export.route == "engines" else "none: this route makes no file"),
+        ]
+
+    def commands(self, bundle: Bundle) -> dict[str, str]:
+        commands = in_container(bundle.folder, _export(bundle))
+        return {_PURPOSES[purpose]: command for purpose, command in commands.items()}
+
+
+def _export(bundle: Bundle) -> Export:
+    if bundle.manifest.tensorrt_llm is None:
+        raise TrtqError(f"{bundle.folder / MANIFEST} is damaged: it has no export. Build it again.")
+    return bundle.manifest.tensorrt_llm
+
+
+def _script() -> Path | None:
+    return next(filter(None, map(find_script, _SCRIPTS)), None)
+
+
+def _why_absent() -> str:
+    if script := _script():
+        return (
+            f"no Python with TensorRT-LLM was found behind {script} "
+            "(put the bin folder of its own environment first on PATH)"
+        )
+    return (
+        "TensorRT-LLM is not installed (use NVIDIA's container, or give it an environment of its "
+        "own with trtllm-build on PATH)"
+    )

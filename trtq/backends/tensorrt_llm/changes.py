@@ -1,0 +1,120 @@
+"""Where TensorRT-LLM computes something else than a checkpoint says, and the error that adds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trtq.backends.tensorrt_llm import releases
+from trtq.backends.tensorrt_llm.route import ExportRoute
+from trtq.formats.fp8 import FP8_MAX
+from trtq.planning.backend import Draft
+from trtq.planning.plan import ModulePlan
+
+_SMALLEST_FP8 = 2.0**-9
+_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
+
+
+@dataclass(frozen=True)
+class Changes:
+    draft: Draft
+    route: ExportRoute
+    modules: dict[str, ModulePlan]  # as TensorRT-LLM will hold them
+    widened: list[str]
+
+    @property
+    def is_engines(self) -> bool:
+        return self.route.name == "engines"
+
+    def all(self) -> list[str]:
+        return [*self._weight_changes(), *self._activation_changes()]
+
+    def _weight_changes(self) -> Iterator[str]:
+        dtype, sm = self.draft.dtype, self.draft.target.gpu.sm
+        if self.widened:
+            name = min(self.widened)
+            yield (
+                f"{len(self.widened):,} modules become {dtype}, with unquantized inputs, such as "
+                f"{name} ({self.modules[name].reason.partition(': ')[2]}). That changes each "
+                f"weight by up to {_ROUNDING[dtype]:.2g} of itself."
+            )
+        rounded = [
+            name
+            for name, shared in self.route.shared.items()
+            if (stored := self.modules[name].stored)
+            and math.frexp(shared.weight / stored.weight_scale)[0] != 0.5  # a power of two is exact
+        ]
+        if rounded:
+            yield (
+                f"TensorRT-LLM has one scale for a fused module, so {len(rounded):,} modules, such "
+                f"as {rounded[0]}, are rounded again to the largest. That changes their weights by "
+                "about 2.7%; a build measures each."
+            )
+        is_late = releases.reaches(self.route.version, releases.BLOCK_FP8_ON_SM120)
+        needs_powers_of_two = sm in (100, 103) or (sm == 120 and is_late)
+        if needs_powers_of_two and "FP8_BLOCK_SCALES" in self.route.algorithms.values():
+            yield (
+                f"On sm_{sm}, TensorRT-LLM rounds block FP8 weights again as it loads them, "
+                "to scales that are powers of two. That changes them by about 2.7%, unless their "
+                "scales are powers of two already."
+            )
+        if self.is_engines and "FP8" in self.route.algorithms.values() and dtype != "float32":
+            yield (
+                f"An engine rounds FP8 scales to {dtype}, which changes each by up to "
+                f"{_ROUNDING[dtype]:.2g} of itself."
+            )
+
+    def _activation_changes(self) -> Iterator[str]:
+        scales: dict[object, list[float]] = {}
+        for name, algorithm in self.route.algorithms.items():
+            module = self.modules[name]
+            if module.stored and (scale := module.stored.input_scale) and "W4" not in algorithm:
+                group: object = self.route.shared.get(name, name)
+                if module.kind == "expert":  # gate and up read one input, and down another
+                    group = module.declared.group, name.endswith("down_proj")
+                scales.setdefault(group, []).append(scale)
+        if (ratio := max((max(s) / min(s) for s in scales.values()), default=1)) > 1:
+            yield (
+                "TensorRT-LLM has one input scale for a fused module, and for a layer's experts. "
+                f"It takes the largest, up to {ratio:.4g} times a module's own, {_floor(ratio)}."
+            )
+        used = set(self.route.algorithms.values())
+        by_row = "FP8_PER_CHANNEL_PER_TOKEN" in used and not self.draft.dynamic
+        if "FP8_BLOCK_SCALES" in used or by_row:
+            yield (
+                "TensorRT-LLM finds FP8 input scales as it runs for weights that are scaled by "
+                "block or by row, and rounds each input by about 2.7%."
+            )
+        if self.is_engines and self.draft.family == "qwen3":
+            yield (
+                "An engine's q and k norms use epsilon 1e-5, whatever config.json says. That "
+                "scales a head by up to 5e-6 over its mean square."
+            )
+        if change := self._kv_change():
+            yield change
+
+    def _kv_change(self) -> str | None:
+        pairs = list(self.draft.kv_cache.scales.values())
+        if self.is_engines:
+            ratio = max((max(pair) / min(pair) for pair in pairs), default=1)
+            if ratio == 1:
+                return None
+            return (
+                f"An engine has one scale for K and V. It takes the larger, up to {ratio:.3g} "
+                f"times the other, {_floor(ratio)}."
+            )
+        least, most = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
+        if least == most == 1:
+            return None
+        clipped = f" Values of up to {most * FP8_MAX:.0f} are clipped to 448." if most > 1 else ""
+        return (
+            "The PyTorch runtime ignores KV scales and uses 1.0. The stored ones are "
+            f"{least:.3g} to {most:.3g}, {_floor(max(1 / least, 1))}.{clipped}"
+        )
+
+
+def _floor(ratio: float) -> str:
+    """A larger FP8 scale keeps the relative error, and loses more of the smallest values."""
+    return (
+        f"so a small value is off by up to {ratio * _SMALLEST_FP8 / 2 / FP8_MAX:.1g} "
+        "of the calibrated range"
+    )

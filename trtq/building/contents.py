@@ -1,0 +1,78 @@
+"""What goes into a bundle: its manifest, and where each of its files comes from."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from trtq import __version__
+from trtq.backends.interface import BackendOutput, BuildJob
+from trtq.building.lower import Lowered
+from trtq.building.overview import Overview
+from trtq.building.plan import Planned
+from trtq.building.sources import source_bundle
+from trtq.bundle.layout import CHECKPOINT, PLAN
+from trtq.bundle.manifest import BuiltFor, Check, Engine, GpuMemory, Manifest
+from trtq.core.contract import Contract
+from trtq.core.gpus import CARDS
+from trtq.planning.memory import Memory
+from trtq.util.cache import key_of
+
+
+class Contents(NamedTuple):
+    manifest: Manifest  # still without its files and its verification
+    sources: dict[str, Path]  # by their place in the bundle
+    overview: Overview
+
+
+def gather(job: BuildJob, planned: Planned, lowered: Lowered, built: BackendOutput) -> Contents:
+    checkpoint = job.checkpoint
+    assert checkpoint.tensors is not None
+    stored = checkpoint.side_files() + checkpoint.tensors.shards
+    sources = {
+        **{f"{CHECKPOINT}/{name}": checkpoint.folder / name for name in stored},
+        **lowered.files(),
+        **built.files,
+        PLAN: planned.document,
+    }
+    return Contents(_manifest(job, planned.overview, lowered, built), sources, planned.overview)
+
+
+def _manifest(job: BuildJob, plan: Overview, lowered: Lowered, built: BackendOutput) -> Manifest:
+    gpu, source = job.target.gpu, source_bundle(job.config)
+    gpu_name = gpu.name if gpu.name in CARDS else f"sm_{gpu.sm}"
+    config = job.config.model_dump(
+        include={"target", "precision", "limits", "audit"}, exclude_unset=True
+    )
+    config["target"] = config.get("target", {}) | {"gpu": gpu_name}
+    verifies = "verify" in job.stages.wanted and job.target.is_local
+    assert plan.architecture and plan.layers
+    return Manifest(
+        trtq_version=__version__,
+        key=key_of(job.key, built.keys, verifies, job.config.audit),
+        model=source.manifest.model if source else job.config.name,
+        architecture=plan.architecture,
+        layers=plan.layers,
+        config=config,
+        target=BuiltFor(gpu=gpu_name, sm=gpu.sm, backend=job.target.backend, version=built.version),
+        memory=_gpu_memory(plan.memory, lowered.contract, built.engines),
+        verification=Check(name="engine", status="not run", detail="the build stopped before it"),
+        engines=built.engines,
+        audit_faults=built.audit_faults,
+        conversions=lowered.conversions + built.conversions,
+        tensorrt_llm=built.export,
+        contract=lowered.contract,
+        files={},
+    )
+
+
+def _gpu_memory(planned: Memory, contract: Contract, engines: list[Engine]) -> GpuMemory:
+    """Of the fullest GPU."""
+    # The engines never run at once, so they share their scratch.
+    scratch = max((engine.scratch_bytes for engine in engines), default=None)
+    if planned.ranks:
+        rank = max(planned.ranks, key=lambda rank: rank.total_bytes)
+        weights, caches = rank.weights_bytes, rank.cache_bytes
+    else:
+        uploaded = {w.content: w.size for w in contract.weights if not w.embedded}
+        weights = sum(uploaded.values()) + sum(engine.bytes for engine in engines)
+        caches = planned.cache_bytes or 0
+    return GpuMemory(weights_bytes=weights, cache_bytes=caches, scratch_bytes=scratch)

@@ -1,0 +1,107 @@
+"""The `quantize` stage: ModelOpt turns an unquantized model into an ordinary checkpoint."""
+
+import importlib.metadata
+import json
+import re
+from pathlib import Path
+
+from trtq.building.plan import buildable_plan
+from trtq.building.quantize_modelopt import Details, QuantizeJob
+from trtq.building.sources import read_for_build
+from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint, fingerprint
+from trtq.config import BuildConfig, QuantizeSection
+from trtq.core.parsing import MAX_JSON_BYTES, read_text
+from trtq.errors import TrtqError
+from trtq.planning.plan import Plan
+from trtq.util.cache import cache_folder, key_of, source_key
+from trtq.util.child import Children
+from trtq.util.extras import require
+from trtq.util.files import copy_file, default_mode, require_space
+from trtq.util.progress import Update
+from trtq.util.stages import StageLog
+
+_BUILT_IN = Path(__file__).with_name("calibration.txt")
+
+
+def check_ready(section: QuantizeSection) -> None:
+    """Fail before anything is downloaded."""
+    require("The `quantize` stage", "quantize", "torch", "transformers", "modelopt")
+    read_samples(section)
+
+
+def read_samples(section: QuantizeSection) -> list[str]:
+    """A text's paragraphs, or its lines if it has no blank ones; or a .jsonl file's `text`."""
+    path = Path(section.calibration or _BUILT_IN)
+    text = read_text(path, MAX_JSON_BYTES).strip()
+    if path.suffix.lower() == ".jsonl":
+        lines = enumerate(text.split("\n"), 1)
+        samples = [_json_sample(line, path, number) for number, line in lines if line.strip()]
+    else:
+        paragraphs = re.split(r"\n[ \t]*\n", text)
+        samples = paragraphs if len(paragraphs) > 1 else text.split("\n")
+    samples = [sample.strip() for sample in samples if sample.strip()]
+    if not samples:
+        raise TrtqError(f"{path} is empty. Put text like your prompts in it, one sample a line.")
+    return samples
+
+
+def _json_sample(line: str, path: Path, number: int) -> str:
+    try:
+        sample = json.loads(line)["text"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        sample = None
+    if not isinstance(sample, str):
+        raise TrtqError(f'{path}, line {number}: each line must be like {{"text": "..."}}.')
+    return sample
+
+
+def quantize_stage(checkpoint: Checkpoint, config: BuildConfig, stages: StageLog) -> Checkpoint:
+    section = config.quantize
+    if section is None:
+        stages.skip("quantize", "not needed", "no `quantize` section")
+        return checkpoint
+
+    def make(out: Path, update: Update) -> None:
+        _quantize(section, checkpoint, buildable_plan(checkpoint, config)[0], out, update)
+
+    detail = f"ModelOpt, {section.format}, {section.kv_cache} KV cache"
+    folder = stages.cached("quantize", _key(section, checkpoint.folder), make, detail)
+    return read_for_build(config, folder)
+
+
+def _key(section: QuantizeSection, folder: Path) -> str:
+    return key_of(
+        source_key(__name__, QuantizeJob.__module__),
+        [importlib.metadata.version(name) for name in ("nvidia-modelopt", "transformers", "torch")],
+        section.model_dump(exclude={"calibration"}),
+        read_samples(section),
+        fingerprint(folder),
+    )
+
+
+def _quantize(
+    section: QuantizeSection, source: Checkpoint, plan: Plan, out: Path, update: Update
+) -> None:
+    """`plan` is the prediction for this section, and says which modules stay unquantized."""
+    if not (source.folder / "tokenizer.json").is_file():
+        raise TrtqError(f"Calibration needs a tokenizer, and {plan.model} has no tokenizer.json.")
+    if plan.architecture == "mimo_v2":
+        raise TrtqError(
+            "transformers has no class for mimo_v2, and trtq never runs a checkpoint's own code. "
+            "Quantize it with ModelOpt yourself, and build the export."
+        )
+    require_space(out, plan.memory.weights_bytes or 0)
+    excluded = [name for name, module in plan.modules.items() if module.weights != section.format]
+    details = out / "details.json"
+    details.write_text(json.dumps(Details(read_samples(section), excluded)._asdict()))
+    job = QuantizeJob(str(source.folder), str(out), str(details), section.format, section.kv_cache)
+    with Children() as children:
+        children.run(
+            job, "Quantizing with ModelOpt", cache_folder() / "logs" / "quantize.log", update
+        )
+    details.unlink()
+    for shard in out.glob("*.safetensors"):  # the safetensors library writes them as 0600
+        shard.chmod(default_mode())
+    for name in TOKENIZER_FILES:
+        if (source.folder / name).is_file() and not (out / name).exists():
+            copy_file(source.folder / name, out / name)

@@ -1,0 +1,70 @@
+"""The audit's results as a manifest stores them, by module and by role."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trtq.bundle.manifest import Manifest
+from trtq.core.contract import PHASES, Phase, Product, each_expert
+from trtq.core.names import split_layer
+
+
+class ModuleAudit(NamedTuple):
+    """Planned against built precision for one linear module."""
+
+    name: str
+    planned: str
+    built: str | None  # one that departs from the plan, if any does; None without engines
+    stored: str
+    engines: dict[Phase, str]
+    weight_copied_in: list[Phase]
+    plugin: bool
+    node: str
+
+
+class RoleAudit(NamedTuple):
+    """The modules that have one role in their layers, and the same results."""
+
+    role: str
+    modules: int
+    stored: str
+    planned: str
+    prefill: str
+    decode: str
+    copied: str
+
+
+def _audited(manifest: Manifest, product: Product) -> ModuleAudit:
+    results = {engine.phase: engine.built[product.node] for engine in manifest.engines}
+    found = [result.precision for result in results.values()]
+    wrong = [built for built in found if not product.accepts(built)]
+    agreed = product.planned if product.planned in found else next(iter(found), None)
+    return ModuleAudit(
+        name=product.node,
+        planned=product.planned,
+        built=wrong[0] if wrong else agreed,
+        stored=product.stored,
+        engines={phase: result.precision for phase, result in results.items()},
+        weight_copied_in=[phase for phase, result in results.items() if result.copied_by],
+        plugin=product.plugin,
+        node=product.node,
+    )
+
+
+def audit_by_module(manifest: Manifest) -> Iterator[ModuleAudit]:
+    for product in manifest.contract.products:
+        result = _audited(manifest, product)
+        for name in each_expert(product.modules, product.experts):
+            yield result._replace(name=name)
+
+
+def audit_by_role(manifest: Manifest) -> list[RoleAudit]:
+    counts: Counter[tuple[str, ...]] = Counter()
+    for product in manifest.contract.products:
+        result = _audited(manifest, product)
+        built = [result.engines.get(phase, "not built") for phase in PHASES]
+        copied = ", ".join(result.weight_copied_in) or "never"
+        for name in product.modules:
+            role = split_layer(name.replace("{}", "*"))[1]
+            counts[role, product.stored, product.planned, *built, copied] += product.experts or 1
+    return [RoleAudit(role, count, *rest) for (role, *rest), count in counts.items()]

@@ -1,0 +1,43 @@
+"""Builds and bundles as the JSON documents that `build` and `inspect` write."""
+
+from dataclasses import asdict
+from typing import Any
+
+from trtq.backends.interface import DecodeStep
+from trtq.backends.registry import backend_of
+from trtq.building.pipeline import Outcome
+from trtq.bundle.audit_results import audit_by_module
+from trtq.bundle.store import Bundle
+
+_LIMITS = {"max_batch_size", "max_seq_len", "max_chunk", "max_prefill_batch", "page_size"}
+
+
+def bundle_document(bundle: Bundle) -> dict[str, Any]:
+    manifest, contract = bundle.manifest, bundle.manifest.contract
+    engines = [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
+    ports = contract.inputs() + contract.outputs(plugins=backend_of(bundle).has_plugins)
+    return manifest.model_dump(exclude={"contract", "files", "key", "engines"}) | {
+        "dtype": contract.dtype,
+        "limits": contract.model_dump(include=_LIMITS),
+        "engines": engines + [engine._asdict() for engine in bundle.exported_engines()],
+        "audit": [module._asdict() for module in audit_by_module(manifest)],
+        "audit_status": bundle.audit_status,
+        "image_build_arg": bundle.image_build_arg(),
+        "io": [port._asdict() for port in ports],
+    }
+
+
+def inspect_document(bundle: Bundle, step: DecodeStep | None) -> dict[str, Any]:
+    traffic = step and step._asdict() | {"sources": [source._asdict() for source in step.sources]}
+    return bundle_document(bundle) | {"decode_step": traffic}
+
+
+def build_document(outcome: Outcome) -> dict[str, Any]:
+    bundle = outcome.bundle
+    return {
+        "bundle": bundle and str(bundle.folder),
+        "stages": [asdict(stage) for stage in outcome.stages],
+        "builder_seconds": outcome.builder_seconds,
+        "findings": [finding.to_dict() for finding in outcome.findings],
+        **(bundle_document(bundle) if bundle else {}),
+    }

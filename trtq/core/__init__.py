@@ -1,0 +1,1 @@
+"""The values that every stage shares: types, GPUs, findings, declarations and the step."""

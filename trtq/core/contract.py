@@ -1,0 +1,205 @@
+"""The step contract: what a graph takes and returns, and where its weights come from.
+
+Lowering writes it, the manifest stores it, and the builder and the runtime read nothing else.
+docs/architecture.md describes the step.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
+from trtq.core.schema import Schema
+from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, SLOTS, pool_axis, width_axis
+from trtq.errors import TrtqError
+from trtq.util.messages import human_bytes
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+
+# The first two pages, or state slots, of every pool belong to no sequence.
+BLANK = 0  # always zero: pads a page table
+DISCARD = 1  # takes the rows that nobody will read
+RESERVED = 2
+PAGE_SIZE = 32  # tokens in a page of the KV cache, in new bundles
+LOGITS = "logits"
+
+
+def pages_for(tokens: int, window: int | None, page_size: int = PAGE_SIZE) -> int:
+    """The pages that a sequence needs. A sliding layer keeps only what a later token can see."""
+    kept = min(tokens, window - 1) if window else tokens
+    return max(1, -(-kept // page_size))
+
+
+def padded(axis: Literal["batch", "pages"], length: int, plugins: bool) -> int:
+    """What an engine's decode step pads an axis to, so that there are few CUDA graphs."""
+    power = 1 << (length - 1).bit_length()
+    if axis == "batch":
+        return power
+    # A plugin reads only a row's own pages. The portable body reads the whole table.
+    step = max(32, power) if plugins else max(4, power // 16)
+    return -(-length // step) * step
+
+
+def each_expert(names: list[str], experts: int) -> list[str]:
+    """Fill `{}` in the names with each expert's number, one expert after the other."""
+    if not experts:
+        return names
+    return [name.replace("{}", str(expert)) for expert in range(experts) for name in names]
+
+
+class Weight(Schema):
+    """A graph input that is checkpoint tensors laid end to end."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    tensors: list[str]
+    experts: int = 0
+    embedded: bool = False  # the builder takes it as a constant, so it is no input of the engine
+    share: float = 1.0  # the part of it that one token needs
+    gathered: bool = False  # each token needs another part: its experts, or its embedding
+
+    @property
+    def size(self) -> int:
+        return byte_size(self.dtype, self.shape)
+
+    def read_by(self, tokens: int) -> int:
+        return round(self.size * self.share * (tokens if self.gathered else 1))
+
+    @property
+    def content(self) -> object:
+        """Equal for two weights that can share their memory, such as tied embeddings."""
+        return self.dtype, self.experts, *self.tensors
+
+
+class Pool(Schema):
+    """Caches of one shape. Each is an input, and their new rows come back stacked as `name`."""
+
+    name: str
+    role: Literal["kv_cache", "state"]
+    dtype: str
+    row: list[int]  # the shape of one token's entry, or of one sequence's state
+    table: str  # the input that says where each sequence's pages or slot are
+    window: int | None = None
+    inputs: list[str]
+
+
+class Product(Schema):
+    """One matrix product of the graph, and the modules that it computes."""
+
+    node: str
+    modules: list[str]
+    experts: int = 0
+    weight: str
+    stored: str
+    planned: str  # the precision of its operands
+    expands_in: list[Phase] = []  # noqa: RUF012  # where the plan accepts a copy of the weight
+    plugin: bool = False
+
+    def accepts(self, built: str) -> bool:
+        """Whether that precision is as planned. An unquantized product may also be built wider."""
+        if self.planned in UNQUANTIZED and built in UNQUANTIZED:
+            return built == self.planned or DTYPES[built].bits > DTYPES[self.planned].bits
+        return built == self.planned
+
+
+class Port(NamedTuple):
+    """An input or an output of the engines."""
+
+    name: str
+    dtype: str
+    role: str  # step | weight | kv_cache | state | logits
+    direction: Literal["input", "output"]
+
+
+class Contract(Schema):
+    dtype: str
+    vocab_size: int
+    page_size: int
+    max_batch_size: int
+    max_seq_len: int
+    max_chunk: int  # tokens in a row of a prefill step
+    max_prefill_batch: int
+    weights: list[Weight]
+    pools: list[Pool]
+    products: list[Product]
+
+    def entries(self, pool: Pool, tokens: int) -> int:
+        """How many pages or slots of a pool a sequence of this length takes."""
+        return 1 if pool.role == "state" else pages_for(tokens, pool.window, self.page_size)
+
+    def inputs(self) -> list[Port]:
+        tables = dict.fromkeys(pool.table for pool in self.pools)
+        step = [IDS.name, POSITIONS.name, LOGIT_ROWS.name, *tables]
+        if SLOTS.name in tables:
+            step.append(LENGTHS.name)
+        return [
+            *(Port(name, "int32", "step", "input") for name in step),
+            *(Port(w.name, w.dtype, "weight", "input") for w in self.weights if not w.embedded),
+            *(Port(name, p.dtype, p.role, "input") for p in self.pools for name in p.inputs),
+        ]
+
+    def outputs(self, *, plugins: bool) -> list[Port]:
+        """Plugins update recurrent state in place, so with them it is no output."""
+        returned = [pool for pool in self.pools if not (plugins and pool.role == "state")]
+        return [
+            Port(LOGITS, "float32", "logits", "output"),
+            *(Port(pool.name, pool.dtype, pool.role, "output") for pool in returned),
+        ]
+
+    def ranges(self, phase: Phase, budget: float = math.inf) -> dict[str, tuple[int, int, int]]:
+        """Each named axis of the graph: its least, its usual and its greatest length.
+
+        A builder that times kernels allocates their inputs. So a pool usually holds one sequence,
+        and the greatest pools together take at most `budget` bytes.
+        """
+        decode = phase == "decode"
+        batch = self.max_batch_size if decode else self.max_prefill_batch
+        ranges = {
+            "batch": (1, batch if decode else 1, batch),
+            "tokens": (1, self.max_chunk, self.max_chunk),
+            "logits": (1, batch, batch) if decode else (1, 1, max(batch, self.max_chunk)),
+        }
+        sizes = room_for(self, self.max_batch_size, budget)
+        for pool in self.pools:
+            usual, most = self.entries(pool, min(self.max_seq_len, 2048)), sizes[pool.table]
+            ranges[width_axis(pool.table)] = (1, usual, self.entries(pool, self.max_seq_len))
+            ranges[pool_axis(pool.table)] = (
+                RESERVED + 1,
+                RESERVED + min(usual, most),
+                RESERVED + most,
+            )
+        return ranges
+
+
+def room_for(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
+    """The pages or slots of each table: for so many of the longest sequences, within a budget.
+
+    State and sliding windows cost the same at any length. If memory is short they get up to half
+    of it, and the other pages the rest.
+    """
+    each, cost = {}, dict.fromkeys((pool.table for pool in contract.pools), 0)
+    for pool in contract.pools:
+        rows = contract.page_size if pool.role == "kv_cache" else 1
+        each[pool.table] = contract.entries(pool, contract.max_seq_len)
+        cost[pool.table] += byte_size(pool.dtype, [len(pool.inputs), rows, *pool.row])
+    left = budget - RESERVED * sum(cost.values())
+    if sequences * sum(each[table] * cost[table] for table in each) <= left:
+        return {table: sequences * count for table, count in each.items()}
+
+    growing = next((p.table for p in contract.pools if p.role == "kv_cache" and not p.window), "")
+    fixed = sum(each[table] * cost[table] for table in each if table != growing)
+    least = fixed + cost.get(growing, 0)
+    if left < least:
+        raise TrtqError(
+            f"The caches need at least {human_bytes(int(least + budget - left))}, and "
+            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
+        )
+    if fixed:
+        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
+    sizes = {table: sequences * count for table, count in each.items()}
+    if growing:
+        sizes[growing] = max(
+            1, min(sizes[growing], int((left - sequences * fixed) // cost[growing]))
+        )
+    return sizes

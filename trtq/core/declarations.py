@@ -1,0 +1,76 @@
+"""What a model declares that it needs. The plan, the graph and the pools all derive from this."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from trtq.core.findings import Finding
+
+# absorbed: a linear module that attention multiplies by in parts, so it is never one GEMM.
+# latent: a projection into or out of the narrow space that routed experts work in.
+Kind = Literal[
+    "linear", "latent", "head", "expert", "absorbed", "router", "embedding", "norm", "conv"
+]
+
+
+class Split(NamedTuple):
+    """How tensor parallelism shares a module's weight out among the ranks."""
+
+    along: Literal["outputs", "inputs"] | None  # None: every rank holds all of it
+    heads: int | None = None  # if there are more ranks than this, neighbours hold the same head
+
+
+WHOLE, BY_OUTPUT, BY_INPUT = Split(None), Split("outputs"), Split("inputs")
+
+
+class Projection(NamedTuple):
+    """One of several linear maps that read the same input."""
+
+    name: str
+    outputs: int
+    split: Split
+
+
+class Declared(NamedTuple):
+    kind: Kind
+    shape: tuple[int, ...]
+    layer: int | None  # None outside the layers
+    role: str  # its name within its layer, with * for an expert's number: mlp.experts.*.up_proj
+    split: Split = WHOLE
+    fuses: tuple[Projection, ...] = ()  # if it is stored fused: what its rows hold, in order
+    group: str | None = None  # of a routed expert: the module that holds its layer's experts
+    expert: int | None = None  # its number, unless one tensor holds the whole group
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values that one attention layer keeps for each token."""
+
+    name: str  # of the attention module
+    key: tuple[int, int]  # heads, width
+    value: tuple[int, int]
+    window: int | None = None  # how many tokens a query sees, itself included
+    latent: bool = False  # compressed: `key` is the rotary part, and `value` serves as both
+    layer: int | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """What one recurrent layer keeps for each sequence, in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+    layer: int | None
+
+
+@dataclass
+class Inventory:
+    root: str = "model."  # where the checkpoint keeps its decoder
+    layers: int = 0
+    draft_layers: int = 0  # multi-token prediction blocks that may follow the last layer
+    vocab_size: int = 0
+    trained_context: int | None = None
+    modules: dict[str, Declared] = field(default_factory=dict)
+    parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)  # other tensors, by name
+    caches: list[Cache] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # what only the family can know

@@ -1,0 +1,46 @@
+"""What a build is for: a GPU, a backend and a split over several GPUs."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from trtq.core import gpus
+from trtq.core.gpus import Gpu
+
+# What becomes of a fused op: the backend's own layer, trtq's kernel, or its body in plain ONNX.
+Implementation = Literal["native", "plugin", "portable"]
+
+
+class Parallel(NamedTuple):
+    tensor: int = 1
+    expert: int = 1  # on the GPUs of `tensor`
+    pipeline: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline
+
+    def settings(self) -> dict[str, int]:
+        """Under the keys of the build config."""
+        return {f"{kind}_parallel": size for kind, size in self._asdict().items()}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}: {size}" for key, size in self.settings().items() if size > 1)
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: Gpu
+    backend: str  # its name, for messages and the manifest
+    fused_ops: Implementation
+    version: str | None = None  # the backend's release, if the plan depends on it and it is known
+    can_split: bool = False
+    parallel: Parallel = Parallel()  # noqa: RUF009
+
+    @property
+    def has_plugins(self) -> bool:
+        return self.fused_ops == "plugin"
+
+    @property
+    def is_local(self) -> bool:
+        local = gpus.local_gpu()
+        return local is not None and local.sm == self.gpu.sm

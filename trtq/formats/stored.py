@@ -1,0 +1,142 @@
+"""A module as a checkpoint holds it, and the reader with which a format finds that out."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.findings import Fault, Findings
+
+UNREAD = 1.0  # stands for a scale that is in error, or whose value is not at hand
+WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
+_SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scales", "scale")
+
+
+class Stored(NamedTuple):
+    """A module as the checkpoint holds it. Global scales are multipliers, whatever the producer."""
+
+    format: str
+    shape: tuple[int, ...]  # of the weight once unpacked
+    weight: str  # tensor name
+    parts: tuple[str, ...]  # the names of the weight and all its scales
+    size: int  # their bytes
+    weight_scale: float = 1.0
+    input_scale: float | None = None
+    scales: str | None = None  # the tensor with a scale for each block
+    block: tuple[int, int] | None = None  # the rows and columns that one of those covers
+
+
+class Header(Protocol):
+    """What a shard's header says of one tensor."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+class ReadContext(NamedTuple):
+    """What the readers of all of a checkpoint's modules share."""
+
+    headers: Mapping[str, Header]
+    read_scale: Callable[[str], float]  # raises a Fault unless the tensor is one valid scale
+    stated_block: tuple[int, int]  # the config's, for a format that does not fix its own
+    findings: Findings
+
+
+class ModuleReader:
+    """One module's tensors. Those that are not claimed are later reported as unused.
+
+    The weight is claimed at once, and so is its scale tensor if the weight is quantized.
+    """
+
+    __slots__ = ("_context", "_parts", "_size", "leaves", "name", "scale", "weight")
+
+    def __init__(self, context: ReadContext, name: str, leaves: dict[str, str]) -> None:
+        """`leaves` maps the last part of each tensor's name to the whole name."""
+        self._context, self.name, self.leaves = context, name, leaves
+        self._parts: list[str] = []
+        self._size = 0
+        weight = self.take(*WEIGHT_LEAVES)
+        assert weight is not None
+        self.weight: Header = weight
+        self.scale = None if weight.dtype in UNQUANTIZED else self.take(*_SCALE_LEAVES)
+
+    @property
+    def scale_type(self) -> str | None:
+        return self.scale.dtype if self.scale else None
+
+    @property
+    def scale_name(self) -> str | None:
+        return self._parts[1] if self.scale else None
+
+    @property
+    def stated_block(self) -> tuple[int, int]:
+        return self._context.stated_block
+
+    def take(self, *leaves: str) -> Header | None:
+        """Claim the first of these tensors that the module has."""
+        for leaf in leaves:
+            if leaf in self.leaves:
+                self._parts.append(self.leaves[leaf])
+                header = self._context.headers[self._parts[-1]]
+                self._size += header.size
+                return header
+        return None
+
+    def take_all(self) -> None:
+        """Claim every tensor but the bias, after the weight and in the order of their names."""
+        self._parts, self._size = self._parts[:1], self.weight.size
+        for leaf in sorted(self.leaves.keys() - {*WEIGHT_LEAVES, "bias"}):
+            self.take(leaf)
+
+    def value(self) -> float:
+        """The number in the tensor that was claimed last."""
+        try:
+            return self._context.read_scale(self._parts[-1])
+        except Fault as fault:
+            self._context.findings.add(fault.finding.code, fault.finding.message)
+            return UNREAD
+
+    def global_scale(self, direct: str, reciprocal: str) -> float | None:
+        """Some producers store a global scale, and others its reciprocal under another name."""
+        if self.take(direct):
+            return self.value()
+        return 1 / self.value() if self.take(reciprocal) else None
+
+    def missing(self, leaf: str) -> float:
+        self._context.findings.add("scale-missing", f"{self.name}.{leaf} is missing.")
+        return UNREAD
+
+    def misshapen(self, need: str) -> None:
+        """Report that the scale tensor has the wrong shape."""
+        assert self.scale is not None
+        message = f"{self.scale_name} is {list(self.scale.shape)}, but {need}."
+        self._context.findings.add("scale-shape", message)
+
+    def check_blocks(self, codes_a_byte: int, block: int) -> tuple[int, int]:
+        """Check for a scale to every `block` values of a row. Returns the unpacked shape."""
+        rows, columns = self.weight.shape[0], self.weight.shape[1] * codes_a_byte
+        if self.scale is None:
+            self.missing("weight_scale")
+        elif self.scale.shape != (rows, columns / block):
+            self.misshapen(
+                f"a weight of {[rows, columns]} (packed as {list(self.weight.shape)}) "
+                f"needs {[rows, -(-columns // block)]}"
+            )
+        return rows, columns
+
+    def stored(
+        self,
+        format_: str,
+        shape: tuple[int, ...],
+        weight_scale: float = 1.0,
+        input_scale: float | None = None,
+        scales: str | None = None,
+        block: tuple[int, int] | None = None,
+    ) -> Stored:
+        names = (self._parts[0], tuple(self._parts))
+        return Stored(format_, shape, *names, self._size, weight_scale, input_scale, scales, block)

@@ -1,0 +1,1 @@
+"""The operations that layers are made of, each with its portable body."""

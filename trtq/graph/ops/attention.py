@@ -1,0 +1,164 @@
+"""Paged attention: the new tokens attend to their sequence's pages and to each other."""
+
+from trtq.core.contract import PAGE_SIZE, pages_for
+from trtq.core.declarations import Cache
+from trtq.formats.fp8 import dequantize
+from trtq.graph.quantization import quantize
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor, concat
+
+# Added to the score of a hidden key. Finite, so that a fused kernel which starts on a tile of
+# hidden keys never subtracts infinity from infinity, and small enough for float16.
+_HIDDEN = -30000.0
+# Up to so many query heads to a KV head, decoding does without tensor cores. Past it the
+# arithmetic would take longer than copying the cache.
+MOST_SUMMED_HEADS = 8
+
+
+def paged_attention(
+    cache: Cache, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    """q, k and v are [tokens, heads, width]; the result is [tokens, query heads, value width].
+
+    For a latent cache, each query is as wide as a value and a key together, in that order.
+    """
+    step = Step.of(q)
+    scales = step.plan.kv_cache.scales.get(cache.name)
+    k_scale, v_scale = scales or (1.0, 1.0)
+    (result,) = step.fused(
+        "PagedAttention",
+        cache.name,
+        _body,
+        {
+            "q": step.by_row(q),
+            "k": step.by_row(k),
+            "v": step.by_row(v),
+            "k_pool": step.kv_pool(f"{cache.name}.k_cache", k, k_scale, cache.window),
+            "v_pool": step.kv_pool(f"{cache.name}.v_cache", v, v_scale, cache.window),
+            "table": step.page_table(cache.window),
+            "starts": step.starts,
+            "k_scale": step.floats(k_scale) if scales else None,
+            "v_scale": step.floats(v_scale) if scales else None,
+            "sinks": sinks,
+        },
+        scale=scale,
+        window=cache.window or 0,
+        latent=int(cache.latent),
+    )
+    return result.reshape(-1, q.width(1), v.width(2))
+
+
+def _body(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_pool: Tensor,
+    v_pool: Tensor,
+    table: Tensor,
+    starts: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    scale: float,
+    window: int,
+    latent: int,
+) -> list[Tensor]:
+    if q.shape[1] == 1 and not latent and q.width(2) // k.width(2) <= MOST_SUMMED_HEADS:
+        keys = _with_past(k.float(), k_pool, k_scale, table)
+        values = _with_past(v.float(), v_pool, v_scale, table)
+        return [_summed(q, keys, values, _mask(q, keys, table, starts, window), sinks, scale)]
+    # With one query and over about 24,000 keys the builder has no fused kernel. With two it has,
+    # and a tensor-core tile is many rows high anyway.
+    doubled = q.shape[1] == 1 and not latent
+    if doubled:
+        q = concat([q, q], 1)
+    keys = _with_past(k, k_pool, k_scale, table)
+    values = _with_past(v, v_pool, v_scale, table)
+    mask = _mask(q, keys, table, starts, window)
+    if latent:
+        return [_latent(q, keys, values, mask, scale)]
+    result = _grouped(q, keys, values, mask.to(q.dtype), sinks, scale)
+    return [result.slice(0, 1, axis=1) if doubled else result]
+
+
+def _with_past(new: Tensor, pool: Tensor, scale: Tensor | None, table: Tensor) -> Tensor:
+    """[batch, page slots + tokens, heads, width]. New rows are rounded as the cache will be."""
+    if scale:
+        pool = dequantize(pool, scale, new.dtype)
+        new = dequantize(quantize(new, scale), scale, new.dtype)
+    return concat(
+        [pool.take(table).to(new.dtype).reshape(0, -1, new.width(2), new.width(3)), new], 1
+    )
+
+
+def _mask(q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int) -> Tensor:
+    """[batch, 1, tokens, keys] in float32: 0 where the query sees the key."""
+    columns = table.size(1)
+    assert isinstance(columns, Tensor)
+    slots = columns.to("int32") * PAGE_SIZE
+    start = starts.reshape(-1, 1, 1, 1)
+    index = keys.arange(1)
+    query = start + q.arange(1).unsqueeze(1)
+    cached = index
+    if window:
+        # A sliding layer's pages are a ring: a slot holds the latest token that maps to it.
+        ring = pages_for(window, window) * PAGE_SIZE
+        cached = index + (start - 1 - index) / ring * ring
+    is_new = slots <= index
+    key = (start + index - slots).where(is_new, cached)
+    seen = is_new.op("Or", index < start) & (key <= query)
+    if window:
+        seen &= query - key < window
+    return q.graph.constant(0, "float32").where(seen, _HIDDEN)
+
+
+def _summed(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float
+) -> Tensor:
+    """One query, by multiplying and summing in float32.
+
+    The builder fuses that with unpacking the pages. Its attention kernel needs a 16-bit copy.
+    """
+    heads, kv_heads = q.width(2), keys.width(2)
+    queries = q.float().reshape(0, 1, kv_heads, heads // kv_heads, q.width()) * scale
+    scores = (queries * keys.unsqueeze(3)).sum(-1, keep=True) + mask.reshape(0, -1, 1, 1, 1)
+    highest = scores.max(1, keep=True)
+    if sinks:
+        sinks = sinks.float().reshape(kv_heads, -1, 1)
+        highest = highest.at_least(sinks)
+    weights = (scores - highest).exp()
+    total = weights.sum(1, keep=True)
+    total = total + (sinks - highest).exp() if sinks else total
+    mixed = (weights * values.unsqueeze(3)).sum(1, keep=True) / total
+    return mixed.to(q.dtype).reshape(0, 1, heads, values.width())
+
+
+def _grouped(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float
+) -> Tensor:
+    value_width = values.width()
+    # The fused kernel needs keys and values of one width.
+    width = max(keys.width(), value_width)
+    q, keys, values = (x.pad(-1, width - x.width()) for x in (q, keys, values))
+    if sinks:  # a sink is one more key, of zeros, whose score is the sink's value
+        keys, values = keys.pad(1, 1), values.pad(1, 1)
+        mask = mask.pad(-1, 1)
+        last = mask.size(-1)
+        assert isinstance(last, Tensor)
+        is_sink = mask.arange(-1).equals(last.to("int32") - 1)
+        mask = sinks.to(mask.dtype).reshape(-1, 1, 1).where(is_sink, mask)
+    q, keys, values = (x.permute(0, 2, 1, 3) for x in (q, keys, values))
+    result = q.op("Attention", keys, values, mask, scale=scale)
+    return result.permute(0, 2, 1, 3).slice(0, value_width)
+
+
+def _latent(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """All heads share one cache row, which is too wide for the fused kernel."""
+    heads, width = q.width(2), values.width()
+    latent = values.reshape(0, 0, width)
+    both = concat([latent, keys.reshape(0, 0, keys.width())], -1)
+    scores = (q.reshape(0, -1, q.width()) @ both.permute(0, 2, 1)).float() * scale
+    scores = scores.reshape(q.size(0), q.size(1), heads, both.size(1)) + mask.permute(0, 2, 1, 3)
+    weights = scores.softmax().to(q.dtype).reshape(q.size(0), -1, both.size(1))
+    return (weights @ latent).reshape(q.size(0), q.size(1), heads, width)

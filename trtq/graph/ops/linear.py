@@ -1,0 +1,202 @@
+"""Linear modules, each at its planned precision. Those that share an input become one GEMM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtq.core.contract import PHASES, Phase, Product
+from trtq.core.dtypes import UNQUANTIZED, Array
+from trtq.core.findings import Fault
+from trtq.formats.fp8 import dequantize
+from trtq.formats.nvfp4 import dequantize_nvfp4
+from trtq.formats.stored import Stored
+from trtq.graph.packed import Packed, packed
+from trtq.graph.quantization import quantize, round_to_fp4, round_to_fp8
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor
+from trtq.planning.plan import ModulePlan
+
+# Up to this batch, a weight-only decode step multiplies and sums without tensor cores, which
+# reads the packed weight once and expands nothing. Past it the arithmetic would dominate.
+FEW_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Modules whose weights are stacked row on row."""
+
+    step: Step
+    name: str
+    parts: list[Stored]
+
+    def packed(self, dtype: str) -> Packed:
+        return packed(self.step, self.name, self.parts, dtype)
+
+    def scale(self) -> Tensor:
+        """Each part keeps its own scale: one number if they agree, else one for each row."""
+        scales = [part.weight_scale for part in self.parts]
+        rows = [part.shape[0] for part in self.parts]
+        return self.step.floats(scales[0] if len(set(scales)) == 1 else np.repeat(scales, rows))
+
+    def gemm(self, x: Tensor, weight: Tensor) -> Tensor:
+        # 2-D with transB: Transpose and MatMul would copy the weight on every step.
+        return self.step.op("Gemm", x, weight, name=self.name, transB=1)
+
+
+def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "") -> list[Tensor]:
+    """Apply each named module to `x`, [tokens, inputs]. `tied` names the owner of the weight."""
+    step = Step.of(x)
+    groups: dict[object, list[tuple[str, Stored]]] = {}
+    for name in names:
+        module = step.plan.modules[tied or name]
+        stored = module.stored
+        assert stored is not None
+        quantizer = None if module.activations in UNQUANTIZED else stored.input_scale
+        alone = name if stored.block and stored.shape[0] % stored.block[0] else None
+        key = (module.activations, module.kind, stored.format, stored.block, quantizer, alone)
+        groups.setdefault(key, []).append((name, stored))
+
+    results: dict[str, Tensor] = {}
+    for group in groups.values():
+        members, parts = [name for name, _ in group], [stored for _, stored in group]
+        leaves = [name.rpartition(".")[2] for name in members[1:]]
+        stack = _Stack(step, "+".join([members[0], *leaves]), parts)
+        y = _product(x, stack, members, step.plan.modules[tied or members[0]])
+        if bias:
+            y += step.constant(np.concatenate([step.values(f"{n}.bias") for n in members]), y.dtype)
+        results.update(zip(members, y.split(*(part.shape[0] for part in parts)), strict=True))
+    return [results[name] for name in names]
+
+
+def _record_product(
+    stack: _Stack, modules: list[str], activations: str, *, unpacked: bool, plugin: bool = False
+) -> None:
+    """Record a product with its planned precision, which the audit compares with the engine.
+
+    The audit fails an engine that copies a weight on every step. An `unpacked` weight has to be
+    dequantized into such a copy, except in a small decode batch, so those phases are recorded too.
+    """
+    phases: Sequence[Phase] = ["prefill"] if stack.step.max_batch <= FEW_TOKENS else PHASES
+    stack.step.products.append(
+        Product(
+            node=stack.name,
+            modules=modules,
+            weight=f"{stack.name}.weight",
+            stored=stack.parts[0].format,
+            planned=activations,
+            expands_in=list(phases) if unpacked and not plugin else [],
+            plugin=plugin,
+        )
+    )
+
+
+def _has_few_tokens(step: Step) -> bool:
+    return step.decoding and step.max_batch <= FEW_TOKENS
+
+
+def per_head(x: Tensor, name: str, rows: range, *, transposed: bool) -> Tensor:
+    """Multiply each head of x, [tokens, heads, width], by its own `rows` of a module's weight."""
+    step = Step.of(x)
+    stored = step.plan.modules[name].stored
+    assert stored is not None
+    # Each use gets an input of its own, in the same memory; a shared one would be cut up in a copy.
+    stack = _Stack(step, f"{name}:{rows.start}", [stored])
+    _record_product(stack, [] if rows.start else [name], x.dtype, unpacked=True)
+    whole = stack.packed(x.dtype)
+    step.note_share(len(rows) * x.width(1) / stored.shape[0], *whole[:2], gathered=False)
+    weight = whole.unpack()
+    if stored.format not in UNQUANTIZED:
+        weight *= stack.scale()
+    weight = weight.reshape(x.width(1), -1, weight.width()).slice(rows.start, rows.stop, axis=1)
+    if _has_few_tokens(step):
+        spread, summed = (3, 2) if transposed else (2, 3)
+        return (x.float().unsqueeze(spread) * weight.float()).sum(summed).to(x.dtype)
+    weight = weight.to(x.dtype)
+    return (x.permute(1, 0, 2) @ (weight if transposed else weight.permute(0, 2, 1))).permute(
+        1, 0, 2
+    )
+
+
+def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> Tensor:
+    activations, target = plan.activations, stack.step.plan.target
+    weight_only = plan.is_fused_op(target)
+    _record_product(
+        stack, modules, activations, unpacked=weight_only, plugin=weight_only and target.has_plugins
+    )
+    if weight_only:
+        return _weight_only(x.to(activations), stack, reduce=_has_few_tokens(stack.step))
+    if activations == "nvfp4":
+        return _nvfp4(x, stack)
+    if activations == "fp8":
+        return _fp8(x, stack)
+    return stack.gemm(x.to(activations), stack.packed(activations).codes)
+
+
+def _fp8(x: Tensor, stack: _Stack) -> Tensor:
+    step, first = stack.step, stack.parts[0]
+    weight_scale = stack.scale()
+    if first.scales:
+        weight_scale = step.floats(
+            np.concatenate([_row_scales(step, p.scales) for p in stack.parts if p.scales])
+        )
+    codes = packed(step, stack.name, [p._replace(block=None) for p in stack.parts], x.dtype).codes
+    if first.input_scale is not None:
+        scale = step.floats(first.input_scale)
+        rounded = dequantize(quantize(x, scale), scale, x.dtype)
+        return stack.gemm(rounded, dequantize(codes, weight_scale, x.dtype))
+    rounded, scale = round_to_fp8(x.float(), None)
+    y = stack.gemm(rounded, dequantize(codes, step.floats(1.0), "float32"))
+    return (y * scale * weight_scale).to(x.dtype)
+
+
+def _row_scales(step: Step, name: str) -> Array:
+    scales = step.values(name).reshape(-1)
+    if not (np.isfinite(scales) & (scales >= 0)).all():
+        raise Fault("scale-invalid", f"{name} holds a scale that is negative or not finite.")
+    return np.maximum(scales, 2.0**-126)  # a row of zeros may have scale 0, which TensorRT refuses
+
+
+def _nvfp4(x: Tensor, stack: _Stack) -> Tensor:
+    step = stack.step
+    # As an input, a GEMM's block scales would be rearranged on every step.
+    codes, block_scales, _ = packed(step, stack.name, stack.parts, x.dtype, embed_scales=True)
+    input_scale = stack.parts[0].input_scale
+    assert block_scales is not None and input_scale is not None
+    # The GEMM takes one global scale. Parts with a smaller one are scaled down after it.
+    largest = max(part.weight_scale for part in stack.parts)
+    weight = dequantize_nvfp4(codes, block_scales, step.floats(largest))
+    y = stack.gemm(round_to_fp4(x, step.floats(input_scale)).to(x.dtype), weight.to(x.dtype))
+    if any(part.weight_scale != largest for part in stack.parts):
+        y = (y.float() * (stack.scale() / largest)).to(x.dtype)
+    return y
+
+
+def _weight_only(x: Tensor, stack: _Stack, *, reduce: bool) -> Tensor:
+    codes, scales, block = stack.packed(x.dtype)
+    block_rows, block_columns = block or (0, 0)
+    return stack.step.fused(
+        "WeightOnlyLinear",
+        stack.name,
+        _weight_only_body,
+        {"x": x, "codes": codes, "scale": stack.scale(), "scales": scales},
+        block_rows=block_rows,
+        block_columns=block_columns,
+        reduce=int(reduce),
+    )[0]
+
+
+def _weight_only_body(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    scales: Tensor | None = None,
+    *,
+    block_rows: int,
+    block_columns: int,
+    reduce: int,
+) -> list[Tensor]:
+    weight = Packed(codes, scales, (block_rows, block_columns)).unpack().float()
+    if reduce:
+        return [((x.float().unsqueeze(1) * weight).sum(-1) * scale).to(x.dtype)]
+    return [x.op("Gemm", (weight * scale.reshape(-1, 1)).to(x.dtype), transB=1)]

@@ -1,0 +1,35 @@
+"""Rounding activations to FP8 and NVFP4, in forms that TensorRT turns into quantized kernels."""
+
+from trtq.core.dtypes import DTYPES
+from trtq.formats.fp8 import FP8_MAX, dequantize
+from trtq.formats.nvfp4 import NVFP4_BLOCK, dequantize_nvfp4
+from trtq.graph.tensor import Tensor
+
+
+def quantize(x: Tensor, scale: Tensor) -> Tensor:
+    return x.op("QuantizeLinear", scale, output_dtype=DTYPES["fp8"].onnx)
+
+
+def round_to_fp8(x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Float32 rows over their scales, rounded to FP8; and those scales, by default each row's own.
+
+    Q and DQ take only constant scales, so one that varies goes around them.
+    """
+    scale = scale or (x.op("Abs").max(-1, keep=True) / FP8_MAX).at_least(2.0**-100)
+    one = x.like(1.0)
+    return dequantize(quantize(x / scale, one), one, "float32"), scale
+
+
+def round_to_fp4(x: Tensor, scale: Tensor) -> Tensor:
+    """Quantize [tokens, width] to NVFP4, with block scales found at run time, and back."""
+    blocks = (x.shape[0], x.width() // NVFP4_BLOCK)
+    codes, block_scales = x.graph.node(
+        "TRT_FP4DynamicQuantize",
+        [x, scale],
+        domain="trt",
+        types=[("fp4", x.shape), ("fp8", blocks)],
+        axis=-1,
+        block_size=NVFP4_BLOCK,
+        scale_type=DTYPES["fp8"].onnx,
+    )
+    return dequantize_nvfp4(codes, block_scales, scale)

@@ -1,0 +1,1 @@
+"""The layers that families share. Making one declares its tensors; calling it records its maths."""

@@ -1,0 +1,110 @@
+"""Linear modules, norms, the gated MLP and the causal convolution."""
+
+from collections.abc import Mapping
+
+from trtq.core.declarations import BY_INPUT, BY_OUTPUT, Kind, Projection, Split
+from trtq.graph.ops.linear import linear
+from trtq.graph.ops.recurrences import causal_conv1d
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor
+from trtq.models.config import check, one_of
+from trtq.models.layers.scope import Parameter, Scope
+
+
+class Linear:
+    def __init__(
+        self,
+        at: Scope,
+        inputs: int,
+        outputs: int,
+        split: Split = BY_OUTPUT,
+        *,
+        bias: bool = False,
+        kind: Kind = "linear",
+        fuses: tuple[Projection, ...] = (),
+    ) -> None:
+        self.name, self.bias = at.declare(kind, outputs, inputs, split=split, fuses=fuses), bias
+        if bias:
+            Parameter(at / "bias", outputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, [self.name], bias=self.bias)[0]
+
+
+class Projections:
+    """Linear modules that read one input. The checkpoint may hold them as one, named `fused`.
+
+    `splits` names those that do not split by output.
+    """
+
+    def __init__(
+        self,
+        at: Scope,
+        inputs: int,
+        outputs: dict[str, int],
+        splits: Mapping[str, Split] = {},
+        *,
+        bias: bool = False,
+        fused: str = "",
+    ) -> None:
+        self.widths, self.bias = list(outputs.values()), bias
+        self.is_fused = bool(fused) and (at / fused).is_stored()
+        parts = tuple(
+            Projection(n, width, splits.get(n, BY_OUTPUT)) for n, width in outputs.items()
+        )
+        if self.is_fused:
+            self.names = [Linear(at / fused, inputs, sum(self.widths), bias=bias, fuses=parts).name]
+        else:
+            self.names = [
+                Linear(at / n, inputs, width, split, bias=bias).name for n, width, split in parts
+            ]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        results = linear(x, self.names, bias=self.bias)
+        return results[0].split(*self.widths) if self.is_fused else results
+
+
+def normalize(x: Tensor, epsilon: float) -> Tensor:
+    """Divide the last axis by its root mean square, in float32."""
+    wide = x.float()
+    return wide / ((wide * wide).mean(-1, keep=True) + epsilon).sqrt()
+
+
+class RMSNorm:
+    def __init__(self, at: Scope, width: int, epsilon: float, *, offset: float = 0.0) -> None:
+        self.name, self.epsilon, self.offset = at.declare("norm", width), epsilon, offset
+
+    def weight(self, step: Step) -> Tensor:
+        return step.floats(step.values(f"{self.name}.weight") + self.offset)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (normalize(x, self.epsilon) * self.weight(Step.of(x))).to(x.dtype)
+
+
+class GatedMLP:
+    def __init__(
+        self, at: Scope, width: int, inner: int, activation: str, bias: bool = False
+    ) -> None:
+        one_of("hidden_act", activation, ("silu", "swish"))
+        outputs = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up = Projections(at, width, outputs, bias=bias, fused="gate_up_proj")
+        self.down_proj = Linear(at / "down_proj", inner, width, BY_INPUT, bias=bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x)
+        return self.down_proj(gate.silu() * up)
+
+
+class CausalConv1d:
+    """Depthwise over tokens, then SiLU."""
+
+    def __init__(self, at: Scope, channels: int, taps: int, bias: bool) -> None:
+        check(taps > 1, "a convolution needs at least 2 taps")
+        at.declare("conv", channels, 1, taps, split=BY_OUTPUT)
+        self.bias = Parameter(at / "bias", channels) if bias else None
+        self.state = at.state(taps - 1, channels)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        step = Step.of(x)
+        bias = step.floats(self.bias.values(step)) if self.bias else None
+        return causal_conv1d(self.state, x, bias)

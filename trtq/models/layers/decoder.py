@@ -1,0 +1,86 @@
+"""The residual stream that every family has."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from trtq.core.declarations import BY_OUTPUT
+from trtq.graph.ops.linear import linear
+from trtq.graph.step import Step
+from trtq.graph.tensor import Layer, Tensor
+from trtq.models.config import ModelConfig
+from trtq.models.layers.scope import Scope
+
+
+class Block(NamedTuple):
+    """One addition to the residual stream, such as a layer's attention or its MLP."""
+
+    name: str  # of the mixer in the checkpoint, as in model.layers.15.mlp
+    norm: Layer
+    mixer: Layer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x + self.mixer(self.norm(x))
+
+
+def transformer_layer(
+    at: Scope,
+    norm: Callable[[Scope], Layer],
+    attention: Layer,
+    mlp: Layer,
+    attention_name: str = "self_attn",
+) -> list[Block]:
+    return [
+        Block((at / attention_name).name, norm(at / "input_layernorm"), attention),
+        Block((at / "mlp").name, norm(at / "post_attention_layernorm"), mlp),
+    ]
+
+
+class Decoder:
+    """An embedding, the blocks of each layer, and a head."""
+
+    def __init__(
+        self,
+        at: Scope,
+        config: ModelConfig,
+        layers: Iterable[Sequence[Block]],
+        norm: Layer,
+        embedding: str = "embed_tokens",
+    ) -> None:
+        self.inventory = inventory = at.inventory
+        shape = (config.vocab_size, config.hidden_size)
+        self.embedding = (at / embedding).declare("embedding", *shape)
+        self.layers, self.norm = list(layers), norm
+        inventory.layers = len(self.layers)
+        inventory.draft_layers = config.num_nextn_predict_layers or 0
+        inventory.vocab_size = config.vocab_size
+        inventory.trained_context = config.max_position_embeddings
+
+        head = at.top_level() / "language_model.lm_head"
+        head = head if head.is_stored() else at.top_level() / "lm_head"
+        self.head = head.name
+        self.tied = config.tie_word_embeddings and not head.is_stored()
+        if not self.tied:
+            head.declare("head", *shape, split=BY_OUTPUT)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer]
+
+    def __call__(self, step: Step) -> Tensor:
+        x = self.embed(step)
+        for block in self.blocks:
+            x = block(x)
+        return self.logits(x)
+
+    def embed(self, step: Step) -> Tensor:
+        # A tied head gets an input of its own, bound to the same memory. Were it this one, the
+        # builder would transpose the whole table on every step.
+        name, shape = f"{self.embedding}.weight", self.inventory.modules[self.embedding].shape
+        table = step.weight(name, step.plan.dtype, shape, [name])
+        step.note_share(1 / shape[0], table, gathered=True)
+        return table.take(step.ids.reshape(-1))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Of the rows that the step asks for."""
+        x = self.norm(x.take(Step.of(x).logit_rows))
+        return linear(x, [self.head], tied=self.embedding if self.tied else "")[0]

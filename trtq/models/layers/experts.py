@@ -1,0 +1,136 @@
+"""Routers and banks of experts, shared by the mixture-of-experts families."""
+
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+
+from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Declared
+from trtq.core.schema import Count, Positive, Schema
+from trtq.graph.ops.experts import routed_experts
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor
+from trtq.models.config import check, one_of
+from trtq.models.layers.basic import Linear
+from trtq.models.layers.scope import Parameter, Scope
+
+MAX_EXPERTS = 3840  # the most that TensorRT's TopK can return
+MAX_MODULES = 500_000
+_NAMES = AliasChoices("n_routed_experts", "num_experts", "num_local_experts")
+
+
+class Routing(Schema):
+    """The keys of config.json that describe a layer of experts."""
+
+    experts: Annotated[Count, Field(le=MAX_EXPERTS, validation_alias=_NAMES)]
+    num_experts_per_tok: Count
+    moe_intermediate_size: Count
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: Positive | None = None
+    n_group: Count | None = None
+    topk_group: Count | None = None
+    scoring_func: str | None = None
+    topk_method: str | None = None
+
+
+class Router:
+    """Each token's experts and their shares, by softmax."""
+
+    def __init__(self, at: Scope, width: int, config: Routing) -> None:
+        check(config.num_experts_per_tok <= config.experts, "a token has more experts than exist")
+        self.config = config
+        self.logits = Linear(at, width, config.experts, WHOLE, kind="router")
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return logits.softmax().top(self.config.num_experts_per_tok)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shares, chosen = self.choose(self.logits(x).float())
+        if self.config.norm_topk_prob:
+            shares /= shares.sum(-1, keep=True) + 1e-20
+        return chosen, shares * (self.config.routed_scaling_factor or 1.0)
+
+
+class SigmoidRouter(Router):
+    """DeepSeek-V3's: a bias steers the choice but not the shares, within the best groups."""
+
+    def __init__(self, at: Scope, width: int, config: Routing) -> None:
+        super().__init__(at, width, config)
+        one_of("scoring_func", config.scoring_func or "sigmoid", ("sigmoid",))
+        one_of("topk_method", config.topk_method or "noaux_tc", ("noaux_tc",))
+        self.groups, self.kept = config.n_group or 1, config.topk_group or config.n_group or 1
+        size, rest = divmod(config.experts, self.groups)
+        check(
+            not rest
+            and self.kept <= self.groups
+            and self.kept * size >= config.num_experts_per_tok,
+            "`n_group` and `topk_group` do not fit the number of experts",
+        )
+        self.bias = Parameter(at / "e_score_correction_bias", config.experts)
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        step, scores = Step.of(logits), logits.sigmoid()
+        ranks = scores + step.floats(self.bias.values(step))
+        if self.kept < self.groups:
+            grouped = ranks.reshape(-1, self.groups, ranks.width() // self.groups)
+            _, best = grouped.top(min(2, grouped.width()))[0].sum(-1).top(self.kept)
+            is_best = best.unsqueeze(1).equals(grouped.arange(1).unsqueeze(1)).float()
+            ranks = (
+                grouped.like(-1e30).where(is_best.sum(-1, keep=True).equals(0), grouped).flatten()
+            )
+        _, chosen = ranks.top(self.config.num_experts_per_tok)
+        return scores.op("GatherElements", chosen, axis=1), chosen
+
+
+class Experts:
+    """Stored one by one, or as one 3-D tensor for each projection."""
+
+    def __init__(
+        self, at: Scope, width: int, config: Routing, activation: str, *, gated: bool
+    ) -> None:
+        self.name, self.count, self.activation = at.name, config.experts, activation
+        inner, inventory = config.moe_intermediate_size, at.inventory
+        if (at / "down_proj").is_stored():
+            up = at / ("gate_up_proj" if gated else "up_proj")
+            self.banks = {
+                "up": up.declare(
+                    "expert",
+                    self.count,
+                    2 * inner if gated else inner,
+                    width,
+                    split=BY_OUTPUT,
+                    group=at.name,
+                ),
+                "down": (at / "down_proj").declare(
+                    "expert", self.count, width, inner, split=BY_INPUT, group=at.name
+                ),
+            }
+            return
+        check(len(inventory.modules) < MAX_MODULES, f"it implies over {MAX_MODULES:,} modules")
+        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        self.banks = {
+            role: f"{at.name}.{{}}.{role}_proj" for role in shapes if gated or role != "gate"
+        }
+        for role, bank in self.banks.items():
+            split = BY_INPUT if role == "down" else BY_OUTPUT
+            name, shape = f"{at.role}.*.{role}_proj", shapes[role]
+            for expert in range(self.count):
+                inventory.modules[bank.format(expert)] = Declared(
+                    "expert", shape, at.layer, name, split, (), at.name, expert
+                )
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return routed_experts(self.name, x, chosen, shares, self.banks, self.count, self.activation)
+
+
+class SparseMLP:
+    """Gated experts behind a router."""
+
+    def __init__(
+        self, at: Scope, width: int, config: Routing, activation: str, router: type[Router]
+    ) -> None:
+        one_of("hidden_act", activation, ("silu", "swish"))
+        self.router = router(at / "gate", width, config)
+        self.experts = Experts(at / "experts", width, config, "silu", gated=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.experts(x, *self.router(x))

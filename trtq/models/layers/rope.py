@@ -1,0 +1,143 @@
+"""Rotary position embeddings."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from trtq.core.dtypes import Array
+from trtq.core.schema import Count, Positive, Schema, parse
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor, concat
+from trtq.models.config import ModelConfig, check, one_of
+
+NonNegative = Annotated[float, Field(ge=0, lt=1e30)]
+
+
+class Parameters(Schema):
+    rope_type: str
+    rope_theta: Annotated[float, Field(gt=1, lt=1e30)]
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)]
+    original_max_position_embeddings: Count | None = None
+    factor: Positive | None = None
+    low_freq_factor: Positive | None = None  # llama3
+    high_freq_factor: Positive | None = None
+    attention_factor: Positive | None = None  # yarn
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
+    beta_fast: NonNegative | None = None
+    beta_slow: NonNegative | None = None
+    truncate: bool = True
+
+
+def read_parameters(config: ModelConfig, stated: dict[str, Any] | None = None) -> Parameters:
+    """Gather the RoPE keys of either spelling, with transformers' order of precedence."""
+    if stated is None:
+        stated = config.rope_scaling or config.rope_parameters or {}
+    check(
+        not any(isinstance(value, dict) for value in stated.values()),
+        "this architecture has one set of RoPE parameters, not one for each layer type",
+    )
+    merged = {
+        "rope_type": stated.get("type", "default"),
+        "rope_theta": (config.rope_parameters or {}).get("rope_theta", config.rope_theta),
+        "partial_rotary_factor": config.partial_rotary_factor or 1.0,
+        "original_max_position_embeddings": config.max_position_embeddings,
+    } | {key: value for key, value in stated.items() if value is not None}
+    if config.original_max_position_embeddings:
+        merged["original_max_position_embeddings"] = config.original_max_position_embeddings
+    kind = one_of("RoPE type", merged["rope_type"], ("default", "linear", "llama3", "yarn"))
+    parameters = parse(Parameters, merged, "config.json's RoPE parameters")
+    original, longest = parameters.original_max_position_embeddings, config.max_position_embeddings
+    if kind == "yarn" and parameters.factor is None and original and longest:
+        parameters = parameters.model_copy(update={"factor": longest / original})
+    needed = {
+        "linear": ["factor"],
+        "llama3": [
+            "factor",
+            "low_freq_factor",
+            "high_freq_factor",
+            "original_max_position_embeddings",
+        ],
+        "yarn": ["factor", "original_max_position_embeddings"],
+    }
+    for key in needed.get(kind, ()):
+        check(getattr(parameters, key), f"{kind} RoPE needs `{key}`")
+    if kind == "llama3":
+        check(
+            (parameters.high_freq_factor or 0) > (parameters.low_freq_factor or 0),
+            "llama3 RoPE needs `high_freq_factor` above `low_freq_factor`",
+        )
+    return parameters
+
+
+def yarn_gain(factor: float | None, strength: float = 1.0) -> float:
+    return 1.0 + 0.1 * strength * math.log(max(factor or 1.0, 1.0))
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates the leading part of each head, and leaves the rest."""
+
+    parameters: Parameters
+    head_width: int
+    interleaved: bool = False  # pairs are neighbours, and not half a head apart
+
+    def __post_init__(self) -> None:
+        check(
+            self.width and self.width % 2 == 0, f"RoPE cannot rotate {self.width} values in pairs"
+        )
+
+    @property
+    def width(self) -> int:
+        return int(self.head_width * self.parameters.partial_rotary_factor)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x is [tokens, heads, head width]. Interleaved pairs come back half a head apart."""
+        step, half = Step.of(x), self.width // 2
+        angles = step.positions.float().reshape(-1, 1, 1) * step.floats(self.frequencies())
+        cos, sin = angles.op("Cos"), angles.op("Sin")
+        if (gain := self.gain()) != 1:
+            cos, sin = cos * gain, sin * gain
+        wide = x.float()
+        if self.interleaved:
+            a, b = (wide.slice(start, self.width, step=2) for start in (0, 1))
+        else:
+            a, b = wide.slice(0, half), wide.slice(half, self.width)
+        rest = [wide.slice(self.width, self.head_width)] if self.width < self.head_width else []
+        return concat([a * cos - b * sin, b * cos + a * sin, *rest], -1).to(x.dtype)
+
+    def frequencies(self) -> Array:
+        """Radians per position. Scaling slows each by between 1 (`slowed` 0) and `factor` (1)."""
+        p = self.parameters
+        pairs = np.arange(self.width // 2)
+        base: Array = p.rope_theta ** (-2.0 * pairs / self.width)
+        context = p.original_max_position_embeddings or 1
+        slowed: Array | float = float(p.rope_type == "linear")
+        if p.rope_type == "llama3" and p.low_freq_factor and p.high_freq_factor:
+            turns = context * base / math.tau
+            slowed = (p.high_freq_factor - turns) / (p.high_freq_factor - p.low_freq_factor)
+        elif p.rope_type == "yarn":
+            # The pairs that turn `beta` times over the original context.
+            first, last = (
+                self.width / 2 * math.log(context / (beta * math.tau), p.rope_theta)
+                for beta in (p.beta_fast or 32, p.beta_slow or 1)
+            )
+            if p.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.width - 1)
+            slowed = (pairs - first) / (last - first or 0.001)
+        slowed = np.clip(slowed, 0, 1)
+        return base * (1 - slowed + slowed / (p.factor or 1))
+
+    def gain(self) -> float:
+        p = self.parameters
+        if p.rope_type != "yarn":
+            return 1.0
+        if p.attention_factor:
+            return p.attention_factor
+        if p.mscale and p.mscale_all_dim:
+            return yarn_gain(p.factor, p.mscale) / yarn_gain(p.factor, p.mscale_all_dim)
+        return yarn_gain(p.factor)

@@ -1,0 +1,82 @@
+"""Where a layer is in the checkpoint, and what it declares there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from trtq.checkpoint.scheme import find_root
+from trtq.checkpoint.tensors import Tensors
+from trtq.core.declarations import WHOLE, Cache, Declared, Inventory, Kind, Projection, Split, State
+from trtq.core.dtypes import Array
+from trtq.graph.step import Step
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A module's place in the checkpoint. `scope / "mlp"` is its child."""
+
+    inventory: Inventory
+    stored: Collection[str]  # the checkpoint's tensor names; empty when planning from configs
+    name: str = ""
+    layer: int | None = None
+    role: str = ""  # the part of `name` that follows the layer's number
+
+    @staticmethod
+    def top(tensors: Tensors | None) -> Scope:
+        return Scope(Inventory(), tensors.table if tensors else ())
+
+    def __truediv__(self, child: str | int) -> Scope:
+        """A number as the child starts that layer."""
+        name = f"{self.name}.{child}" if self.name else str(child)
+        if isinstance(child, int):
+            return replace(self, name=name, layer=child, role="")
+        return replace(self, name=name, role=f"{self.role}.{child}" if self.role else child)
+
+    def top_level(self) -> Scope:
+        return Scope(self.inventory, self.stored)
+
+    def decoder(self, usual: str = "model") -> Scope:
+        """The decoder, under whichever wrapper this checkpoint has."""
+        self.inventory.root = find_root(self.stored) or f"{usual}."
+        return self / self.inventory.root.rstrip(".")
+
+    def is_stored(self) -> bool:
+        """Whether the checkpoint has this tensor, or this module's weight."""
+        return any(self.name + leaf in self.stored for leaf in ("", ".weight", ".weight_packed"))
+
+    def stored_as(self, *spellings: str) -> str:
+        """The child's name that the checkpoint uses, else the first."""
+        return next((name for name in spellings if (self / name).is_stored()), spellings[0])
+
+    def state(self, *shape: int) -> State:
+        self.inventory.states.append(State(self.name, shape, self.layer))
+        return self.inventory.states[-1]
+
+    def cache(self, cache: Cache) -> Cache:
+        self.inventory.caches.append(replace(cache, layer=self.layer))
+        return self.inventory.caches[-1]
+
+    def declare(
+        self,
+        kind: Kind,
+        *shape: int,
+        split: Split = WHOLE,
+        fuses: tuple[Projection, ...] = (),
+        group: str | None = None,
+    ) -> str:
+        """Declare the module that is here, and return its name."""
+        declared = Declared(kind, shape, self.layer, self.role, split, fuses, group)
+        self.inventory.modules[self.name] = declared
+        return self.name
+
+
+class Parameter:
+    """A small tensor that is no module's weight."""
+
+    def __init__(self, at: Scope, *shape: int) -> None:
+        self.name = at.name
+        at.inventory.parameters[at.name] = shape
+
+    def values(self, step: Step) -> Array:
+        return step.values(self.name)

@@ -1,0 +1,60 @@
+"""What the planner asks of a backend. `trtq.backends` has the rest of the interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trtq.config import BuildConfig
+from trtq.core.declarations import Inventory
+from trtq.core.findings import Findings
+from trtq.core.gpus import Gpu
+from trtq.core.target import Target
+from trtq.formats.interface import Format
+from trtq.planning.memory import Memory
+from trtq.planning.plan import KvPlan, ModulePlan, Route
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan before its backend has had a say."""
+
+    config: BuildConfig
+    target: Target
+    model_config: Mapping[str, Any]  # config.json
+    inventory: Inventory
+    modules: dict[str, ModulePlan]
+    kv_cache: KvPlan
+    dtype: str
+    dynamic: bool  # the config's FP8 activations are scaled token by token
+
+    @property
+    def family(self) -> str:
+        return self.model_config["model_type"]
+
+
+class PlanningBackend(ABC):
+    expert_inputs: tuple[str, ...]  # the formats to which it rounds the inputs of routed experts
+
+    @abstractmethod
+    def why_unsupported(self, gpu: Gpu, formats: Collection[Format]) -> str | None:
+        """Why it cannot build these formats for this GPU, if it cannot."""
+
+    def why_unquantized(self, module: ModulePlan, gpu: Gpu) -> str | None:
+        """Why this module has to be converted to an unquantized type, if it has to."""
+        return None
+
+    def adjust(
+        self, draft: Draft, findings: Findings
+    ) -> tuple[Route | None, dict[str, ModulePlan]]:
+        """The route that it takes, and the modules as it will hold them."""
+        return None, draft.modules
+
+    @abstractmethod
+    def fit(
+        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+    ) -> Memory:
+        """`memory`, with what each rank holds and any split that would fit better.
+
+        `draft` is None where the architecture is not supported.
+        """

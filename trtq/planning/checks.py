@@ -1,0 +1,130 @@
+"""Findings on a plan as a whole: its target, its limits, its experts and its patterns."""
+
+from collections import defaultdict
+
+from trtq.checkpoint.folder import Checkpoint
+from trtq.checkpoint.matcher import Matcher
+from trtq.checkpoint.scheme import Scheme
+from trtq.config import BuildConfig
+from trtq.core.declarations import Inventory
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.findings import Findings
+from trtq.core.gpus import FP8_SM, SMS, Gpu
+from trtq.formats import FORMATS, is_buildable
+from trtq.planning.backend import PlanningBackend
+from trtq.planning.plan import ModulePlan
+from trtq.util.messages import brief
+
+
+def check_formats(
+    scheme: Scheme | None,
+    formats: set[str],
+    backend: PlanningBackend,
+    gpu: Gpu,
+    kv_dtype: str,
+    findings: Findings,
+) -> None:
+    """`formats` are those of the quantized modules that the model uses."""
+    unbuildable = [
+        name for name in sorted(scheme.formats if scheme else ()) if not is_buildable(name)
+    ]
+    if scheme and unbuildable and not all(map(is_buildable, formats)):
+        findings.add(
+            "format-unsupported",
+            f"{scheme.file} says {', '.join(unbuildable)}; "
+            f"trtq builds {', '.join(name.upper() for name in FORMATS)} and unquantized weights.",
+        )
+    used, sm = [format_ for name, format_ in FORMATS.items() if name in formats], gpu.sm
+    if why := backend.why_unsupported(gpu, used):
+        findings.add("target-unsupported", why)
+    elif sm < FP8_SM and ("fp8" in formats or kv_dtype == "fp8"):
+        what = "weights" if "fp8" in formats else "KV cache (see precision.kv_cache)"
+        findings.add("target-unsupported", f"sm_{sm} has no FP8: FP8 {what} need sm_89 or later.")
+    else:
+        for format_ in used:
+            # There is nothing to warn of if it is weight-only on the newest GPUs too.
+            if (why := format_.why_weight_only(sm)) and not format_.why_weight_only(max(SMS)):
+                findings.add(
+                    "weight-only-on-target",
+                    f"{why}, so {format_.name.upper()} modules are built weight-only.",
+                )
+
+
+def check_context(config: BuildConfig, inventory: Inventory | None, findings: Findings) -> None:
+    trained = inventory.trained_context if inventory else None
+    if (
+        trained
+        and config.limits.max_seq_len > trained
+        and "max_seq_len" in config.limits.model_fields_set
+    ):
+        findings.add(
+            "context-beyond-training",
+            f"limits.max_seq_len is {config.limits.max_seq_len:,}, but the model is made for "
+            f"{trained:,} positions, and its output degrades past them.",
+        )
+
+
+def check_banks(
+    inventory: Inventory, modules: dict[str, ModulePlan], dtype: str, findings: Findings
+) -> None:
+    """The experts of one projection are stacked into one tensor, so they need one layout."""
+    banks: dict[tuple[str | None, str], list[ModulePlan]] = defaultdict(list)
+    for name, declared in inventory.modules.items():
+        if declared.expert is not None and name in modules:
+            banks[declared.group, declared.role].append(modules[name])
+    packed = False
+    for experts in banks.values():
+        layouts = {(e.weights, e.stored and e.stored.block): e for e in experts}
+        packed = packed or any(
+            e.weights != e.activations for e in layouts.values() if e.weights not in UNQUANTIZED
+        )
+        if len(layouts) > 1 and not findings.has("scale-shape", "scale-missing"):
+            one, other, *_ = layouts.values()
+            findings.add(
+                "experts-mixed",
+                f"{one.name} is {one.weights}, and {other.name} is {other.weights} "
+                "or has another scale layout.",
+            )
+    if packed:
+        findings.add(
+            "unquantized-math",
+            f"Routed experts stay packed in GPU memory and compute in {dtype}, "
+            "with unquantized activations.",
+        )
+
+
+def report_unmatched(
+    scheme: Scheme,
+    matcher: Matcher,
+    checkpoint: Checkpoint,
+    inventory: Inventory | None,
+    findings: Findings,
+) -> None:
+    if not matcher.unused():
+        return
+    # An entry may also name a bias, a bare parameter, a parent, or a head that is tied.
+    others = {"lm_head", "language_model.lm_head", *(inventory.parameters if inventory else ())}
+    tensors = checkpoint.tensors.table if checkpoint.tensors else {}
+    others.update(name for name in tensors if ".experts." not in name or name.endswith("_proj"))
+    for name in list(others):
+        while (name := name.rpartition(".")[0]) and name not in others:
+            others.add(name)
+    for name in others:
+        matcher.match(name)
+    for rule in matcher.unused():
+        # Without tensors, nothing is known of the parts that a build leaves out.
+        unknowable = inventory and not tensors and not _is_in_decoder(rule.pattern, inventory)
+        if rule.key == "quantize.exclude":
+            findings.add(
+                "exclude-unmatched", f"{brief(rule.text)} in quantize.exclude matches no module."
+            )
+        elif not unknowable:
+            findings.add(
+                "pattern-unmatched",
+                f"{brief(rule.text)} in {scheme.file}'s `{rule.key}` matches nothing.",
+            )
+
+
+def _is_in_decoder(pattern: str, inventory: Inventory) -> bool:
+    drafts = (f"layers.{inventory.layers + n}" for n in range(inventory.draft_layers))
+    return not any(word in pattern for word in ("mtp", "visual", "vision", "audio", *drafts))

@@ -1,0 +1,97 @@
+"""Every tensor is used, or left out for a reason, or an error."""
+
+import re
+
+from trtq.checkpoint.tensors import Tensors
+from trtq.core.declarations import Inventory
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.findings import Findings
+from trtq.formats import is_buildable
+from trtq.formats.stored import Stored
+from trtq.planning.kv_cache import scale_names
+from trtq.planning.plan import LeftOut
+from trtq.util.messages import human_bytes
+
+_MTP = "MTP head"
+_SPARE = re.compile(
+    r"(?P<mtp>(?:\w+\.){0,2}mtp(?:_layers)?\.)"
+    r"|(?P<tower>(?:\w+\.)?(?:visual|vision_\w+|multi_modal_projector|audio_\w+|speech_\w+)\.)"
+    r"|(?P<rope>.*\.rotary_emb\.inv_freq$)"
+    r"|(?P<scale>.*\.(?:q_scale|prob_scale|input_scale|input_global_scale)$)"
+)
+_REASONS = {
+    "mtp": _MTP,
+    "tower": "vision or audio tower",
+    "rope": "RoPE table, which the graph computes",
+    "scale": "scale of something that is not quantized",
+}
+_LAYER = re.compile(r"layers\.(\d{1,6})\.")
+# With one of these, missing tensors are a consequence and not worth a finding each.
+_BROKEN_SHARD = (
+    "shard-missing",
+    "shard-lfs-pointer",
+    "shard-truncated",
+    "shard-invalid",
+    "file-unreadable",
+)
+
+
+def check_coverage(
+    tensors: Tensors, stored: dict[str, Stored], inventory: Inventory, findings: Findings
+) -> list[LeftOut]:
+    """Compare the checkpoint with the model's declarations, both ways."""
+    missing = []
+    used = set(inventory.parameters)
+    for name, declared in inventory.modules.items():
+        module = stored.get(name)
+        if module is None:
+            missing.append(f"{name}.weight")
+            continue
+        used.update(module.parts)
+        if module.shape != declared.shape and is_buildable(module.format):
+            findings.add(
+                "tensor-shape",
+                f"{module.weight} holds {list(module.shape)}, "
+                f"but config.json implies {list(declared.shape)}.",
+            )
+    for name, shape in inventory.parameters.items():
+        info = tensors.table.get(name)
+        if info is None:
+            missing.append(name)
+        elif info.shape != shape or info.dtype not in UNQUANTIZED:
+            findings.add(
+                "tensor-shape",
+                f"{name} is {info}, but config.json implies floats of {list(shape)}.",
+            )
+    if not findings.has(*_BROKEN_SHARD):
+        for name in missing:
+            findings.add("tensor-missing", f"{name} is not in the checkpoint.")
+    used.update(n for cache in inventory.caches for p in "kv" for n in scale_names(cache.name, p))
+
+    spare: dict[str, list[str]] = {}
+    for name in sorted(name for name in tensors.table if name not in used):
+        if reason := _why_spare(name, inventory, stored):
+            spare.setdefault(reason, []).append(name)
+        else:
+            findings.add("tensor-unused", f"{name} has no place in this architecture.")
+    left_out = [
+        LeftOut(reason, names, sum(tensors.table[name].size for name in names))
+        for reason, names in spare.items()
+    ]
+    for part in left_out:
+        findings.add(
+            "left-out",
+            f"Left out: {part.reason} ({len(part.tensors):,} tensors, {human_bytes(part.size)}, "
+            f"such as {part.tensors[0]}).",
+        )
+    return left_out
+
+
+def _why_spare(name: str, inventory: Inventory, stored: dict[str, Stored]) -> str | None:
+    layer = _LAYER.match(name, len(inventory.root)) if name.startswith(inventory.root) else None
+    if layer and int(layer[1]) >= inventory.layers:
+        # Any other surplus layer means that config.json is wrong, and must not vanish.
+        announced = int(layer[1]) < inventory.layers + inventory.draft_layers
+        return _MTP if announced or f"{name[: layer.end()]}eh_proj" in stored else None
+    found = _SPARE.match(name)
+    return _REASONS[found.lastgroup] if found and found.lastgroup else None

@@ -1,0 +1,87 @@
+"""The KV cache's type and scales."""
+
+from trtq.checkpoint.scheme import Scheme
+from trtq.checkpoint.stored import read_scale
+from trtq.checkpoint.tensors import Tensors
+from trtq.core.declarations import Cache, Inventory
+from trtq.core.findings import Findings
+from trtq.formats.stored import UNREAD
+from trtq.planning.plan import KvPlan
+
+
+def scale_names(attention: str, part: str) -> tuple[str, ...]:
+    """Where producers store the scale of an attention module's `k` or `v`."""
+    return (
+        f"{attention}.{part}_proj.{part}_scale",
+        f"{attention}.{part}_scale",
+        f"{attention}.qkv_proj.{part}_scale",
+        f"{attention}.attn.{part}_scale",
+        f"{attention}.{part}_proj.output_scale",
+        f"{attention}.kv_scale",
+    )
+
+
+def plan_kv_cache(
+    wanted: str,
+    dtype: str,
+    scheme: Scheme | None,
+    inventory: Inventory | None,
+    tensors: Tensors | None,
+    findings: Findings,
+) -> KvPlan:
+    table = tensors.table if tensors else {}
+    caches = inventory.caches if inventory else []
+    found = {
+        (cache.name, part): name
+        for cache in caches
+        for part in "kv"
+        for name in reversed(scale_names(cache.name, part))
+        if name in table
+    }
+    has_scales = bool(found) if inventory else any(name.endswith(".k_scale") for name in table)
+    declared = scheme.kv_cache if scheme else None
+
+    if wanted == "unquantized":
+        return KvPlan(dtype, "precision.kv_cache is unquantized", {})
+    if declared not in (None, "fp8") and scheme:
+        # Scales that were calibrated for another format would be wrong for FP8.
+        found = {}
+        if wanted == "auto":
+            findings.add(
+                "option-unsupported",
+                f"{scheme.file} asks for a KV cache in {declared}; trtq has fp8 and unquantized. "
+                "Set precision.kv_cache to one of those.",
+            )
+            return KvPlan(dtype, f"{scheme.file} asks for {declared}", {})
+    if wanted == "fp8":
+        reason = "precision.kv_cache is fp8"
+    elif declared and scheme:
+        reason = f"{scheme.file} asks for it"
+    elif has_scales:
+        reason = "the checkpoint stores KV scales"
+    else:
+        return KvPlan(dtype, "the checkpoint does not quantize it", {})
+    if tensors is None:
+        return KvPlan("fp8", reason, {})
+
+    def scale(cache: Cache, part: str) -> float:
+        name = found.get((cache.name, part))
+        with findings.catching():
+            value = read_scale(tensors, name) if name else 1.0
+            # A producer calibrates on expanded keys and values, which says nothing of the latent.
+            return (max(value, 1.0) if part == "k" else 1.0) if cache.latent else value
+        return UNREAD
+
+    unscaled = [
+        cache.name
+        for cache in caches
+        if cache.latent or any((cache.name, part) not in found for part in "kv")
+    ]
+    if unscaled:
+        findings.add(
+            "kv-scales-missing",
+            f"The KV cache is FP8, but {len(unscaled)} of {len(caches)} attention layers, such as "
+            f"{unscaled[0]}, store no scale for what they cache and get scale 1.0.",
+        )
+    scales = {cache.name: (scale(cache, "k"), scale(cache, "v")) for cache in caches}
+    return KvPlan("fp8", reason, scales)

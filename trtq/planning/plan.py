@@ -1,0 +1,148 @@
+"""The plan: each module's precision and the reason for it. Every later stage obeys it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from trtq.checkpoint.scheme import Rule, Scheme
+from trtq.core.declarations import Declared, Kind
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.findings import Finding
+from trtq.core.target import Target
+from trtq.errors import TrtqError
+from trtq.formats.stored import Stored
+from trtq.planning.memory import Memory
+
+
+class ModulePlan(NamedTuple):
+    name: str
+    weights: str  # its format in GPU memory: as stored, unless an override converts it
+    activations: str  # what its input is rounded to, which is also the precision of its GEMM
+    reason: str
+    declared: Declared  # guessed from its name, if the model does not declare it
+    size: int  # bytes, with its scales
+    left_out: bool
+    stored: Stored | None  # None if predicted from configs
+    rule: Rule | None
+
+    @property
+    def kind(self) -> Kind:
+        return self.declared.kind
+
+    def converted(self, weights: str, dtype: str, size: int, why: str) -> "ModulePlan":
+        """Held in another format than it is stored in, with inputs in `dtype`."""
+        reason = f"stored as {self.weights}, and converted at build time: {why}"
+        return self._replace(weights=weights, activations=dtype, reason=reason, size=size)
+
+    def is_fused_op(self, target: Target) -> bool:
+        if self.kind in ("conv", "expert"):
+            return True
+        if self.weights in UNQUANTIZED:
+            return self.kind == "latent" and target.has_plugins
+        return self.activations in UNQUANTIZED and self.kind != "absorbed"
+
+    def implementation(self, target: Target) -> str:
+        """`native` for a backend's own layers. A fused op is a `plugin` or its `portable` body."""
+        return target.fused_ops if self.is_fused_op(target) else "native"
+
+    def to_dict(self, target: Target) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "weights": self.weights,
+            "activations": self.activations,
+            "implementation": self.implementation(target),
+            "reason": self.reason,
+            "kind": self.kind,
+            "bytes": self.size,
+            "left_out": self.left_out,
+        }
+
+
+@dataclass(frozen=True)
+class KvPlan:
+    dtype: str
+    reason: str
+    scales: dict[str, tuple[float, float]]  # attention module: K's and V's; empty unless FP8
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which runtime and release a plan is for, where its backend has several."""
+
+    name: str
+    library: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.library} {self.version}"
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    reason: str
+    tensors: list[str]
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    architecture: str | None
+    layers: int | None
+    basis: str  # tensors | configs | quantization config
+    target: Target
+    dtype: str  # of everything that is not quantized
+    scheme: Scheme | None
+    weights: str | None
+    modules: dict[str, ModulePlan]
+    kv_cache: KvPlan
+    left_out: list[LeftOut]
+    memory: Memory
+    findings: list[Finding]
+    route: Route | None = None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            lines = "".join(f"\n  {finding.code}: {finding}" for finding in self.errors)
+            raise TrtqError(f"{self.model} cannot be built:{lines}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `trtq plan --json` writes."""
+        scheme, route = self.scheme, self.route
+        return {
+            "model": self.model,
+            "architecture": self.architecture,
+            "layers": self.layers,
+            "basis": self.basis,
+            "target": {
+                "gpu": self.target.gpu.name,
+                "sm": self.target.gpu.sm,
+                "backend": self.target.backend,
+                "fused_ops": self.target.fused_ops,
+                **(self.target.parallel.settings() if self.target.can_split else {}),
+                **({"route": route.name, "version": route.version} if route else {}),
+            },
+            "dtype": self.dtype,
+            "quantization": {
+                "dialect": scheme.dialect if scheme else None,
+                "weights": self.weights,
+                "kv_cache": scheme.kv_cache if scheme else None,
+                "file": scheme.file if scheme else None,
+                "exclusions": [r.text for r in scheme.rules if not r.formats] if scheme else [],
+            },
+            "modules": [module.to_dict(self.target) for module in self.modules.values()],
+            "kv_cache": {
+                "dtype": self.kv_cache.dtype,
+                "reason": self.kv_cache.reason,
+                "scales": {name: {"k": k, "v": v} for name, (k, v) in self.kv_cache.scales.items()},
+            },
+            "left_out": [
+                {"reason": part.reason, "tensors": part.tensors, "bytes": part.size}
+                for part in self.left_out
+            ],
+            "memory": asdict(self.memory),
+            "findings": [finding.to_dict() for finding in self.findings],
+        }

@@ -1,0 +1,190 @@
+"""Checkpoint + declarations + build config -> plan. A pure function that reads headers only."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+from trtq.checkpoint.dialects import modelopt
+from trtq.checkpoint.folder import Checkpoint
+from trtq.checkpoint.matcher import Matcher
+from trtq.checkpoint.scheme import Scheme, find_root, summarize
+from trtq.checkpoint.stored import read_modules
+from trtq.config import BuildConfig
+from trtq.core.declarations import Inventory
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.findings import Fault, Findings
+from trtq.core.gpus import FP8_SM, Gpu
+from trtq.core.names import guess_declaration
+from trtq.core.target import Target
+from trtq.formats import FORMATS, is_buildable
+from trtq.formats.stored import Stored
+from trtq.planning.backend import Draft, PlanningBackend
+from trtq.planning.checks import check_banks, check_context, check_formats, report_unmatched
+from trtq.planning.coverage import check_coverage
+from trtq.planning.kv_cache import plan_kv_cache
+from trtq.planning.memory import estimate
+from trtq.planning.modules import LINEAR_KINDS, Decider
+from trtq.planning.overrides import apply_overrides
+from trtq.planning.plan import LeftOut, ModulePlan, Plan
+from trtq.planning.reconcile import reconcile
+from trtq.planning.sizes import weights_by_part
+
+
+def make_plan(
+    checkpoint: Checkpoint,
+    inventory: Inventory | None,
+    config: BuildConfig,
+    backend: PlanningBackend,
+    target: Target,
+) -> Plan:
+    """`inventory` is None where the architecture is not known or not supported."""
+    findings = Findings()
+    findings.extend(checkpoint.findings)
+    for finding in inventory.findings if inventory else ():
+        findings.add(finding.code, finding.message)
+    tensors = checkpoint.tensors
+    block = next((scheme.fp8_block for scheme in checkpoint.schemes), Scheme.fp8_block)
+    stored = read_modules(tensors, block, findings) if tensors else None
+    left_out = []
+    if tensors and stored is not None and inventory:
+        left_out = check_coverage(tensors, stored, inventory, findings)
+    dtype = _dtype(config, checkpoint, stored)
+
+    schemes = checkpoint.schemes
+    if section := config.quantize:
+        if schemes or any(module.format not in UNQUANTIZED for module in (stored or {}).values()):
+            findings.add("already-quantized", f"{config.name} is quantized already.")
+        elif inventory:  # plan the checkpoint that the `quantize` stage will write
+            schemes = [modelopt.intended(section.format, section.kv_cache, section.exclude)]
+            stored = None
+
+    decide = functools.partial(
+        _decide, checkpoint, inventory, stored, left_out, config, backend, target.gpu, dtype
+    )
+    try:
+        scheme, modules = decide(schemes, findings)
+    except Fault as fault:  # a pattern that cannot be run explains nothing, but the tensors stand
+        findings.add(fault.finding.code, fault.finding.message)
+        scheme, modules = decide([], Findings())
+    apply_overrides(
+        modules, config.precision.overrides, inventory, backend, target.gpu, dtype, findings
+    )
+    kv_cache = plan_kv_cache(
+        config.precision.kv_cache, dtype, scheme, inventory, tensors if stored else None, findings
+    )
+    route, draft = None, None
+    if inventory and checkpoint.config:
+        usual = scheme and scheme.default
+        dynamic = bool(usual and usual.dynamic and not usual.blocked)
+        draft = Draft(
+            config, target, checkpoint.config, inventory, modules, kv_cache, dtype, dynamic
+        )
+        if not findings.failed:
+            route, modules = backend.adjust(draft, findings)
+            draft = replace(draft, modules=modules)
+    used = [module for module in modules.values() if not module.left_out]
+    formats = {module.weights for module in used}.difference(UNQUANTIZED)
+    if scheme and not stored:
+        formats = formats or scheme.formats
+    memory = estimate(
+        weights_by_part(used, checkpoint, inventory, config.precision.dtype, dtype),
+        sum(part.size for part in left_out),
+        inventory,
+        kv_cache.dtype,
+        config.limits,
+        FP8_SM if formats or kv_cache.dtype == "fp8" else 0,
+    )
+
+    check_formats(scheme, formats, backend, target.gpu, kv_cache.dtype, findings)
+    check_context(config, inventory, findings)
+    if inventory:
+        check_banks(inventory, modules, dtype, findings)
+    family = (checkpoint.config or {}).get("model_type")
+    memory = backend.fit(memory, target, draft, findings)
+    if tensors is None:
+        source = "its configs" if checkpoint.config else "a quantization config"
+        findings.add(
+            "weights-absent", f"No weights were read: this plan is predicted from {source}."
+        )
+    elif tensors.folder is None and formats and stored:
+        findings.add("scales-unchecked", "Only headers were fetched, so no scale's value was read.")
+
+    return Plan(
+        config.name,
+        family if isinstance(family, str) else None,
+        inventory.layers if inventory else None,
+        "tensors" if tensors else "configs" if checkpoint.config else "quantization config",
+        target,
+        dtype,
+        scheme,
+        # Headers alone cannot tell all 4-bit integer layouts apart, and the config can.
+        scheme.weights if scheme and not all(map(is_buildable, formats)) else summarize(formats),
+        modules,
+        kv_cache,
+        left_out,
+        memory,
+        findings.sorted(),
+        route,
+    )
+
+
+def _decide(
+    checkpoint: Checkpoint,
+    inventory: Inventory | None,
+    stored: dict[str, Stored] | None,
+    left_out: list[LeftOut],
+    config: BuildConfig,
+    backend: PlanningBackend,
+    gpu: Gpu,
+    dtype: str,
+    schemes: list[Scheme],
+    findings: Findings,
+) -> tuple[Scheme | None, dict[str, ModulePlan]]:
+    declared = inventory.modules if inventory else {}
+    known = declared | {
+        name: guess_declaration(name, module.shape)
+        for name, module in (stored or {}).items()
+        if name not in declared
+    }
+    root = inventory.root if inventory else find_root(stored or ()) or "model."
+    linears = []
+    if len(schemes) > 1:  # only then is there anything to reconcile
+        linears = sorted(name for name, module in known.items() if module.kind in LINEAR_KINDS)
+    scheme = reconcile(schemes, linears, stored, root, findings)
+
+    weight_only = {
+        name: f"weight-only, because {why}"
+        for name, format_ in FORMATS.items()
+        if (why := format_.why_weight_only(gpu.sm))
+    }
+    if config.precision.activations == "unquantized":
+        weight_only = dict.fromkeys(FORMATS, "precision.activations is unquantized")
+    matcher = Matcher(scheme.rules if scheme else (), root, findings)
+    decider = Decider(scheme, matcher, dtype, weight_only, backend.expert_inputs, findings)
+    if stored is None:
+        modules = {name: decider.predicted(name, module) for name, module in declared.items()}
+    else:
+        spare = {name: part.reason for part in left_out for name in part.tensors}
+        modules = {
+            name: decider.stored(name, module, stored[name], spare.get(stored[name].weight))
+            for name, module in known.items()
+            if name in stored
+        }
+    if scheme and modules:
+        report_unmatched(scheme, matcher, checkpoint, inventory, findings)
+    return scheme, modules
+
+
+def _dtype(config: BuildConfig, checkpoint: Checkpoint, stored: dict[str, Stored] | None) -> str:
+    if config.precision.dtype != "auto":
+        return config.precision.dtype
+    sizes: Counter[str] = Counter()
+    for module in (stored or {}).values():
+        if module.format in UNQUANTIZED:
+            sizes[module.format] += module.size
+    if sizes:
+        return sizes.most_common(1)[0][0]
+    outer = checkpoint.config or {}
+    holders = [holder for holder in (outer.get("text_config"), outer) if isinstance(holder, dict)]
+    stated = (holder.get(key) for holder in holders for key in ("dtype", "torch_dtype"))
+    return next((str(name) for name in stated if name in UNQUANTIZED), "bfloat16")

@@ -1,0 +1,37 @@
+"""The bytes that a plan's weights take on the GPU."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from trtq.checkpoint.folder import Checkpoint
+from trtq.core.declarations import Inventory
+from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
+from trtq.planning.modules import LINEAR_KINDS
+from trtq.planning.plan import ModulePlan
+
+_PARTS = {"expert": "experts", "embedding": "embeddings", "head": "embeddings"}
+
+
+def weights_by_part(
+    used: Iterable[ModulePlan],
+    checkpoint: Checkpoint,
+    inventory: Inventory | None,
+    wanted: str,
+    dtype: str,
+) -> dict[str, int]:
+    """`wanted` is `precision.dtype` as it was given, and `dtype` is what that came to."""
+    sizes: Counter[str] = Counter()
+    as_stored = 0
+    for module in used:
+        size = module.size
+        as_stored += size
+        if wanted != "auto" and module.weights in UNQUANTIZED:
+            size = size * DTYPES[dtype].bits // DTYPES[module.weights].bits
+        dense = "linear layers" if module.kind in LINEAR_KINDS else "other"
+        sizes[_PARTS.get(module.kind, dense)] += size
+    if inventory:
+        for shape in inventory.parameters.values():
+            sizes["other"] += byte_size(dtype, shape)
+    elif checkpoint.tensors:
+        sizes["other"] += sum(info.size for info in checkpoint.tensors.table.values()) - as_stored
+    return {part: size for part, size in sizes.items() if size}

@@ -1,0 +1,28 @@
+"""Whether this machine can run a bundle's engines. Loads torch only once a GPU is found."""
+
+from trtq.backends.registry import backend_of
+from trtq.bundle.store import Bundle
+from trtq.errors import TrtqError
+from trtq.util.extras import install_command, installed
+
+
+def why_no_engine(bundle: Bundle) -> str | None:
+    return backend_of(bundle).why_not_runnable(bundle) or why_no_cuda()
+
+
+def require_engine(bundle: Bundle) -> None:
+    if reason := why_no_engine(bundle):
+        raise TrtqError(
+            f"The engines cannot run here: {reason}. The reference executor runs the same graph on "
+            "the CPU: give --executor reference, or set TRTQ_EXECUTOR=reference for tritonserver."
+        )
+
+
+def why_no_cuda() -> str | None:
+    if not installed("torch"):
+        return f"torch is not installed; run {install_command('run')}"
+    import torch
+
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} cannot use the GPU; install a CUDA build of it"
+    return None

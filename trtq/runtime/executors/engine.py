@@ -1,0 +1,226 @@
+"""The `engine` executor: the bundle's TensorRT engines, on the GPU."""
+
+import functools
+import importlib
+import math
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from trtq.backends.registry import backend_of
+from trtq.bundle.store import Bundle
+from trtq.checkpoint.views import weight_pieces
+from trtq.core.contract import LOGITS, RESERVED, Phase, padded
+from trtq.errors import TrtqError
+from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
+from trtq.util.extras import require
+from trtq.util.messages import human_bytes
+from trtq_plugins.registry import register
+
+Feeds = dict[str, torch.Tensor]
+_MOST_GRAPHS = 32
+
+
+def upload_weights(bundle: Bundle, device: torch.device) -> dict[str, torch.Tensor]:
+    """Each weight's bytes on the device, stacked on the way and held once for both engines."""
+    tensors = bundle.tensors()
+    by_content: dict[object, torch.Tensor] = {}
+    weights = [weight for weight in bundle.manifest.contract.weights if not weight.embedded]
+    for weight in weights:
+        if weight.content in by_content:
+            continue
+        buffer = by_content[weight.content] = torch.empty(
+            weight.size, dtype=torch.uint8, device=device
+        )
+        offset = 0
+        for piece in weight_pieces(weight, tensors):
+            with warnings.catch_warnings():  # torch warns of a read-only array, and only reads it
+                warnings.simplefilter("ignore", UserWarning)
+                buffer[offset : offset + piece.size].copy_(torch.from_numpy(piece))
+            offset += piece.size
+    return {weight.name: by_content[weight.content] for weight in weights}
+
+
+def free_memory(device: torch.device) -> int:
+    """With what torch holds and does not use."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+@functools.cache
+def _logger(kind: Any) -> Any:
+    """TensorRT keeps the first logger that it is given for the life of the process."""
+    return kind(kind.WARNING)
+
+
+class EngineExecutor(Executor):
+    device = torch.device("cuda", 0)
+
+    def __init__(self, bundle: Bundle) -> None:
+        manifest, backend = bundle.manifest, backend_of(bundle)
+        trt = importlib.import_module(backend.module)
+        needed = manifest.memory.weights_bytes + (manifest.memory.scratch_bytes or 0)
+        free = free_memory(self.device)
+        if needed > free:
+            raise TrtqError(
+                f"{manifest.model} needs {human_bytes(needed)} of GPU memory for weights and "
+                f"scratch, and {human_bytes(free)} are free. Free some, or use a larger GPU."
+            )
+
+        if backend.has_plugins:
+            require("Running plugins", "tensorrt", "cuda")
+            register(trt)
+        self._runtime = trt.Runtime(_logger(trt.Logger))
+        self._engines: dict[Phase, Any] = {}
+        for entry in manifest.engines:
+            engine = self._runtime.deserialize_cuda_engine(
+                (bundle.folder / entry.path).read_bytes()
+            )
+            if engine is None:
+                raise TrtqError(
+                    f"TensorRT could not load {entry.path}. Rebuild it on this machine with "
+                    "`trtq build` and the bundle's folder."
+                )
+            self._engines[entry.phase] = engine
+
+        # TensorRT synchronizes needlessly on the default stream.
+        self._stream = torch.cuda.Stream(self.device)
+        self._weights = upload_weights(bundle, self.device)
+        scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
+        self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=self.device)
+        self._allocated_in_a_step = max(0, (manifest.memory.scratch_bytes or 0) - scratch)
+
+        contract = manifest.contract
+        self._outputs = {
+            port.name: port.dtype for port in contract.outputs(plugins=backend.has_plugins)
+        }
+        # Every decode step writes here, whatever its shape, so its addresses can be captured.
+        rows = {LOGITS: [contract.vocab_size]} | {
+            p.name: [len(p.inputs), *p.row] for p in contract.pools
+        }
+        self._decode_outputs = {
+            name: self._empty(name, [contract.max_batch_size * math.prod(rows[name])])
+            for name in self._outputs
+        }
+        self._trt, self._backend = trt, backend
+        self._inputs = {
+            phase: [n for n in _names(engine) if n not in self._weights and n not in self._outputs]
+            for phase, engine in self._engines.items()
+        }
+        self._pool_of = {pool.table: pool.inputs[0] for pool in contract.pools}
+        self._contexts = {phase: self._new_context(phase) for phase in self._engines}
+        self._graphs: OrderedDict[object, tuple[Any, _Context, Feeds]] = OrderedDict()
+
+    def _empty(self, output: str, shape: Sequence[int]) -> torch.Tensor:
+        return torch.empty(shape, dtype=TORCH_DTYPES[self._outputs[output]], device=self.device)
+
+    def _new_context(self, phase: Phase) -> "_Context":
+        trt, engine = self._trt, self._engines[phase]
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        if self._backend.captures_decode and phase == "decode":
+            # It compiles better kernels for a shape as it runs, which only its own graphs pick up.
+            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        context = _Context(engine.create_execution_context(config), config)
+        _require(context.handle, f"create a context for the {phase} engine")
+        context.handle.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
+        for name in self._weights.keys() & _names(engine):
+            context.point(name, self._weights[name])
+        return context
+
+    def memory_for_caches(self) -> int:
+        """A tenth is left for prefill's outputs, sampling and CUDA graphs."""
+        return int(0.9 * (free_memory(self.device) - self._allocated_in_a_step))
+
+    def most_entries(self, table: str) -> int:
+        """The engines were built for pools that fit their card, and this one may be larger."""
+        profiles = (
+            engine.get_tensor_profile_shape(self._pool_of[table], 0)
+            for engine in self._engines.values()
+        )
+        return min(greatest[0] for _, _, greatest in profiles) - RESERVED
+
+    def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
+        return padded(axis, length, self._backend.has_plugins)
+
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Feeds:
+        inputs = {name: feeds[name] for name in self._inputs[phase]}
+        if phase == "decode" and not self._backend.captures_decode:
+            outputs = self._replay(inputs)
+        else:
+            outputs = self._bind(self._contexts[phase], phase, inputs)
+            self._execute(self._contexts[phase])
+        return outputs | {LOGITS: outputs[LOGITS].clone()} if phase == "decode" else outputs
+
+    def _bind(self, context: "_Context", phase: Phase, inputs: Feeds) -> Feeds:
+        for name, tensor in inputs.items():
+            context.feed(name, tensor)
+        outputs = {}
+        for name in self._outputs:
+            shape = tuple(context.handle.get_tensor_shape(name))
+            if phase == "decode":
+                outputs[name] = self._decode_outputs[name][: math.prod(shape)].view(shape)
+            else:
+                outputs[name] = self._empty(name, shape)
+            context.point(name, outputs[name])
+        return outputs
+
+    def _execute(self, context: "_Context") -> None:
+        caller = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(caller)
+        _require(context.handle.execute_async_v3(self._stream.cuda_stream), "run a step")
+        caller.wait_stream(self._stream)
+
+    def _replay(self, inputs: Feeds) -> Feeds:
+        """Each shape has a CUDA graph, and a context of its own, which the graph depends on."""
+        key = tuple((tensor.data_ptr(), tensor.shape) for tensor in inputs.values())
+        if key in self._graphs:
+            self._graphs.move_to_end(key)
+            graph, _, outputs = self._graphs[key]
+            graph.replay()
+            return outputs
+        context = self._new_context("decode")
+        outputs = self._bind(context, "decode", inputs)
+        self._execute(context)  # this step, and the set-up that a capture may not hold
+        graph = torch.cuda.CUDAGraph()
+        # Capturing runs nothing, so the state that plugins update in place moves on only once.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            captured = context.handle.execute_async_v3(self._stream.cuda_stream)
+        _require(captured, "capture a decode step")
+        self._graphs[key] = graph, context, outputs
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+        return outputs
+
+
+class _Context:
+    """An execution context, which is told of an input only when that has changed."""
+
+    def __init__(self, handle: Any, config: Any) -> None:
+        self.handle, self._config = handle, config
+        self._fed: dict[str, tuple[int, torch.Size]] = {}
+
+    def point(self, name: str, tensor: torch.Tensor) -> None:
+        _require(self.handle.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+
+    def feed(self, name: str, tensor: torch.Tensor) -> None:
+        if self._fed.get(name) != (tensor.data_ptr(), tensor.shape):
+            shape = tuple(tensor.shape)
+            _require(self.handle.set_input_shape(name, shape), f"take {name} of shape {shape}")
+            self.point(name, tensor)
+            self._fed[name] = tensor.data_ptr(), tensor.shape
+
+
+def _names(engine: Any) -> list[str]:
+    return [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+
+
+def _require(succeeded: object, action: str) -> None:
+    """TensorRT reports a failure by its return value, and logs the cause."""
+    if not succeeded:
+        raise TrtqError(f"TensorRT could not {action}. Its own message is above.")

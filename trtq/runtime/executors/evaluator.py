@@ -1,0 +1,185 @@
+"""Runs a graph on the CPU with ONNX's reference operators, at a usable speed.
+
+It differs from onnx.reference.ReferenceEvaluator in what surrounds the operators: constants are
+computed once, only the gathered part of a pool or bank is dequantized, and 16-bit products and
+sums accumulate in float32, as they do on a GPU.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from trtq.core.dtypes import DTYPES, Array
+from trtq.formats.fp8 import FP8_MAX
+from trtq.formats.nvfp4 import FP4_MAX
+from trtq.graph.inline import inline_bodies
+from trtq.graph.tensor import keep_needed
+
+# as_typed: the graph's own types. float32: no 16-bit rounding anywhere.
+# rounded: float32, with every product rounded to bfloat16, to give a float32 graph some noise.
+Mode = Literal["as_typed", "float32", "rounded"]
+Source = tuple[object, Callable[[], Array]]  # what identifies a weight, and how to load it
+
+_HALVES = tuple(np.dtype(DTYPES[name].numpy) for name in ("bfloat16", "float16"))
+_ACCUMULATING = frozenset(("Gemm", "MatMul", "Attention", "ReduceSum", "ReduceMean", "Softmax"))
+
+
+class TRT_FP4DynamicQuantize(OpRun):
+    op_domain = "trt"
+
+    def _run(self, x: Array, scale: Array, axis: int, block_size: int, scale_type: int) -> Any:
+        blocks = x.astype(np.float32).reshape(*x.shape[:-1], -1, block_size)
+        largest = np.abs(blocks).max(-1, keepdims=True)
+        scales = np.minimum(largest / (np.float32(FP4_MAX) * scale), FP8_MAX).astype(
+            DTYPES["fp8"].numpy
+        )
+        steps = scales.astype(np.float32) * scale
+        ratios = np.divide(blocks, steps, out=np.zeros_like(blocks), where=steps > 0)
+        codes = np.clip(ratios, -FP4_MAX, FP4_MAX).astype(DTYPES["fp4"].numpy)
+        return codes.reshape(x.shape), scales[..., 0]
+
+
+def _widen(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype in _HALVES else array
+
+
+class Constants:
+    """Values that graphs share, kept while they fit a budget and computed anew after that."""
+
+    def __init__(self, budget: int) -> None:
+        self._left = budget
+        self._kept: dict[object, Array] = {}
+
+    def get(self, key: object, compute: Callable[[], Array]) -> Array:
+        value = self._kept.get(key)
+        if value is None:
+            value = compute()
+            if value.nbytes <= max(self._left, 2**16):
+                self._kept[key] = value
+                self._left -= value.nbytes
+        return value
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Source],
+        constants: Constants,
+        mode: Mode,
+        extra_ops: Sequence[type[OpRun]] = (),
+    ) -> None:
+        model = inline_bodies(model)
+        _gather_first(model.graph)
+        if mode != "as_typed":
+            _drop_16_bit_types(model.graph)
+        self._mode, self._constants = mode, constants
+        self._outputs = [value.name for value in model.graph.output]
+        self.inputs = [value.name for value in model.graph.input if value.name not in weights]
+
+        self._sources = dict(weights)
+        for tensor in model.graph.initializer:
+            array = numpy_helper.to_array(tensor)
+            key = hashlib.sha256(array.tobytes()).digest(), array.shape, array.dtype.name
+            self._sources[tensor.name] = key, array.view
+        self._keys = {name: key for name, (key, _) in self._sources.items()}
+        self._folded: dict[str, OpRun] = {}
+        self._steps: list[OpRun] = []
+        for op in ReferenceEvaluator(model, new_ops=[TRT_FP4DynamicQuantize, *extra_ops]).rt_nodes_:
+            node = op.onnx_node
+            if len(node.output) == 1 and all(name in self._keys for name in node.input):
+                attributes = [attribute.SerializeToString() for attribute in node.attribute]
+                recipe = (node.op_type, attributes, [self._keys[name] for name in node.input])
+                self._keys[node.output[0]] = hashlib.sha256(repr(recipe).encode()).digest()
+                self._folded[node.output[0]] = op
+            else:
+                self._steps.append(op)
+
+        last_use = {name: index for index, op in enumerate(self._steps) for name in op.input}
+        self._plan = [
+            (
+                op,
+                list(op.input),
+                list(op.output),
+                op.op_type in _ACCUMULATING,
+                [n for n in set(op.input) if last_use[n] == index and n not in self._keys],
+            )
+            for index, op in enumerate(self._steps)
+        ]
+
+    def _compute(self, name: str) -> Array:
+        if name in self._sources:
+            value = self._sources[name][1]()
+            return value if self._mode == "as_typed" else _widen(value)
+        op = self._folded[name]
+        result: Array = op.run(*map(self._compute, op.input))[0]
+        return result
+
+    def _constant(self, name: str, wide: bool) -> Array:
+        def compute() -> Array:
+            return _widen(self._compute(name)) if wide else self._compute(name)
+
+        return self._constants.get((self._keys[name], wide, self._mode), compute)
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        values = dict(feeds)
+        with np.errstate(all="ignore"):  # exp overflows to infinity on purpose, as in a sigmoid
+            for op, inputs, outputs, accumulates, dead in self._plan:
+                arguments = [
+                    values[n] if n in values else self._constant(n, accumulates) for n in inputs
+                ]
+                if accumulates:
+                    narrow = next(values[name].dtype for name in inputs if name in values)
+                    result = op.run(*map(_widen, arguments))[0]
+                    if self._mode == "rounded":
+                        result = result.astype(DTYPES["bfloat16"].numpy)
+                    values[outputs[0]] = result.astype(narrow, copy=False)
+                else:
+                    values.update(zip(outputs, op.run(*arguments), strict=False))
+                for name in dead:
+                    del values[name]
+        return {name: values[name] for name in self._outputs}
+
+
+def _drop_16_bit_types(graph: onnx.GraphProto) -> None:
+    halves = (DTYPES["bfloat16"].onnx, DTYPES["float16"].onnx)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name in ("to", "output_dtype") and attribute.i in halves:
+                attribute.i = DTYPES["float32"].onnx
+
+
+def _gather_first(graph: onnx.GraphProto) -> None:
+    """Rewrite Gather(DequantizeLinear(x)) as DequantizeLinear(Gather(x)), as TensorRT does."""
+    dequantized = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+    scalars = {tensor.name for tensor in graph.initializer if not tensor.dims}
+    nodes: list[onnx.NodeProto] = []
+
+    def gather(source: str, indices: str, result: str) -> str:
+        inner = dequantized.get(source)
+        if inner is None:
+            nodes.append(helper.make_node("Gather", [source, indices], [result], axis=0))
+            return result
+        inputs = [
+            name if name in scalars else gather(name, indices, f"{result}/{position}")
+            for position, name in enumerate(inner.input)
+        ]
+        node = helper.make_node("DequantizeLinear", inputs, [result])
+        node.attribute.extend(a for a in inner.attribute if a.name != "axis")
+        node.attribute.append(helper.make_attribute("axis", -1))  # blocks lie along the last axis
+        nodes.append(node)
+        return result
+
+    for node in graph.node:
+        on_rows = node.op_type == "Gather" and not any(a.i for a in node.attribute)
+        if on_rows and node.input[0] in dequantized:
+            gather(node.input[0], node.input[1], node.output[0])
+        else:
+            nodes.append(node)
+    keep_needed(graph, nodes)

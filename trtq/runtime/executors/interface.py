@@ -1,0 +1,61 @@
+"""What the runtime needs of an executor, and the conversions between torch and numpy."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+import psutil
+import torch
+
+from trtq.core.contract import Phase
+from trtq.core.dtypes import DTYPES, Array
+
+TORCH_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+    "int32": torch.int32,
+}
+_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_NUMPY_NAMES = {np.dtype(DTYPES[name].numpy): name for name in TORCH_DTYPES}
+
+
+class Executor(ABC):
+    device = torch.device("cpu")
+
+    @abstractmethod
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """One step. `feeds` holds the step's inputs and the pools, and may hold more.
+
+        The logits are the caller's to keep. The other outputs last until the next step.
+        """
+
+    def round_up(self, axis: Literal["batch", "pages"], length: int) -> int:
+        """What an axis of a decode step is padded to, so that there are few shapes."""
+        return length
+
+    def most_entries(self, table: str) -> int:
+        """The most pages or slots that a table's pools may have, beside the reserved ones."""
+        return sys.maxsize
+
+    def memory_for_caches(self) -> int:
+        """The other half is for the weights that the reference executor keeps unpacked."""
+        return psutil.virtual_memory().available // 2
+
+
+# Through bytes, because neither library takes the other's bfloat16 or FP8.
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    return tensor.view(torch.uint8).numpy().view(DTYPES[_NAMES[tensor.dtype]].numpy)
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    raw = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+    dtype = TORCH_DTYPES[_NUMPY_NAMES[array.dtype]]
+    if not raw.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(raw).view(dtype).reshape(array.shape)

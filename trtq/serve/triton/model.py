@@ -1,0 +1,185 @@
+"""The Triton model, which each bundle's `1/model.py` reaches through `trtq.deploy.model`.
+
+Triton's thread reads requests, one thread runs steps, and a third sends responses, so that
+neither a long prompt nor a slow client holds up decoding.
+"""
+
+import difflib
+import json
+import os
+import queue
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from trtq.bundle.store import Bundle
+from trtq.bundle.triton_config import INPUTS
+from trtq.errors import TrtqError
+from trtq.runtime.batcher import Event, Request
+from trtq.runtime.scheduler import QueueFull
+from trtq.runtime.session import MAX_QUEUE, Session
+from trtq.runtime.tokenizer import Prompt
+from trtq.serve.triton.metrics import Metrics
+from trtq.serve.triton.worker import Worker
+from trtq.util.messages import brief
+
+_POLL_SECONDS = 0.05  # for cancelled requests, and between updates of the metrics
+
+
+@dataclass
+class _Client:
+    sender: Any
+    streams: bool
+    counts: list[str]  # the token counts that it wants
+    text: str  # not yet sent
+    arrived: float = field(default_factory=time.perf_counter)
+    generated: int = 0
+    reported: int = 0
+
+
+def _open_session(folder: str) -> Session:
+    executor = os.environ.get("TRTQ_EXECUTOR") or "engine"
+    limit = os.environ.get("TRTQ_MAX_QUEUE") or str(MAX_QUEUE)
+    if executor not in ("engine", "reference"):
+        raise TrtqError(f"TRTQ_EXECUTOR is {brief(executor)}. Use engine or reference.")
+    if not (limit.isdecimal() and len(limit) < 10):
+        raise TrtqError(f"TRTQ_MAX_QUEUE is {brief(limit)}. Use a whole number.")
+    session = Session(Bundle.open(folder), executor, batched=True, max_queue=int(limit))
+    session.warm_up()
+    return session
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        try:
+            self._session = _open_session(args["model_repository"])
+        except TrtqError as error:
+            raise pb_utils.TritonModelException(str(error)) from None
+        pb_utils.Logger.log_info(f"trtq: {args['model_name']} runs on {self._session.hardware}")
+        self._clients: dict[Request, _Client] = {}
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._metrics = Metrics(args["model_name"], self._session)
+        self._worker = Worker(self._session.batcher, self._events.put)
+        self._responder = threading.Thread(target=self._respond, name="trtq responses", daemon=True)
+        self._responder.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for incoming in requests:
+            sender = incoming.get_response_sender()
+            try:
+                self._accept(_read(incoming), sender)
+            except Exception as error:
+                _fail(sender, error, pb_utils.TritonError.INVALID_ARG)
+
+    def _accept(self, given: dict[str, Any], sender: Any) -> None:
+        prompt = _prompt(given.pop("text_input", None), given.pop("messages", None))
+        echo = not given.pop("exclude_input_in_output", True) and isinstance(prompt, str)
+        counts = [
+            n for n in ("num_input_tokens", "num_output_tokens") if given.pop(f"return_{n}", True)
+        ]
+        client = _Client(sender, given.pop("stream", False), counts, str(prompt) if echo else "")
+        request = self._session.request(prompt, **given)
+        self._clients[request] = client
+        self._worker.submit(request)
+
+    def _respond(self) -> None:
+        polled = 0.0
+        while True:
+            try:
+                if time.perf_counter() - polled > _POLL_SECONDS:
+                    polled = time.perf_counter()
+                    self._drop_cancelled()
+                    self._metrics.publish()
+                event = self._events.get(timeout=_POLL_SECONDS)
+                if event is None:
+                    return
+                self._send(event)
+            except queue.Empty:
+                continue
+            except Exception as error:  # one client's trouble must not end this thread
+                pb_utils.Logger.log_error(f"trtq: {error}")
+
+    def _drop_cancelled(self) -> None:
+        for request, client in list(self._clients.items()):
+            if client.sender.is_cancelled():
+                self._worker.cancel(request)
+                del self._clients[request]
+                _fail(client.sender, TrtqError("Cancelled."), pb_utils.TritonError.CANCELLED)
+
+    def _send(self, event: Event) -> None:
+        request = event.request
+        client = (self._clients.pop if event.is_last else self._clients.get)(request, None)
+        if client is None:  # it was cancelled
+            return
+        if event.error:
+            codes = pb_utils.TritonError
+            code = codes.UNAVAILABLE if isinstance(event.error, QueueFull) else codes.INTERNAL
+            _fail(client.sender, event.error, code)
+            return
+        if not client.generated:
+            self._metrics.first_token(time.perf_counter() - client.arrived)
+        self._metrics.tokens += 1
+        client.generated += 1
+        client.text += event.text
+        if not (event.finish or (client.streams and client.text)):
+            return
+        counts = {
+            "num_input_tokens": len(request.prompt),
+            "num_output_tokens": client.generated - client.reported,
+        }
+        texts = {"text_output": client.text, "finish_reason": event.finish or ""}
+        tensors = [
+            *(pb_utils.Tensor(n, np.array([[t.encode()]], dtype=object)) for n, t in texts.items()),
+            *(pb_utils.Tensor(n, np.array([[counts[n]]], dtype=np.int32)) for n in client.counts),
+        ]
+        client.text, client.reported = "", client.generated
+        flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if event.finish else 0
+        client.sender.send(pb_utils.InferenceResponse(tensors), flags=flags)
+
+    def finalize(self) -> None:
+        self._worker.stop()
+        self._events.put(None)
+        self._responder.join()
+        self._metrics.close()
+
+
+def _read(incoming: Any) -> dict[str, Any]:
+    # Triton passes on whatever is no input as a parameter, and clients add some of their own.
+    for name, value in list(json.loads(incoming.parameters() or "{}").items())[:64]:
+        if value and name in ("random_seed", "stop", "bad_words"):  # other servers' names
+            raise TrtqError(f"The parameter {name} is not read. Only seed and stop_words are.")
+        if guess := difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8):
+            raise TrtqError(f"The parameter {brief(name)} is not read. Send the input {guess[0]}.")
+    given = {}
+    for tensor in incoming.inputs():
+        name, values = tensor.name(), tensor.as_numpy().reshape(-1).tolist()
+        try:
+            values = [value.decode() if isinstance(value, bytes) else value for value in values]
+        except UnicodeDecodeError:
+            raise TrtqError(f"{name} is not valid UTF-8.") from None
+        given[name] = values if name == "stop_words" else values[0]
+    return given
+
+
+def _prompt(text: str | None, messages: str | None) -> Prompt:
+    if (text is None) == (messages is None):
+        raise TrtqError("Give either text_input or messages.")
+    if text is not None:
+        return text
+    try:
+        parsed = json.loads(messages or "")
+    except (ValueError, RecursionError):
+        parsed = None
+    if not (isinstance(parsed, list) and parsed and all(isinstance(m, dict) for m in parsed)):
+        raise TrtqError('messages must be JSON text such as [{"role": "user", "content": "Hi"}].')
+    return parsed
+
+
+def _fail(sender: Any, error: Exception, code: Any) -> None:
+    message = str(error) if isinstance(error, TrtqError) else f"{type(error).__name__}: {error}"
+    response = pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -1,0 +1,192 @@
+"""Finding a Triton server, and running it on one bundle."""
+
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from trtq.errors import TrtqError
+from trtq.util.child import die_with_parent
+from trtq.util.extras import install_command
+from trtq.util.threads import WAKE_SECONDS
+
+_STUB = "triton_python_backend_stub"
+# The wheel's server needs numpy 1, and from Python 3.13 on ml-dtypes needs numpy 2.
+_WHEEL_PYTHONS = ((3, 11), (3, 12))
+_OTHER_WAYS = "put `tritonserver` on PATH, or use the Dockerfile's `serve` target."
+_REAP_SECONDS = 10  # even on a busy machine, a Triton that is well collects a child sooner
+_STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metrics Service")
+
+
+def find_server() -> Path:
+    """A full installation if there is one, else the one in NVIDIA's nvidia-pytriton wheel."""
+    if installed := shutil.which("tritonserver") or shutil.which(
+        "/opt/tritonserver/bin/tritonserver"
+    ):
+        return Path(installed)
+    if sys.version_info[:2] not in _WHEEL_PYTHONS:
+        raise TrtqError(
+            "The Triton server of the `serve` extra cannot run on Python "
+            f"{sys.version_info[0]}.{sys.version_info[1]}. Use Python 3.11 or 3.12, {_OTHER_WAYS}"
+        )
+    wheel = importlib.util.find_spec("pytriton")
+    if wheel is None or wheel.origin is None:
+        raise TrtqError(
+            f"Triton Inference Server is not installed. With Python 3.11 or 3.12, run "
+            f"{install_command('serve')}; or {_OTHER_WAYS}"
+        )
+    if not np.__version__.startswith("1."):
+        raise TrtqError(
+            f"The Triton server in nvidia-pytriton garbles tensors under numpy {np.__version__}. "
+            "Run pip install 'numpy<2', with Python 3.11 or 3.12."
+        )
+    return Path(wheel.origin).parent / "tritonserver" / "bin" / "tritonserver"
+
+
+def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """The server and its environment, to start in `scratch` and run models in this Python."""
+    server, environment = find_server(), dict(os.environ)
+
+    def prepend(name: str, *folders: object) -> None:
+        entries = [*map(str, folders), environment.get(name, "")]
+        environment[name] = os.pathsep.join(filter(None, entries))
+
+    prepend("PATH", Path(sys.executable).parent)  # it is PATH that selects a model's Python
+    home = server.parents[1]
+    if not (home / "python_backend_stubs").is_dir():
+        return [str(server)], environment
+    version = "{}.{}".format(*sys.version_info)
+    stub = home / "python_backend_stubs" / version / _STUB
+    if not stub.is_file():
+        raise TrtqError(f"nvidia-pytriton has no server for Python {version}. Use 3.11 or 3.12.")
+    backend = scratch / "backends" / "python"
+    backend.mkdir(parents=True)
+    for path in (*(home / "backends" / "python").glob("*.*"), stub):
+        (backend / path.name).symlink_to(path)
+    libraries = home.parents[1] / "nvidia_pytriton.libs"
+    prepend("LD_LIBRARY_PATH", sysconfig.get_config_var("LIBDIR"), libraries)
+    return [str(server), "--backend-directory=backends"], environment
+
+
+@dataclass(frozen=True)
+class Server:
+    process: "subprocess.Popen[str]"
+    model: str
+
+    def wait(self) -> int:
+        """Its exit status. The wait is in steps, so that a signal to any thread is taken."""
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return self.process.wait(WAKE_SECONDS)
+
+
+@contextmanager
+def serving(
+    bundle: Path, host: str, port: int, settings: dict[str, str], log: Callable[[str], None]
+) -> Iterator[Server]:
+    """Triton on `port` for HTTP, and the next two for gRPC and metrics. Yields once it listens."""
+    for number in range(port, port + 3):
+        _require_free(host, number)
+    # Triton writes a model's path into a shell command, unquoted. So it gets a link with a plain
+    # name, and paths from its working folder.
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", bundle.resolve().name).lstrip(".-") or "model"
+    with tempfile.TemporaryDirectory(prefix="trtq-") as folder:
+        command, environment = server_command(Path(folder))
+        Path(folder, "models").mkdir()
+        Path(folder, "models", name).symlink_to(bundle.resolve())
+        command += ["--model-repository=models", "--exit-timeout-secs=5"]
+        for offset, service in enumerate(("http", "grpc", "metrics")):
+            command += [f"--{service}-address={host}", f"--{service}-port={port + offset}"]
+        with running(command, environment | settings, Path(folder), log) as process:
+            yield Server(process, name)
+
+
+@contextmanager
+def running(
+    command: list[str], environment: dict[str, str], folder: Path, log: Callable[[str], None]
+) -> Iterator["subprocess.Popen[str]"]:
+    process = subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        process_group=0,  # Ctrl-C reaches it once, from here
+        preexec_fn=die_with_parent(signal.SIGTERM),
+    )
+    lines: deque[str] = deque(maxlen=200)
+    awaited, settled = set(_STARTED), threading.Event()
+
+    def follow() -> None:
+        assert process.stdout is not None
+        with process.stdout:
+            for line in process.stdout:
+                lines.append(line)
+                log(line.rstrip())
+                awaited.difference_update(text for text in _STARTED if text in line)
+                if not awaited:
+                    settled.set()
+        settled.set()
+
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        while not settled.wait(1):
+            if _has_lost_its_python(process.pid):  # Triton would wait for it for ever
+                os.killpg(process.pid, signal.SIGKILL)
+        if awaited:
+            raise TrtqError(f"Triton did not start: {_reason(list(lines))}")
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with suppress(ProcessLookupError):  # a Triton that stops waiting leaves its Python
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _has_lost_its_python(pid: int) -> bool:
+    try:
+        dead = [c for c in psutil.Process(pid).children() if c.status() == psutil.STATUS_ZOMBIE]
+        return bool(dead) and bool(psutil.wait_procs(dead, timeout=_REAP_SECONDS)[1])
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _reason(lines: list[str]) -> str:
+    causes = (
+        re.search(r"failed to load .*?: Internal: (?:\w+: )?(.*?)(?:\\n|\"$|$)", line)
+        for line in lines
+    )
+    return next((found[1] for found in causes if found), "".join(lines[-5:]).strip())
+
+
+def _require_free(host: str, port: int) -> None:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise TrtqError(
+            f"Cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}. Triton takes "
+            "three ports from --port on; choose another --port or --host."
+        ) from None

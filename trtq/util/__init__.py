@@ -1,0 +1,1 @@
+"""What any program needs: files, a cache, child processes, threads and progress."""

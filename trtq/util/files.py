@@ -1,0 +1,144 @@
+"""Writing folders so that a crash, a kill or a full disk leaves the old one or the new one."""
+
+import ctypes
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trtq.errors import TrtqError
+from trtq.util.messages import human_bytes
+
+_FICLONE = 0x40049409
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_SAMPLE = 2**16
+
+
+def _sibling(folder: Path, purpose: str) -> Path:
+    return folder.with_name(f".{folder.name}.trtq-{purpose}")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `folder` if the block succeeds.
+
+    The caller holds a lock on `folder`, so whatever a killed run left beside it can go.
+    """
+    recover(folder)
+    staging = _sibling(folder, "partial")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        for path in staging.rglob("*"):
+            if path.is_file() and not path.is_symlink():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+        _publish(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def recover(folder: Path) -> None:
+    """Undo what a killed run left."""
+    previous = _sibling(folder, "previous")
+    if previous.exists() and not folder.exists():
+        previous.rename(folder)
+    for leftover in (previous, _sibling(folder, "partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    if not folder.exists():
+        staging.rename(folder)
+    elif not _exchange(staging, folder):  # NFS, for one, cannot
+        folder.rename(_sibling(folder, "previous"))
+        try:
+            staging.rename(folder)
+        finally:
+            recover(folder)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return (
+        renameat2 is not None
+        and renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+    )
+
+
+def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
+    """Reflink, else hard-link if `link` allows it, else copy. Holes stay holes."""
+    source = source.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as reader, target.open("xb") as writer, suppress(OSError):
+        fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        return
+    target.unlink()
+    if link:
+        with suppress(OSError):
+            target.hardlink_to(source)
+            return
+    require_space(target.parent, source.stat().st_blocks * 512)
+    with source.open("rb") as reader, target.open("xb") as writer:
+        position = 0
+        while (position := _next_data(reader.fileno(), position)) >= 0:
+            end = os.lseek(reader.fileno(), position, os.SEEK_HOLE)
+            os.lseek(writer.fileno(), position, os.SEEK_SET)
+            while position < end:
+                position += os.sendfile(writer.fileno(), reader.fileno(), position, end - position)
+        writer.truncate(source.stat().st_size)
+
+
+def default_mode() -> int:
+    """The permissions that the umask gives a new file."""
+    umask = os.umask(0o077)  # it cannot be read without being set
+    os.umask(umask)
+    return 0o666 & ~umask
+
+
+def is_readable(path: Path) -> bool:
+    """Whether all who could read a new file can read this one."""
+    return not default_mode() & 0o444 & ~path.stat().st_mode
+
+
+def _next_data(descriptor: int, position: int) -> int:
+    try:
+        return os.lseek(descriptor, position, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return -1
+
+
+def existing_parent(path: Path) -> Path:
+    return next(parent for parent in (path, *path.parents) if parent.exists())
+
+
+def require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(existing_parent(folder)).free
+    if needed > free:
+        raise TrtqError(
+            f"{folder} needs {human_bytes(needed)}, and its disk has {human_bytes(free)} free. "
+            "Make room, or choose a folder on another disk."
+        )
+
+
+def digest(path: Path) -> str:
+    """SHA-256 of a file; of a shard's header, first scales and 16 samples.
+
+    That is enough to notice an export that overwrote a hard-linked shard in place.
+    """
+    with path.open("rb") as file:
+        if path.suffix != ".safetensors":
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        size = path.stat().st_size
+        header = min(int.from_bytes(file.read(8), "little"), 2**27)
+        result = hashlib.sha256(file.read(header + _SAMPLE))
+        for index in range(1, 17):
+            file.seek(max(0, size * index // 16 - _SAMPLE))
+            result.update(file.read(_SAMPLE))
+        return result.hexdigest()

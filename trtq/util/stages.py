@@ -1,0 +1,48 @@
+"""The record of a build's stages: which are wanted, which ran, and for how long."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtq.util.cache import cached
+from trtq.util.progress import Progress, Update
+
+Status = Literal["done", "reused", "not needed", "not run", "failed"]
+
+
+@dataclass
+class Stage:
+    name: str
+    status: Status = "done"
+    detail: str = ""
+    seconds: float = 0.0
+
+
+@dataclass
+class StageLog:
+    wanted: Sequence[str]
+    progress: Progress
+    entries: list[Stage] = field(default_factory=list)
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[tuple[Stage, Update]]:
+        stage, start = Stage(name), time.perf_counter()
+        with self.progress.task(name) as update:
+            yield stage, update
+        stage.seconds = time.perf_counter() - start
+        self.entries.append(stage)
+
+    def skip(self, name: str, status: Status, detail: str) -> None:
+        self.entries.append(Stage(name, status, detail))
+
+    def cached(
+        self, name: str, key: str, make: Callable[[Path, Update], None], detail: str = ""
+    ) -> Path:
+        """Run a stage that fills a folder, unless the cache has that folder under `key`."""
+        with self.timed(name) as (stage, update):
+            folder, reused = cached(name.replace(" ", "-"), key, lambda out: make(out, update))
+            stage.status, stage.detail = "reused" if reused else "done", detail
+        return folder

@@ -1,0 +1,1 @@
+"""Checking that a bundle is whole, and computes what it should."""
