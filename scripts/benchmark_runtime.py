@@ -7,18 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from support.idle_runtime import decoding_batch
-
-from trtq.checkpoint.views import weight_array
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import onnx
 import torch
 from onnx.reference import ReferenceEvaluator
+from support.idle_runtime import decoding_batch
 
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
+from trtq.checkpoint.views import weight_array
 from trtq.core.contract import Phase
 from trtq.graph.inline import inline_bodies
 from trtq.runtime.executors.evaluator import TRT_FP4DynamicQuantize

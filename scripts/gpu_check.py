@@ -19,12 +19,11 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from support.gpu.report import Report, exit_status
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.gpu import kit as gpu_kit
 from support.gpu.isolated import Schedule
+from support.gpu.report import Report, exit_status
 
 ROOT = Path(__file__).resolve().parents[1]
 _REHEARSED_SM = 120  # TensorRT-RTX builds for it with no GPU

@@ -156,3 +156,11 @@ def test_a_wrong_kernel_fails_and_is_not_timed(monkeypatch):
         *kernel_check.check_full_size(REHEARSAL, "Super conv1d nvfp4, decode"),
     ]
     assert [result.status for result in results] == ["failed"] * 4
+
+
+def test_a_4_bit_format_that_no_kernel_unpacks_is_not_taken_for_nvfp4():
+    case = every_fp4_product(dtype=torch.float32)
+    case.inputs["scales"] = case.inputs["scales"].float()
+    enqueue, _ = bind(interpreted(case.program()), case)
+    with pytest.raises(Exception, match="no kernel unpacks this format"):
+        enqueue()

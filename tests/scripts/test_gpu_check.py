@@ -69,7 +69,7 @@ def test_the_most_telling_checks_come_first_and_timings_run_last_and_alone(tmp_p
 
 def test_only_the_probe_may_find_that_an_unlisted_gpu_has_no_engines(tmp_path):
     def excused(sm):
-        checks = Catalogue(Device(sm), [], tmp_path).select(["rtx"], ["portable"])
+        checks = Catalogue(Device(sm), [], tmp_path).select(["rtx"], ["any GPU"])
         return [check.name for check in checks if check.on_fault != "failed"]
 
     assert (excused(90), excused(120)) == (["tensorrt-rtx works here"], [])

@@ -17,6 +17,12 @@ from trtq.planning.convert import Conversion
 from trtq.planning.memory import shortfall
 from trtq.util.messages import human_bytes
 
+_AUDITS = {
+    "passed": "passed: the builder reports every GEMM at its planned precision",
+    "failed": "failed: the builder reports something else than was planned",
+    "not run": "not run: it checks the precision of each GEMM in engines that trtq built",
+}
+
 
 def show_outcome(outcome: Outcome) -> None:
     rows = [
@@ -44,6 +50,7 @@ def show_bundle(bundle: Bundle) -> None:
     target, memory, check = manifest.target, manifest.memory, manifest.verification
     backend = backend_of(bundle)
     say(f"{bundle.folder}", "bold")
+    say("A bundle: one folder with all that is needed to run and serve this model.", "dim")
     counts: dict[str, int] = {}
     for product in contract.products:
         math = "" if product.stored == product.planned else f" computed in {product.planned}"
@@ -61,7 +68,7 @@ def show_bundle(bundle: Bundle) -> None:
             *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
             *backend.engine_facts(bundle),
-            ("audit", bundle.audit_status),
+            ("audit", _AUDITS[bundle.audit_status]),
             (
                 "memory a rank" if backend.can_split else "GPU memory",
                 f"{human_bytes(memory.total)}: {weights} "

@@ -52,7 +52,9 @@ def _assignments(settings: list[str] | None) -> list[str]:
     return settings or []
 
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
+BundlePath = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="A bundle: the folder that `build` wrote.")
+]
 _EXECUTOR = typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False)
 ExecutorChoice = Annotated[ExecutorName, _EXECUTOR]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
@@ -110,7 +112,7 @@ def build(
     ] = Until.package,
     as_json: Json = False,
 ) -> None:
-    """Build a bundle of TensorRT engines."""
+    """Build a bundle: a folder with TensorRT engines, and all that serves them."""
     from trtq.building import pipeline, sources
     from trtq.cli.bundle_json import build_document
     from trtq.cli.bundle_view import show_outcome

@@ -14,6 +14,11 @@ from trtq.planning.plan import Plan
 from trtq.util.messages import human_bytes, spans
 
 _MOST_ROWS = 32
+_IMPLEMENTATIONS = {
+    "native": "the backend's own layers",
+    "plugin": "trtq's own GPU kernels",
+    "portable": "a fused op of trtq's, spelled out in plain ONNX for TensorRT to compile",
+}
 
 
 def show_plan(plan: Plan) -> None:
@@ -79,6 +84,8 @@ def _show_modules(plan: Plan) -> None:
         for dtype, n in norms.items()
     ]
     _clipped(rows, "module", "weights", "input", "runs as", "count>", "size>", "layers")
+    shown = sorted({row[3] for row in rows[:_MOST_ROWS]})
+    say("; ".join(f"{name}: {_IMPLEMENTATIONS[name]}" for name in shown), "dim")
 
 
 def _clipped(rows: list[Any], *headers: str) -> None:
@@ -130,12 +137,12 @@ def explain(plan: Plan, tensors: Tensors | None, name: str) -> dict[str, Any]:
 
 def show_explanation(document: dict[str, Any]) -> None:
     say(document["name"], "bold")
-    pattern = document["pattern"]
+    pattern, runs_as = document["pattern"], document["implementation"]
     table(
         [
             ("weights", document["weights"]),
             ("input", document["activations"]),
-            ("runs as", document["implementation"]),
+            ("runs as", f"{runs_as}: {_IMPLEMENTATIONS[runs_as]}"),
             ("reason", document["reason"]),
             (
                 "pattern",

@@ -12,13 +12,12 @@ from support.producers import TOKENS
 
 import trtq
 from trtq.backends.tensorrt.audit import bypassed
-from trtq.backends.tensorrt.layer_report import Operand
+from trtq.backends.tensorrt.layer_report import Operand, ReportedKernel
 from trtq.backends.tensorrt.plugins import direct_operands
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.store import Bundle
 from trtq.runtime.executors.reference import ReferenceExecutor
 from trtq.runtime.runner import Row, Runner
-from trtq_plugins.program import ReportedKernel
 
 H100 = {"gpu": "h100"}
 pytestmark = pytest.mark.filterwarnings("ignore:weight-only-on-target")

@@ -6,10 +6,9 @@ import pytest
 from support.helpers import build, cli, cli_json
 from support.synthetic import write_checkpoint
 
-from trtq.backends.tensorrt.layer_report import Operand
+from trtq.backends.tensorrt.layer_report import Operand, ReportedKernel
 from trtq.backends.tensorrt.traffic import decode_step
 from trtq.core.contract import Contract, Pool, Weight
-from trtq_plugins.program import ReportedKernel
 
 
 def test_a_case_that_is_worked_out_on_paper():

@@ -65,8 +65,10 @@ class Catalogue:
             self._check("tensorrt-rtx works here", probe, "tensorrt_rtx", f"SM{sm}"),
             on_fault="failed" if sm in _RTX_SMS else "not run",
         )
-        portable = self._check("tensorrt-rtx's portable engine works", probe, "tensorrt_rtx", None)
-        yield replace(portable, on_fault="not run")
+        generic = self._check(
+            "tensorrt-rtx's engine for any GPU works", probe, "tensorrt_rtx", None
+        )
+        yield replace(generic, on_fault="not run")
         # Its builder needs the GPU, so it cannot be rehearsed.
         check = self._check("tensorrt works here", probe, "tensorrt", None)
         yield replace(check, on_fault="not run") if self._device.is_rehearsal else check

@@ -39,7 +39,9 @@ def compile_and_build(job: BuildJob, builder: Builder, obstacle: str | None) -> 
 
 def _compile(job: BuildJob) -> Path | None:
     if not job.target.has_plugins:
-        job.stages.skip("compile", "not needed", "every fused op uses its portable body")
+        job.stages.skip(
+            "compile", "not needed", "no plugins: every fused op is portable, in plain ONNX"
+        )
         return None
     sm, source = job.target.gpu.sm, Path(job.config.model)
     with job.stages.timed("compile") as (stage, update):
