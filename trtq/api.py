@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtq.errors import TrtqError
-from trtq.util.extras import require
 
 if TYPE_CHECKING:
     import numpy as np
@@ -63,6 +62,7 @@ class Model:
 
     def __init__(self, bundle: str | os.PathLike[str], executor: str = "auto") -> None:
         from trtq.bundle.store import Bundle
+        from trtq.util.extras import require
 
         opened = Bundle.open(bundle)
         require("Running a bundle", "run", "torch")

@@ -13,12 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trtq_plugins.cubin import Cubin, KernelError
-from trtq_plugins.program import Kernel, alignment
+from trtq_plugins.program import ELEMENTS, Kernel, alignment
 
-TRITON_TYPES = {
-    **{"*float32": "*fp32", "*float16": "*fp16", "*bfloat16": "*bf16", "*fp8": "*fp8e4nv"},
-    **{"*fp4": "*i32", "*int32": "*i32", "int32": "i32"},
-}
+TRITON_TYPES = {"int32": "i32"} | {f"*{name}": f"*{e.in_triton}" for name, e in ELEMENTS.items()}
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # a block's; else 99
 _KERNELS = Path(__file__).parent / "kernels"
 _TENSOR_CORES = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")

@@ -6,7 +6,7 @@ from typing import Any
 from trtq_plugins.cubin import Cubin, KernelError
 from trtq_plugins.program import Kernel, Program, Shapes, alignment
 
-Function = Callable[[Sequence[int], Mapping[str, int], int], None]  # grid, arguments, stream
+Launcher = Callable[[Sequence[int], Mapping[str, int], int], None]  # grid, arguments, stream
 _ALIGNMENT = 256
 
 
@@ -23,7 +23,7 @@ def check_parameters(kernel: Kernel, cubin: Cubin) -> None:
 class Plugin:
     def __init__(self, program: Program, cubins: Mapping[str, Cubin]) -> None:
         self.program, self.cubins = program, cubins
-        self.functions: list[Function] = []  # for each launch
+        self.functions: list[Launcher] = []  # for each launch
         for name, kernel in program.kernels.items() if cubins else ():
             check_parameters(kernel, cubins[name])
 

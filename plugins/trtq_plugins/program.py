@@ -12,9 +12,26 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
-BITS = {"float32": 32, "int32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "fp4": 4}
+
+class Element(NamedTuple):
+    """A type of number that a plugin takes."""
+
+    bits: int
+    in_triton: str
+    in_tensorrt: str
+
+
+ELEMENTS = {
+    "float32": Element(32, "fp32", "FLOAT"),
+    "float16": Element(16, "fp16", "HALF"),
+    "bfloat16": Element(16, "bf16", "BF16"),
+    "fp8": Element(8, "fp8e4nv", "FP8"),
+    "fp4": Element(4, "i32", "INT32"),  # eight to a word
+    "int32": Element(32, "i32", "INT32"),
+}
+BITS = {name: element.bits for name, element in ELEMENTS.items()}
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "*": operator.mul,

@@ -16,11 +16,10 @@ import numpy as np
 from trtq_plugins.cubin import Cubin, KernelError
 from trtq_plugins.ops import OPS
 from trtq_plugins.plugin import Plugin
-from trtq_plugins.program import Program, size
+from trtq_plugins.program import ELEMENTS, Program, size
 
 NAMESPACE, VERSION = "trtq", "1"
 _LINEAR = 0  # TensorFormat.LINEAR, which the lean runtime's bindings lack
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "fp8": "FP8"}  # else INT32
 
 
 @functools.cache
@@ -85,7 +84,7 @@ def _plugin_class(trt: Any) -> Any:
         def _type(self, position: int) -> Any:
             program = self.plugin.program
             buffer = (*program.inputs, program.output)[position]
-            return getattr(trt.DataType, _TYPES.get(buffer.dtype, "INT32"))
+            return getattr(trt.DataType, ELEMENTS[buffer.dtype].in_tensorrt)
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
             return [self._type(-1)]

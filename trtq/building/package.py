@@ -133,7 +133,7 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
     for path in (path for name in EDITABLE for path in old.rglob(name)):
         name = path.relative_to(old).as_posix()
         if name in listed and _describe(path).model_dump() != listed[name]:
-            # The model's own config never depends on the build. TensorRT-LLM's files do.
+            # The model's own config never depends on the build. An export's files do.
             kept = new / (name if name == TRITON_CONFIG else f"{name}.edited")
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_bytes(path.read_bytes())

@@ -54,14 +54,12 @@ def bench(
                 results.append(measure(session, count, prompt, output, update))
     if as_json:
         labels = {"executor": session.executor, "hardware": session.hardware}
-        print_json(labels | {"prompt_tokens": prompt, "output_tokens": output, "results": results})
+        lengths = {"prompt_tokens": prompt, "output_tokens": output}
+        print_json(labels | lengths | {"results": [result._asdict() for result in results]})
         return
     say(f"On {session.hardware}: {prompt:,} tokens in, {output:,} out; medians", "bold")
     table(
-        (
-            [f"{value:,.{0 if isinstance(value, int) else 1}f}" for value in r.values()]
-            for r in results
-        ),
+        ([f"{value:,.{0 if isinstance(value, int) else 1}f}" for value in r] for r in results),
         *("clients>", "requests>", "first token, ms>", "each token, ms>", "tokens/s>"),
     )
 

@@ -99,7 +99,7 @@ class Tensor:
         """ONNX's own is log(1 + exp(x)), which overflows; past 20 it equals x in float32."""
         return self.at_most(20).op("Softplus").at_least(self)
 
-    def top(self, count: Size) -> tuple[Tensor, Tensor]:
+    def top(self, count: Length) -> tuple[Tensor, Tensor]:
         """The largest values on the last axis, and their int32 indices."""
         k = self.graph.ints(count) if isinstance(count, int) else count
         values, indices = self.graph.node("TopK", [self, k], outputs=2, axis=-1)
@@ -124,7 +124,7 @@ class Tensor:
             raise TypeError(f"axis {axis} of {self.name} has no fixed length")
         return length
 
-    def size(self, axis: int) -> Size:
+    def size(self, axis: int) -> Length:
         """The length of any axis: a number if it is fixed, else a tensor that holds it."""
         axis %= len(self.shape)
         return self.shape[axis] or self.op("Shape", start=axis, end=axis + 1)
@@ -137,7 +137,7 @@ class Tensor:
         stop = length.op("Squeeze").to("int32")
         return stop.like(0).op("Range", stop, stop.like(1))
 
-    def reshape(self, *sizes: Size) -> Tensor:
+    def reshape(self, *sizes: Length) -> Tensor:
         """As in ONNX, 0 keeps an axis and -1 takes what is left."""
         return self._resized("Reshape", sizes)
 
@@ -145,10 +145,10 @@ class Tensor:
         """[tokens, heads, width] as [tokens, heads * width]."""
         return self.reshape(-1, self.width(-2) * self.width(-1))
 
-    def expand(self, *sizes: Size) -> Tensor:
+    def expand(self, *sizes: Length) -> Tensor:
         return self._resized("Expand", sizes)
 
-    def _resized(self, kind: str, sizes: Sequence[Size]) -> Tensor:
+    def _resized(self, kind: str, sizes: Sequence[Length]) -> Tensor:
         fixed = [size for size in sizes if isinstance(size, int)]
         if len(fixed) == len(sizes):
             return self.op(kind, self.graph.ints(*fixed))
@@ -190,7 +190,7 @@ class Tensor:
 
 
 Operand = Tensor | int | float
-Size = Tensor | int
+Length = Tensor | int
 Layer = Callable[[Tensor], Tensor]
 
 

@@ -31,7 +31,7 @@ class Memory:
     max_batch_size: int
     max_seq_len: int
     fits: list[str]  # the cards that hold the total and have the hardware for its formats
-    ranks: list[Rank] = field(default_factory=list)  # with the tensorrt-llm backend
+    ranks: list[Rank] = field(default_factory=list)  # empty unless the backend can split
     suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not
 
 

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from typing import Any
+from typing import NamedTuple
 
 from trtq.errors import TrtqError
 from trtq.runtime.batcher import Request
@@ -12,9 +12,19 @@ from trtq.runtime.session import Session
 from trtq.util.progress import Update
 
 
+class Timing(NamedTuple):
+    """Of one level of concurrency. The times are medians."""
+
+    concurrency: int
+    requests: int
+    time_to_first_token_ms: float
+    time_per_token_ms: float
+    tokens_per_second: float
+
+
 def bench(
     session: Session, clients: int, prompt_tokens: int, output_tokens: int, update: Update
-) -> dict[str, Any]:
+) -> Timing:
     """Random prompts, greedy, and no end token. A first round warms up, and three are timed."""
     if prompt_tokens + output_tokens > (room := session.runner.pools.longest):
         raise TrtqError(
@@ -48,10 +58,10 @@ def bench(
     seconds = time.perf_counter() - start
     firsts = [moments[1] - moments[0] for moments in times.values()]
     gaps = [(moments[-1] - moments[1]) / (output_tokens - 1) for moments in times.values()]
-    return {
-        "concurrency": clients,
-        "requests": len(times),
-        "time_to_first_token_ms": 1e3 * statistics.median(firsts),
-        "time_per_token_ms": 1e3 * statistics.median(gaps),
-        "tokens_per_second": len(times) * output_tokens / seconds,
-    }
+    return Timing(
+        concurrency=clients,
+        requests=len(times),
+        time_to_first_token_ms=1e3 * statistics.median(firsts),
+        time_per_token_ms=1e3 * statistics.median(gaps),
+        tokens_per_second=len(times) * output_tokens / seconds,
+    )

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from trtq.util.files import recover, staged
 
 _SEAL = ".seal"
@@ -45,6 +43,8 @@ def source_key(first: str, *others: str) -> str:
 @contextmanager
 def locked(folder: Path, timeout: float = -1) -> Iterator[None]:
     """Hold `folder` against other trtq processes."""
+    from filelock import FileLock  # `trtq plan` locks nothing, and starts sooner without it
+
     locks = cache_folder() / "locks"
     locks.mkdir(parents=True, exist_ok=True)
     with FileLock(locks / key_of(str(folder.resolve())), timeout=timeout):
@@ -56,7 +56,7 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
     entry = cache_folder() / stage / key
     for partial in entry.parent.glob(".*.trtq-partial"):
         abandoned = entry.with_name(partial.name.split(".")[1])
-        with suppress(Timeout), locked(abandoned, timeout=0):
+        with suppress(TimeoutError), locked(abandoned, timeout=0):
             recover(abandoned)
     with locked(entry):
         with suppress(OSError):

@@ -39,7 +39,7 @@ def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> 
 
 @triton.jit
 def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """As float32 multipliers."""
+    """As float32 multipliers. `unpack_fp4` has room for any up to 448."""
     tl.static_assert(FORMAT == NVFP4, "no kernel unpacks this format")
     return scales.to(tl.float32)
 

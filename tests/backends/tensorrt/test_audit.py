@@ -16,23 +16,11 @@ from trtq.backends.tensorrt.engines import plugin_faults
 from trtq.backends.tensorrt.layer_report import parse_report, stored_kernels
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
-from trtq.formats.fp8 import dequantize
-from trtq.graph.ops import linear
 
 FAULT = "model.layers.1.mlp.down_proj: planned fp8, built bfloat16 (decode)"
 
 
-def test_audit_warn_keeps_a_bundle_that_is_marked_as_failed(
-    fp8_llama, tmp_path, monkeypatch, empty_cache
-):
-    planned = linear._fp8
-
-    def forget_to_quantize_one_input(x, stack):
-        if stack.name != "model.layers.1.mlp.down_proj":
-            return planned(x, stack)
-        return stack.gemm(x, dequantize(stack.packed(x.dtype).codes, stack.scale(), x.dtype))
-
-    monkeypatch.setattr(linear, "_fp8", forget_to_quantize_one_input)
+def test_audit_warn_keeps_a_bundle_that_is_marked_as_failed(fp8_llama, tmp_path, one_16_bit_gemm):
     config, bundle = write_yaml(tmp_path, model=fp8_llama), tmp_path / "bundle"
     assert "set `audit: warn`" in cli("build", config, status=1).stderr
 

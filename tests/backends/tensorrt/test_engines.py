@@ -12,7 +12,6 @@ from trtq.backends.tensorrt.engines import allocated_bytes
 from trtq.backends.tensorrt.layer_report import parse_report
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Weight
-from trtq.formats.fp8 import dequantize
 from trtq.graph.ops import linear
 
 BOTH = ("prefill", "decode")
@@ -60,15 +59,7 @@ def test_an_fp8_decode_layer_is_at_most_12_kernels(fp8_bundle):
     assert second - first <= 12
 
 
-def test_a_16_bit_fallback_fails_the_audit(fp8_llama, tmp_path, monkeypatch, empty_cache):
-    planned = linear._fp8
-
-    def forget_to_quantize_one_input(x, stack):
-        if stack.name != "model.layers.1.mlp.down_proj":
-            return planned(x, stack)
-        return stack.gemm(x, dequantize(stack.packed(x.dtype).codes, stack.scale(), x.dtype))
-
-    monkeypatch.setattr(linear, "_fp8", forget_to_quantize_one_input)
+def test_a_16_bit_fallback_fails_the_audit(fp8_llama, tmp_path, one_16_bit_gemm):
     with pytest.raises(trtq.TrtqError, match="audit failed") as failure:
         build(fp8_llama, tmp_path / "bundle")
     assert re.findall(r"(\S+): planned fp8, built bfloat16 \((\w+)\)", str(failure.value)) == [

@@ -12,7 +12,7 @@ from support.producers import TOKENS
 
 import trtq
 from trtq.backends.tensorrt.audit import bypassed
-from trtq.backends.tensorrt.layer_report import Operand, ReportedKernel
+from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
 from trtq.backends.tensorrt.plugins import direct_operands
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.store import Bundle
@@ -126,7 +126,11 @@ def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemo
     def found(kind="PluginV3", layer=str, operand=str):
         kernels = [
             ReportedKernel(
-                layer(node), kind, [Operand(operand(name), (), None) for name in names], [], []
+                layer(node),
+                kind,
+                [ReportedTensor(operand(name), (), None) for name in names],
+                [],
+                [],
             )
             for node, names in operands.items()
         ]

@@ -6,7 +6,7 @@ import pytest
 from support.helpers import build, cli, cli_json
 from support.synthetic import write_checkpoint
 
-from trtq.backends.tensorrt.layer_report import Operand, ReportedKernel
+from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
 from trtq.backends.tensorrt.traffic import decode_step
 from trtq.core.contract import Contract, Pool, Weight
 
@@ -37,18 +37,21 @@ def test_a_case_that_is_worked_out_on_paper():
             ),
         ],
     )
-    x, scores = Operand("x", (-1, 10), "bfloat16"), Operand("scores", (-1, -1, 2), "float32")
+    x, scores = (
+        ReportedTensor("x", (-1, 10), "bfloat16"),
+        ReportedTensor("scores", (-1, -1, 2), "float32"),
+    )
 
     def kernel(inputs, outputs, kind="kgen"):
-        named = [Operand(i, (), None) if isinstance(i, str) else i for i in inputs]
+        named = [ReportedTensor(i, (), None) if isinstance(i, str) else i for i in inputs]
         return ReportedKernel("", kind, named, outputs, ["a/Mul"])
 
     kernels = [
         kernel(["table"], [x]),
         kernel([scores], [], "allocate"),
-        kernel([x, x, "a.k", Operand("page_table", (-1, -1), None)], [scores]),
-        kernel([scores, "m.s"], [Operand("new", (1, -1, 5, 7), "float32")]),
-        kernel([x, "bank", "head"], [Operand("logits", (-1, 100), "float32")]),
+        kernel([x, x, "a.k", ReportedTensor("page_table", (-1, -1), None)], [scores]),
+        kernel([scores, "m.s"], [ReportedTensor("new", (1, -1, 5, 7), "float32")]),
+        kernel([x, "bank", "head"], [ReportedTensor("logits", (-1, 100), "float32")]),
     ]
     step = decode_step(contract, kernels, batch=3, context=70)
 

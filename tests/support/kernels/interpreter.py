@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from support.kernels.cases import DTYPES
 from trtq_plugins.compiler import function_of
 from trtq_plugins.cubin import Cubin
-from trtq_plugins.plugin import Function, Plugin
+from trtq_plugins.plugin import Launcher, Plugin
 from trtq_plugins.program import Kernel, Program
 
 _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
@@ -77,7 +77,7 @@ interpreter.InterpretedFunction.__call__ = _call
 interpreter._patch_lang_tensor = _patch_tensor
 
 
-def _function(kernel: Kernel) -> Function:
+def _function(kernel: Kernel) -> Launcher:
     def at(address: int, kind: str) -> torch.Tensor:
         dtype = torch.int32 if kind == "*fp4" else DTYPES[kind[1:]]
         return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)

@@ -28,7 +28,7 @@ _DTYPES = {
 _NOT_KERNELS = ("shape_call", "signal", "wait", "NoOp", "Constant", "ShapeHostToDevice")
 
 
-class Operand(NamedTuple):
+class ReportedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]  # -1 where it is known only at run time
     dtype: str | None  # None unless it is a float
@@ -37,10 +37,10 @@ class Operand(NamedTuple):
 class ReportedKernel(NamedTuple):
     name: str
     kind: str
-    inputs: list[Operand]
-    outputs: list[Operand]
+    inputs: list[ReportedTensor]
+    outputs: list[ReportedTensor]
     nodes: list[str]  # the ONNX nodes that it covers
-    constants: Sequence[Operand] = ()
+    constants: Sequence[ReportedTensor] = ()
 
     @property
     def is_launch(self) -> bool:
@@ -78,12 +78,12 @@ def parse_report(text: str) -> list[ReportedKernel]:
     return kernels
 
 
-def _operands(text: str) -> list[Operand]:
+def _operands(text: str) -> list[ReportedTensor]:
     operands = []
     for name, shape, description in _OPERAND.findall(text):
         dtype = _DTYPE.search(description)
         sizes = tuple(map(int, re.findall(r"-?\d+", shape)))
-        operands.append(Operand(name, sizes, _DTYPES[dtype[0]] if dtype else None))
+        operands.append(ReportedTensor(name, sizes, _DTYPES[dtype[0]] if dtype else None))
     return operands
 
 

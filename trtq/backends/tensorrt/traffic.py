@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from trtq.backends.interface import DecodeStep, TrafficSource
-from trtq.backends.tensorrt.layer_report import Operand, ReportedKernel, plain
+from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor, plain
 from trtq.core.contract import Contract, Pool, padded
 from trtq.core.dtypes import DTYPES, byte_size
 from trtq.errors import TrtqError
@@ -92,7 +92,7 @@ class _Step:
             source, size = self._touched(operand, keys)
             self.moved[_WEIGHTS if operand in kernel.constants else source] += size
 
-    def _touched(self, operand: Operand, keys: int) -> tuple[str, int]:
+    def _touched(self, operand: ReportedTensor, keys: int) -> tuple[str, int]:
         name, shape = plain(operand.name), operand.shape
         if weight := self.weights.get(name):
             return _WEIGHTS, weight.read_by(self.rows)

@@ -24,7 +24,7 @@ from trtq.graph.tensor import keep_needed
 # as_typed: the graph's own types. float32: no 16-bit rounding anywhere.
 # rounded: float32, with every product rounded to bfloat16, to give a float32 graph some noise.
 Mode = Literal["as_typed", "float32", "rounded"]
-Source = tuple[object, Callable[[], Array]]  # what identifies a weight, and how to load it
+LazyWeight = tuple[object, Callable[[], Array]]  # what identifies a weight, and how to load it
 
 _HALVES = tuple(np.dtype(DTYPES[name].numpy) for name in ("bfloat16", "float16"))
 _ACCUMULATING = frozenset(("Gemm", "MatMul", "Attention", "ReduceSum", "ReduceMean", "Softmax"))
@@ -70,7 +70,7 @@ class Evaluator:
     def __init__(
         self,
         model: onnx.ModelProto,
-        weights: Mapping[str, Source],
+        weights: Mapping[str, LazyWeight],
         constants: Constants,
         mode: Mode,
         extra_ops: Sequence[type[OpRun]] = (),

@@ -1,0 +1,17 @@
+import pytest
+
+from trtq.formats.fp8 import dequantize
+from trtq.graph.ops import linear
+
+
+@pytest.fixture
+def one_16_bit_gemm(monkeypatch, empty_cache):
+    """A planted fault: the graph does not quantize the input of layer 1's down_proj."""
+    planned = linear._fp8
+
+    def forget_to_quantize_one_input(x, stack):
+        if stack.name != "model.layers.1.mlp.down_proj":
+            return planned(x, stack)
+        return stack.gemm(x, dequantize(stack.packed(x.dtype).codes, stack.scale(), x.dtype))
+
+    monkeypatch.setattr(linear, "_fp8", forget_to_quantize_one_input)
