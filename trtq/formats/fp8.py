@@ -9,6 +9,7 @@ from trtq.formats.interface import Encoder, Value, WritableFormat
 from trtq.formats.stored import ModuleReader, Stored
 
 FP8_MAX = 448.0
+_SCALE_TYPES = (None, *UNQUANTIZED)  # a missing scale is reported when the module is read
 
 
 def to_fp8(values: Array, scales: Array | float) -> Array:
@@ -32,7 +33,7 @@ class Fp8(WritableFormat):
     name, codes, scales, block = "fp8", "fp8", "float32", None
 
     def recognizes(self, module: ModuleReader) -> bool:
-        return module.weight.dtype == "fp8" and module.scale_type in (None, *UNQUANTIZED)
+        return module.weight.dtype == "fp8" and module.scale_type in _SCALE_TYPES
 
     def read(self, module: ModuleReader) -> Stored:
         rows, columns = module.weight.shape

@@ -53,7 +53,7 @@ class ModuleReader:
     The weight is claimed at once, and so is its scale tensor if the weight is quantized.
     """
 
-    __slots__ = ("_context", "_parts", "_size", "leaves", "name", "scale", "weight")
+    __slots__ = ("_context", "_parts", "_size", "leaves", "name", "scale", "scale_type", "weight")
 
     def __init__(self, context: ReadContext, name: str, leaves: dict[str, str]) -> None:
         """`leaves` maps the last part of each tensor's name to the whole name."""
@@ -64,10 +64,7 @@ class ModuleReader:
         assert weight is not None
         self.weight: Header = weight
         self.scale = None if weight.dtype in UNQUANTIZED else self.take(*_SCALE_LEAVES)
-
-    @property
-    def scale_type(self) -> str | None:
-        return self.scale.dtype if self.scale else None
+        self.scale_type = self.scale.dtype if self.scale else None
 
     @property
     def scale_name(self) -> str | None:
@@ -81,8 +78,8 @@ class ModuleReader:
         """Claim the first of these tensors that the module has."""
         for leaf in leaves:
             if leaf in self.leaves:
-                self._parts.append(self.leaves[leaf])
-                header = self._context.headers[self._parts[-1]]
+                self._parts.append(name := self.leaves[leaf])
+                header = self._context.headers[name]
                 self._size += header.size
                 return header
         return None

@@ -166,9 +166,9 @@ def _decide(
     else:
         spare = {name: part.reason for part in left_out for name in part.tensors}
         modules = {
-            name: decider.stored(name, module, stored[name], spare.get(stored[name].weight))
+            name: decider.stored(name, module, held, spare.get(held.weight))
             for name, module in known.items()
-            if name in stored
+            if (held := stored.get(name))
         }
     if scheme and modules:
         report_unmatched(scheme, matcher, checkpoint, inventory, findings)

@@ -9,7 +9,11 @@ from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.planning.modules import LINEAR_KINDS
 from trtq.planning.plan import ModulePlan
 
-_PARTS = {"expert": "experts", "embedding": "embeddings", "head": "embeddings"}
+_PARTS = dict.fromkeys(LINEAR_KINDS, "linear layers") | {
+    "expert": "experts",
+    "embedding": "embeddings",
+    "head": "embeddings",
+}
 
 
 def weights_by_part(
@@ -27,8 +31,7 @@ def weights_by_part(
         as_stored += size
         if wanted != "auto" and module.weights in UNQUANTIZED:
             size = size * DTYPES[dtype].bits // DTYPES[module.weights].bits
-        dense = "linear layers" if module.kind in LINEAR_KINDS else "other"
-        sizes[_PARTS.get(module.kind, dense)] += size
+        sizes[_PARTS.get(module.declared.kind, "other")] += size
     if inventory:
         for shape in inventory.parameters.values():
             sizes["other"] += byte_size(dtype, shape)

@@ -48,20 +48,23 @@ class Splitter:
         self._experts = 0
         # By layer, and by the most parts that they split into: 0 for any number.
         self._bytes: dict[int, Counter[int]] = defaultdict(Counter)
+        inputs: dict[tuple[str, int, int, bool], None] = {}  # thousands of experts have one entry
         for name, declared in inventory.modules.items():
-            is_expert, split, layer = declared.kind == "expert", declared.split, declared.layer
-            if is_expert:
-                count = declared.shape[0] if declared.expert is None else declared.expert + 1
-                self._experts = max(self._experts, count)
+            kind, shape, layer, role, split = declared[:5]
+            if kind == "expert" and declared.expert is None:
+                self._experts = shape[0]
+            elif declared.expert is not None and declared.expert >= self._experts:
+                self._experts = declared.expert + 1
             if (module := modules.get(name)) is None:
                 continue
             if layer is None:
-                layer = 0 if declared.kind == "embedding" else inventory.layers - 1
+                layer = 0 if kind == "embedding" else inventory.layers - 1
             self._bytes[layer][(split.heads or 0) if split.along else 1] += module.size
             if split.along == "inputs":
-                leaf = declared.role.rpartition(".")[2]
-                label = "an expert's width" if is_expert else f"the input of {leaf}"
-                cuts.append(_Cut(label, declared.shape[-1], _block(module), is_expert))
+                inputs[role, shape[-1], _block(module), kind == "expert"] = None
+        for role, length, block, is_expert in inputs:
+            label = "an expert's width" if is_expert else f"the input of {role.rpartition('.')[2]}"
+            cuts.append(_Cut(label, length, block, is_expert))
         if all(module.kind != "head" for module in modules.values()):  # a tied one is a copy
             tied = sum(m.size for m in modules.values() if m.kind == "embedding" and not m.left_out)
             self._bytes[inventory.layers - 1][0] += tied
