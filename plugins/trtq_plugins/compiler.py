@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompilationError
 
 from trtq_plugins.cubin import Cubin, KernelError
 from trtq_plugins.program import ELEMENTS, Kernel, alignment
@@ -59,11 +59,18 @@ def _compile(kernel: Kernel, sm: int, warps: int, stages: int) -> Cubin:
         for index, name in enumerate(names)
         if signature[name].startswith("*") and alignment(name) == 16
     }
-    compiled = triton.compile(
-        ASTSource(function, signature, kernel.constants, aligned),
-        target=GPUTarget("cuda", sm, 32),
-        options={"num_warps": warps, "num_stages": stages},
-    )
+    try:
+        compiled = triton.compile(
+            ASTSource(function, signature, kernel.constants, aligned),
+            target=GPUTarget("cuda", sm, 32),
+            options={"num_warps": warps, "num_stages": stages},
+        )
+    except CompilationError as error:
+        cause = error  # each caller's error quotes its own source, and only the last has the reason
+        while isinstance(cause.__cause__, CompilationError):
+            cause = cause.__cause__
+        reason = cause.error_message or cause.__cause__
+        raise KernelError(f"{kernel.name} does not compile: {reason}") from error
     facts, image, ptx = compiled.metadata, compiled.asm["cubin"], compiled.asm["ptx"]
     if facts.global_scratch_size or facts.profile_scratch_size or facts.num_ctas != 1:
         raise KernelError(f"{kernel.name} needs scratch memory or a cluster, which no launch gives")

@@ -18,7 +18,7 @@ from support.helpers import (
 )
 
 import trtq
-from trtq.formats import FORMATS
+from trtq.formats import FORMATS, format_with
 from trtq.formats.interface import Format
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -77,7 +77,8 @@ def registered(monkeypatch, empty_cache):
     monkeypatch.setitem(FORMATS, "mxfp4", PowerOfTwoFp4())
 
 
-def test_without_its_class_the_format_is_refused_by_name(checkpoint):
+def test_without_its_class_the_format_is_refused_by_name(checkpoint, monkeypatch):
+    monkeypatch.delitem(FORMATS, "mxfp4", raising=False)
     assert "mxfp4" in findings(trtq.plan(checkpoint[0]), "error")["format-unsupported"]
 
 
@@ -107,3 +108,15 @@ def test_its_engines_pass_the_audit(checkpoint, registered, tmp_path):
 def test_tensorrt_llm_refuses_it_and_does_not_take_it_for_another(checkpoint, registered):
     plan = trtq.plan({"model": checkpoint[0], "target": {"gpu": "b200", "backend": "tensorrt-llm"}})
     assert "cannot take mxfp4 weights" in findings(plan, "error")["option-unsupported"]
+
+
+def test_formats_with_the_same_codes_are_told_apart_by_their_scales(monkeypatch):
+    class PowerOfTwoFp8(PowerOfTwoFp4):
+        name, codes = "mxfp8", "fp8"
+
+    monkeypatch.setitem(FORMATS, "mxfp8", PowerOfTwoFp8())
+    names = [format_with("fp8", scales).name for scales in (None, "float32", "uint8")]
+    assert names == ["fp8", "fp8", "mxfp8"]
+    monkeypatch.setitem(FORMATS, "a twin", PowerOfTwoFp8())
+    with pytest.raises(TypeError, match="2 formats have fp8 codes with uint8 scales"):
+        format_with("fp8", "uint8")

@@ -409,3 +409,17 @@ def test_a_tensor_in_two_shards_is_named(sharded):
     (folder / "model.safetensors.index.json").unlink()
     (folder / "old.safetensors").write_bytes(shard.read_bytes())
     assert f"in both {shard.name} and old.safetensors" in error(folder, "shard-invalid")
+
+
+@pytest.mark.parametrize(
+    "embedded",
+    [{"quant_algo": "FP8_PB_WO"}, {"quant_method": "fp8", "weight_block_size": [128] * 2}],
+)
+def test_the_spellings_of_block_fp8_agree(plain_llama, tmp_path, embedded):
+    config = json.loads((plain_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": embedded}))
+    scheme = {"quant_algo": "FP8_BLOCK_SCALES", "exclude_modules": ["lm_head"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    plan = trtq.plan(tmp_path)
+    assert problems(plan) == {} and "config-silent" in findings(plan, "note")
+    assert module(plan, Q_PROJ)["activations"] == module(plan, "lm_head")["weights"] == "bfloat16"

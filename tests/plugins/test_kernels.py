@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from support.kernels import cases
 from support.kernels import checks as kernel_check
 from support.kernels.cases import REFERENCE, SMALL, Case, every_fp4_product, experts
 from support.kernels.checks import TOLERANCES, Device, bind, error, expected
@@ -158,9 +159,12 @@ def test_a_wrong_kernel_fails_and_is_not_timed(monkeypatch):
     assert [result.status for result in results] == ["failed"] * 4
 
 
-def test_a_4_bit_format_that_no_kernel_unpacks_is_not_taken_for_nvfp4():
-    case = every_fp4_product(dtype=torch.float32)
-    case.inputs["scales"] = case.inputs["scales"].float()
+@pytest.mark.parametrize(
+    ("kind", "scales"), [("nvfp4", torch.float32), ("fp8 rows", torch.float16)]
+)
+def test_a_format_that_no_kernel_unpacks_is_not_taken_for_another(kind, scales):
+    case = cases.linear(kind, 1, 32, 32, dtype=torch.float32)
+    case.inputs["scales"] = case.inputs["scales"].to(scales)
     enqueue, _ = bind(interpreted(case.program()), case)
     with pytest.raises(Exception, match="no kernel unpacks this format"):
         enqueue()

@@ -1,4 +1,4 @@
-"""Tiny models of the hybrid and mixture-of-experts families, by name."""
+"""Tiny models by name. tests/models/test_dense_parity.py has the variants of Llama itself."""
 
 import torch
 

@@ -90,12 +90,13 @@ class DecodeStep(NamedTuple):
 
 
 class Backend(PlanningBackend):
-    name: ClassVar[str]  # as `target.backend` spells it
+    name: ClassVar[str]  # as `target.backend` and pip spell it
     module: ClassVar[str]  # its library in Python
     sms: ClassVar[tuple[int, ...]]
     first_fp4_sm: ClassVar[int] = FP8_SM  # from which it takes FP4 weights, if only weight-only
     fused_ops: ClassVar[Implementation]
-    can_split: ClassVar[bool] = False
+    can_split: ClassVar[bool] = False  # over several GPUs
+    target_keys: ClassVar[tuple[str, ...]] = ()  # those that it obeys, beside `gpu` and `backend`
     has_own_runtime: ClassVar[bool] = False  # or else trtq's `engine` executor runs its engines
     captures_decode: ClassVar[bool] = False  # it makes CUDA graphs of decode steps by itself
 
@@ -104,7 +105,7 @@ class Backend(PlanningBackend):
         return self.fused_ops == "plugin"
 
     def target(self, gpu: Gpu, section: TargetSection) -> Target:
-        return Target(gpu, self.name, self.fused_ops)
+        return Target(gpu, self.name, self.fused_ops, can_split=self.can_split)
 
     def why_unsupported(self, gpu: Gpu, formats: Collection[Format]) -> str | None:
         if gpu.sm not in self.sms:

@@ -25,11 +25,13 @@ def backend_of(bundle: Bundle) -> Backend:
 def refuse_unused_keys(section: TargetSection) -> None:
     """Refuse the keys that the chosen backend would ignore."""
     given = section.model_dump(exclude={"gpu", "backend"}, exclude_defaults=True)
-    if given and section.backend != _LLM.name:
-        unset = " ".join(f"--set target.{key}=null" for key in given)
-        raise TrtqError(
-            f"`target`: {next(iter(given))} needs `backend: {_LLM.name}`; or give {unset}."
+    obeyed = BACKENDS[section.backend].target_keys if section.backend in BACKENDS else ()
+    if unused := [key for key in given if key not in obeyed]:
+        others = " or ".join(
+            f"`backend: {b.name}`" for b in BACKENDS.values() if unused[0] in b.target_keys
         )
+        unset = " ".join(f"--set target.{key}=null" for key in unused)
+        raise TrtqError(f"`target`: {unused[0]} needs {others}; or give {unset}.")
 
 
 def choose_target(section: TargetSection) -> tuple[Backend, Target]:

@@ -54,7 +54,9 @@ def _manifest(job: BuildJob, plan: Overview, lowered: Lowered, built: BackendOut
         config=config,
         target=BuiltFor(gpu=gpu_name, sm=gpu.sm, backend=job.target.backend, version=built.version),
         memory=_gpu_memory(plan.memory, lowered.contract, built.engines),
-        verification=Check(name="engine", status="not run", detail="the build stopped before it"),
+        verification=Check(
+            name="engine", status="not run", detail="--until left out the verify stage"
+        ),
         engines=built.engines,
         audit_faults=built.audit_faults,
         conversions=lowered.conversions + built.conversions,

@@ -18,7 +18,7 @@ from trtq.planning.memory import shortfall
 from trtq.util.messages import human_bytes
 
 _AUDITS = {
-    "passed": "passed: the builder reports every GEMM at its planned precision",
+    "passed": "passed: the builder reports every GEMM at its planned precision, or wider",
     "failed": "failed: the builder reports something else than was planned",
     "not run": "not run: it checks the precision of each GEMM in engines that trtq built",
 }
@@ -96,10 +96,15 @@ def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:
 
 
 def show_audit(bundle: Bundle) -> None:
-    say("\nGEMM operands, from the builder's layer reports:")
-    headers = ("module", "count>", "stored", "planned", "prefill", "decode", "copied")
-    table(audit_by_role(bundle.manifest), *headers)
-    say("\nCache tensors:")
+    rows, headers = audit_by_role(bundle.manifest), ("module", "count>", "stored", "planned")
+    if bundle.manifest.engines:
+        say("\nGEMM operands, from the builder's layer reports:")
+        table(rows, *headers, "prefill", "decode", "copied")
+        say("copied: the engines that write out a copy of the weight on every step", "dim")
+    else:
+        say("\nGEMM operands, as planned:")
+        table((row[: len(headers)] for row in rows), *headers)
+    say("\nCache tensors, with the shape of one token's or one sequence's entry:")
     table(
         (
             (
@@ -131,6 +136,7 @@ def show_traffic(step: DecodeStep | None) -> None:
         ),
         *("source", "moved>", "floor>", "excess>"),
     )
+    say("floor: each active weight, cached token and state, read once", "dim")
 
 
 def show_image(bundle: Bundle) -> None:

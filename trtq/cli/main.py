@@ -108,11 +108,16 @@ def build(
     ],
     settings: Settings = None,
     until: Annotated[
-        Until, typer.Option(help="Stop after this stage.", case_sensitive=False)
+        Until,
+        typer.Option(
+            help="Stop after this stage. lower writes the ONNX graphs, compile the plugins' "
+            "kernels, and build the engines.",
+            case_sensitive=False,
+        ),
     ] = Until.package,
     as_json: Json = False,
 ) -> None:
-    """Build a bundle: a folder with TensorRT engines, and all that serves them."""
+    """Build TensorRT engines into a bundle, a folder to serve from."""
     from trtq.building import pipeline, sources
     from trtq.cli.bundle_json import build_document
     from trtq.cli.bundle_view import show_outcome
@@ -149,7 +154,7 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show each module's precision, and what is wrong with a checkpoint."""
+    """Show each module's precision, and a checkpoint's faults."""
     import gc
 
     gc.disable()  # the process is about to end, and a large plan is millions of objects
@@ -191,7 +196,7 @@ def inspect(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a bundle's manifest, planned against built precision, and a decode step's traffic."""
+    """Show what a bundle holds, its audit and its memory traffic."""
     from trtq.backends.registry import backend_of
     from trtq.bundle.store import Bundle
     from trtq.cli.bundle_json import inspect_document
@@ -277,7 +282,7 @@ def bench(
 
 @app.command()
 def verify(bundle: BundlePath, as_json: Json = False) -> None:
-    """Check a bundle's files, audit and graph, and with a GPU its engines."""
+    """Check a bundle's files, audit, graphs and, on a GPU, engines."""
     from trtq.bundle.store import Bundle
     from trtq.cli.bundle_view import show_checks
     from trtq.cli.output import print_json
@@ -297,7 +302,7 @@ def verify(bundle: BundlePath, as_json: Json = False) -> None:
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Show what this machine can build and run, and what to install for the rest."""
+    """Show what this machine can build and run, and what it lacks."""
     from trtq.cli.doctor import doctor as examine
 
     with _reported(as_json):

@@ -41,14 +41,17 @@ def show_plan(plan: Plan) -> None:
         if memory.state_bytes_per_sequence:
             sizes.append(f"{human_bytes(memory.state_bytes_per_sequence)} of state a sequence")
         load = (
-            f" at {memory.max_batch_size} x {memory.max_seq_len:,} tokens"
+            f" at batch {memory.max_batch_size} and {memory.max_seq_len:,} tokens"
             if memory.cache_bytes
             else ""
         )
         cards = ", ".join(memory.fits) or "no single card"
         facts += [
             ("memory", ", ".join(sizes)),
-            ("fits", f"{cards} ({human_bytes(memory.total_bytes)}{load}, before scratch)"),
+            (
+                "fits",
+                f"{cards} ({human_bytes(memory.total_bytes)}{load}, without the engines' scratch)",
+            ),
         ]
     for size, alike in itertools.groupby(memory.ranks, lambda r: (r.weights_bytes, r.cache_bytes)):
         weights, caches = map(human_bytes, size)
@@ -146,7 +149,9 @@ def show_explanation(document: dict[str, Any]) -> None:
             ("reason", document["reason"]),
             (
                 "pattern",
-                "{text} in {file}'s {key}".format(**pattern) if pattern else "none matches",
+                "{text} in {file}'s {key}".format(**pattern)
+                if pattern
+                else "no entry of the config names it",
             ),
             *(
                 ("tensor", f"{t['name']}: {t['type']}" + (f" = {t['value']}" if t["value"] else ""))

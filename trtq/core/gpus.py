@@ -11,7 +11,8 @@ DEFAULT_SM = 120
 FP8_SM = 89
 FP4_SM = 100
 
-SMS = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)  # all that some backend builds for
+# All that some backend builds for.
+SMS: tuple[int, ...] = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 
 
 @dataclass(frozen=True)

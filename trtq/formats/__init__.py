@@ -15,8 +15,17 @@ def is_buildable(name: str) -> bool:
 
 
 def format_with(codes: str, scales: str | None) -> Format | None:
-    """By the types of its codes and block scales, which is how a stored graph names a format."""
+    """By the types of its codes and block scales, which is how a stored graph names a format.
+
+    Only a format that does not fix its block may come without block scales.
+    """
     if codes in UNQUANTIZED:
         return None
-    (found,) = (f for f in FORMATS.values() if f.codes == codes and scales in (f.scales, None))
-    return found
+    found = [
+        format_
+        for format_ in FORMATS.values()
+        if format_.codes == codes and (format_.scales == scales if scales else not format_.block)
+    ]
+    if len(found) != 1:
+        raise TypeError(f"{len(found)} formats have {codes} codes with {scales or 'no'} scales")
+    return found[0]

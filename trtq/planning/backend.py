@@ -34,7 +34,7 @@ class Draft:
 
 
 class PlanningBackend(ABC):
-    expert_inputs: tuple[str, ...]  # the formats to which it rounds the inputs of routed experts
+    expert_inputs: tuple[str, ...] = ()  # the formats to which it rounds routed experts' inputs
 
     @abstractmethod
     def why_unsupported(self, gpu: Gpu, formats: Collection[Format]) -> str | None:

@@ -50,7 +50,7 @@ class Decider:
         weights = expected.weights if expected else self.dtype
         scaled = expected is not None and expected.activations is not None and not expected.dynamic
         blocked = expected is not None and weights == "fp8" and expected.blocked
-        scaled = scaled and not blocked
+        scaled = scaled and not (expected and expected.blocked)
         activations, reason, _ = self._explain(declared.kind, weights, scaled, blocked, rule)
         size = _predicted_size(weights, declared.shape, scaled)
         return ModulePlan(name, weights, activations, reason, declared, size, False, None, rule)

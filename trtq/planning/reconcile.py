@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trtq.checkpoint.matcher import Matcher
-from trtq.checkpoint.scheme import Scheme
+from trtq.checkpoint.scheme import Formats, Scheme
 from trtq.core.dtypes import UNQUANTIZED
 from trtq.core.findings import Findings
 from trtq.formats.stored import Stored
@@ -53,13 +53,14 @@ def _weights(
     root: str,
     findings: Findings,
 ) -> Scheme:
-    if first.default == second.default and _entries(first) == _entries(second):
+    same_default = _comparable(first.default) == _comparable(second.default)
+    if same_default and _entries(first) == _entries(second):
         return first
     for silent, other in ((first, second), (second, first)):
         if not silent.formats and other.formats:
             _silent(silent, other, "the weights' format", findings)
             return other
-        if not silent.rules and silent.default == other.default:
+        if not silent.rules and same_default:
             _silent(silent, other, "exclusions", findings)
             return other
 
@@ -87,8 +88,13 @@ def _weights(
     return winner
 
 
+def _comparable(formats: Formats | None) -> Formats | None:
+    """Producers differ on whether block FP8 has quantized activations. It is built the same."""
+    return Formats(formats.weights, None) if formats and formats.blocked else formats
+
+
 def _entries(scheme: Scheme) -> set[object]:
-    return {(rule.pattern, rule.formats) for rule in scheme.rules}
+    return {(rule.pattern, _comparable(rule.formats)) for rule in scheme.rules}
 
 
 def _expected(scheme: Scheme, linears: list[str], root: str) -> dict[str, str | None]:

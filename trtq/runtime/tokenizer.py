@@ -17,6 +17,7 @@ import tokenizers.decoders
 from trtq.core.parsing import MAX_JSON_BYTES, read_json, read_text
 from trtq.errors import TrtqError
 
+_PARTIAL = "\ufffd"  # what a part of a character decodes to
 Prompt = str | Sequence[Mapping[str, Any]]
 
 
@@ -159,17 +160,25 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, prompt: list[int], stop_words: Sequence[str]) -> None:
         self._tokenizer, self._words = tokenizer, [word for word in stop_words if word]
-        # Whether a word starts with a space depends on what came before. The context has to be
-        # whole characters, or the first piece would repeat some of it.
+        # Whether a word starts with a space depends on what came before.
         context = prompt[-8:]
-        while "\ufffd" in tokenizer.decode(context):
+        while tokenizer.decode(context).startswith(_PARTIAL):
             del context[0]
-        self._decoder = tokenizers.decoders.DecodeStream(ids=context, skip_special_tokens=True)
+        # The decoder would repeat a context that ends in U+FFFD, so that end is fed as tokens.
+        whole = context.copy()
+        while tokenizer.decode(whole).endswith(_PARTIAL):
+            whole.pop()
+        self._decoder = tokenizers.decoders.DecodeStream(ids=whole, skip_special_tokens=True)
+        for token in context[len(whole) :]:
+            self._decoder.step(tokenizer, token)
+        self._echo = tokenizer.decode(context).removeprefix(tokenizer.decode(whole))
         self._held = ""
         self.stopped = False
 
     def add(self, token: int | None, *, is_last: bool) -> str:
         piece = None if token is None else self._decoder.step(self._tokenizer, token)
+        if piece:
+            piece, self._echo = piece.removeprefix(self._echo), ""
         text = self._held + (piece or "")
         if found := [text.index(word) for word in self._words if word in text]:
             self.stopped = True

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from trtq_plugins.kernels.formats import (
     FP4_GAIN,
+    SCALED_FP8,
     dot,
     is_fp4,
     load_rows,
@@ -48,6 +49,7 @@ def _product(
     FP4: tl.constexpr = is_fp4(FORMAT)
     starts = codes + (expert * ROWS + rows.to(tl.int64)) * (COLUMNS // 8 if FP4 else COLUMNS)
     if scales is not None:
+        tl.static_assert(FP4 or FORMAT == SCALED_FP8, "no kernel unpacks this format")
         ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
         scales += (expert * tl.cdiv(ROWS, BLOCK_ROWS) + rows // BLOCK_ROWS) * ACROSS
     total = tl.zeros((rows.shape[0], inputs.shape[0]), tl.float32)

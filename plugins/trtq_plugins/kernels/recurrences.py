@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import FP4_GAIN, dot, is_fp4, unpack_fp4
+from trtq_plugins.kernels.formats import FP4_GAIN, SCALED_FP8, dot, is_fp4, unpack_fp4
 
 
 @triton.constexpr_function
@@ -43,6 +43,7 @@ def _conv_weights(
         weights = _floats(codes + index, index < CHANNELS * TAPS)  # bulk
         weights = weights.reshape(TILE, ACROSS)
         if scales is not None:
+            tl.static_assert(FORMAT == SCALED_FP8, "no kernel unpacks this format")
             channel = tl.program_id(0) * TILE + tl.arange(0, TILE)
             weights *= _floats(scales + channel, channel < CHANNELS)[:, None]
         return weights

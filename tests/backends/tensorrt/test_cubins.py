@@ -4,11 +4,17 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
+import torch
 from support.helpers import ROOT, build, contents
+from support.kernels.cases import linear
 
 import trtq
+from trtq.backends.tensorrt.kernels import CompileJob
+from trtq.util.child import Children
+from trtq.util.progress import silent
 
 TRACED = """
 import sys, torch
@@ -41,3 +47,12 @@ def test_a_triton_that_cannot_compile_for_the_target_is_named(fp8_llama, tmp_pat
     )
     with pytest.raises(trtq.TrtqError, match=r"3\.6\.0 cannot compile for sm_110.*3\.7"):
         build(fp8_llama, tmp_path / "bundle", "compile", target={"gpu": "sm_110"})
+
+
+def test_a_kernel_that_does_not_compile_is_reported_with_its_reason(tmp_path):
+    case = linear("nvfp4", 1, 32, 32, dtype=torch.bfloat16)
+    case.inputs["scales"] = case.inputs["scales"].float()
+    job = CompileJob([asdict(case.program().launches[0].kernel)], 90, str(tmp_path))
+    reason = r"Compiling failed: linear-\w+ does not compile: no kernel unpacks this format"
+    with Children() as children, pytest.raises(trtq.TrtqError, match=reason):
+        children.run(job, "Compiling", tmp_path / "log", silent)

@@ -22,6 +22,7 @@ from trtq.backends.registry import BACKENDS, backend_of
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
+from trtq.core import gpus
 from trtq.core.dtypes import Array
 from trtq.graph.ops import attention
 from trtq.runtime.executors.availability import why_no_engine
@@ -43,6 +44,7 @@ def _build(
     """A result says why the target cannot have this model."""
     # TensorRT-RTX lists no data-centre GPU, but by now its probe has run an engine on this one.
     type(BACKENDS[backend]).sms += (device.sm,)
+    gpus.SMS += (device.sm,)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(case.config() | sizes))
     config: dict[str, Any] = {

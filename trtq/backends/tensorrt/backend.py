@@ -138,7 +138,6 @@ class TensorRtRtx(GraphBackend):
     sms = (80, 86, 89, 120, 121)
     first_fp4_sm = FP4_SM
     fused_ops = "portable"
-    expert_inputs = ()
     oldest, upgrade = (1, 7), "pip install -U tensorrt-rtx"
     times_kernels = False
     captures_decode = True
@@ -167,7 +166,11 @@ class TensorRt(GraphBackend):
     def abilities(self) -> list[Ability]:
         obstacles = (None if gpus.local_gpu() else NEEDS_A_GPU, self.why_unusable())
         return [
-            Ability.unless(why_missing("plugins", "triton"), "compile plugins", versions("triton")),
+            Ability.unless(
+                why_missing("plugins", "triton"),
+                "compile plugins",
+                f"the Triton compiler: {versions('triton')}",
+            ),
             Ability.unless(
                 "; ".join(filter(None, obstacles)) or None,
                 f"build with {self.name}",

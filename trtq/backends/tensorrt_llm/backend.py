@@ -35,6 +35,7 @@ class TensorRtLlm(Backend):
     fused_ops = "native"
     expert_inputs = ("fp8", "nvfp4")
     can_split = True
+    target_keys = ("version", "tensor_parallel", "expert_parallel", "pipeline_parallel")
     has_own_runtime = True
 
     def target(self, gpu: Gpu, section: TargetSection) -> Target:
@@ -63,7 +64,9 @@ class TensorRtLlm(Backend):
         version, script = self.installed_version(), _script()
         return [
             Ability.unless(
-                None if version else f"{_why_absent()}; --until lower needs none",
+                None
+                if version
+                else f"{_why_absent()}; exporting with --until lower works without it",
                 f"build with {self.name}",
                 f"{version}: {script}" if script else f"{version}",
             )
