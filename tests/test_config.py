@@ -150,3 +150,9 @@ def test_auto_takes_tensorrt_where_it_is_needed_or_at_hand(
     monkeypatch.setattr(gpus, "local_gpu", lambda: local_sm and gpus.Gpu("a stand-in", local_sm))
     monkeypatch.setattr(Backend, "installed_version", lambda backend: version)
     assert choose_target(TargetSection(gpu=gpu))[1].backend == backend
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (tmp_path / "build.yaml").write_text("model:\xa0a/b\nlimits:\n  max_seq_len: 9\n")
+    with pytest.raises(TrtqError, match="no-break space"):
+        load_config(tmp_path / "build.yaml")

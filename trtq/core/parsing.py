@@ -127,8 +127,13 @@ def parse_yaml(text: str, label: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Put a glob that starts with * in quotes." if "alias" in str(error.context) else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else hint
+        hint = ""
+        if "'\\t'" in str(error.problem):
+            hint = " Indent with spaces, not tabs."
+        elif "alias" in str(error.context):
+            hint = " Put a glob that starts with * in quotes."
+        elif "\xa0" in text:
+            hint = " It has a no-break space, as pasted text may. Replace that with a plain space."
         raise TrtqError(f"{label}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise TrtqError(f"{label} is not valid YAML: {str(error).splitlines()[0]}.") from None
