@@ -13,6 +13,8 @@ os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported; the compil
 
 from support import helpers, producers
 
+from trtq.util import child
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -32,6 +34,19 @@ def _private_cache(tmp_path_factory):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTQ_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def modelopt_in_this_process(monkeypatch):
+    """Saves each build the 20 seconds that the children of `quantize` take to import torch."""
+    in_child = child.Children.run
+
+    def run(children, job, *rest):
+        if type(job).__module__.startswith("trtq.building.quantizing"):
+            return job.run()
+        return in_child(children, job, *rest)
+
+    monkeypatch.setattr(child.Children, "run", run)
 
 
 @pytest.fixture(scope="session")

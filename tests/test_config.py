@@ -78,7 +78,7 @@ def test_files_from_windows_are_read(load, encoding):
         ("model: m\nprecision: {kv_cach: fp8}", "Did you mean `precision.kv_cache`?"),
         ("model: m\nlimits: {zzz: 1}", "Keys: limits.max_batch_size, limits.max_seq_len"),
         ("output: o", "`model` is missing"),
-        ("model: m\nquantize: {format: int4}", "'int4', but it should be 'fp8' or 'nvfp4'"),
+        ("model: m\nquantize: {format: int4}", "'int4', but it should be 'fp8', 'nvfp4', "),
         ("model: m\nquantize: fp8", "`quantize` is 'fp8', but it should be a mapping"),
         ("model: m\nlimits: {max_seq_len: 0}", "greater than or equal to 1"),
         ("model: m\nlimits: {max_seq_len: yes}", "should be a number"),
@@ -235,3 +235,19 @@ def test_a_no_break_space_is_named(tmp_path):
     (tmp_path / "build.yaml").write_text("model:\xa0a/b\nlimits:\n  max_seq_len: 9\n")
     with pytest.raises(TrtqError, match="no-break space"):
         load_config(tmp_path / "build.yaml")
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ("{format: auto}", "needs the size to search for"),
+        ("{bits: 6}", "needs `format: auto`"),
+        ("{recipe: r.json, format: fp8}", "a recipe has its own formats"),
+        ("{format: auto, bits: 4}", "greater than or equal to 4.5"),
+        ("{format: auto, bits: '5,5'}", "plain digits, such as 5.5"),
+        ("{format: auto, bits: nan}", "plain digits"),
+    ],
+)
+def test_quantize_has_one_source_of_formats(load, section, message):
+    with pytest.raises(TrtqError, match=message):
+        load(f"model: m\nquantize: {section}")

@@ -54,7 +54,7 @@ def test_links_lead_somewhere(path):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["plugins", "tensorrt-llm", "multi-gpu"])
+@pytest.mark.parametrize("name", ["plugins", "tensorrt-llm", "multi-gpu", "accuracy"])
 def test_other_yaml_examples_load(name):
     assert load_config(yaml.safe_load(re.search(r"```yaml\n(.*?)```", page(name), re.S)[1])).model
 

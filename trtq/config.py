@@ -5,7 +5,7 @@ import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +23,7 @@ from trtq.errors import TrtqError
 from trtq.util.messages import brief, nearest
 
 MAX_YAML_BYTES = 2**20
-_PATH_KEYS = ("model", "output", "quantize.calibration")
+_PATH_KEYS = ("model", "output", "quantize.calibration", "quantize.recipe")
 
 
 def _lower(value: object) -> object:
@@ -45,6 +45,14 @@ def _whole_number(value: object) -> object:
     if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", text):
         return int(text, 16)
     raise ValueError(f"{brief(value)} should be a number in plain digits, such as 4096")
+
+
+def _decimal(value: object) -> object:
+    if isinstance(value, str | bool) and not re.fullmatch(
+        r"\d{1,4}(\.\d{0,9})?", str(value).strip()
+    ):
+        raise ValueError(f"{brief(value)} should be a number in plain digits, such as 5.5")
+    return value
 
 
 def _no_nul(value: str) -> str:
@@ -93,10 +101,28 @@ class TargetSection(Section):
 
 
 class QuantizeSection(Section):
-    format: Annotated[Literal["fp8", "nvfp4"], AnyCase] = "fp8"
+    format: Annotated[Literal["fp8", "nvfp4", "w4a16_nvfp4", "auto"], AnyCase] = "fp8"
+    bits: Annotated[float, Field(ge=4.5, lt=16), BeforeValidator(_decimal)] | None = None
+    recipe: Text | None = None
     kv_cache: Annotated[Literal["fp8", "unquantized"], AnyCase] = "fp8"
     exclude: list[Text] = Field(default_factory=list)
     calibration: Text | None = None
+    algorithm: Annotated[Literal["max", "mse", "local_hessian", "gptq", "awq"], AnyCase] | None = (
+        None
+    )
+    eval_tokens: Annotated[int, Field(ge=0, le=2**24), BeforeValidator(_whole_number)] = 1024
+
+    @model_validator(mode="after")
+    def _one_source_of_formats(self) -> Self:
+        if self.recipe and self.model_fields_set & {"format", "bits"}:
+            raise ValueError("a recipe has its own formats, so remove `format` and `bits`")
+        if self.format == "auto" and self.bits is None:
+            raise ValueError("`format: auto` needs the size to search for, such as `bits: 6`")
+        if self.format != "auto" and self.bits is not None:
+            raise ValueError("`bits` is the size for a search, and needs `format: auto`")
+        if self.eval_tokens == 1:
+            raise ValueError("`eval_tokens` should be 0, or at least 2")
+        return self
 
 
 class PrecisionSection(Section):
@@ -194,9 +220,11 @@ def _with_absolute_paths(config: BuildConfig, bases: dict[str, Path]) -> BuildCo
     if is_local and not config.output and _would_mix(output, local):
         output = f"{local}-trtq"
     update: dict[str, object] = {"output": output}
-    if config.quantize and config.quantize.calibration:
-        calibration = absolute("quantize.calibration", config.quantize.calibration)
-        update["quantize"] = config.quantize.model_copy(update={"calibration": calibration})
+    if section := config.quantize:
+        paths = {"calibration": section.calibration, "recipe": section.recipe}
+        update["quantize"] = section.model_copy(
+            update={key: absolute(f"quantize.{key}", path) for key, path in paths.items() if path}
+        )
     return config.model_copy(update=update)
 
 

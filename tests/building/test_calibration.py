@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtq import TrtqError
-from trtq.building.calibration import read_samples
+from trtq.building.quantizing.samples import calibration_samples
 from trtq.config import QuantizeSection
 
 LINES = '{"text": "one"}\n\n{"text": "two", "id": 2}\n'
@@ -16,7 +16,7 @@ LINES = '{"text": "one"}\n\n{"text": "two", "id": 2}\n'
 def read(tmp_path):
     def read(name, data):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_samples(QuantizeSection(calibration=tmp_path / name))
+        return calibration_samples(QuantizeSection(calibration=tmp_path / name))
 
     return read
 
@@ -94,3 +94,15 @@ PIECES = [*'{}[],:"\\ \n\0', '"text"', '"a"', "1" * 5000, "null", '"__float__"',
 def test_any_bytes_give_samples_or_a_message(read, data, name):
     with suppress(TrtqError):
         assert all(isinstance(sample, str) and sample for sample in read(name, data))
+
+
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    "document", [{"messages": CHAT}, CHAT, [CHAT], [{"messages": CHAT, "text": "rendered"}]]
+)
+def test_every_form_of_a_chat_gives_its_messages(read, document):
+    assert read("chat.json", json.dumps(document)) == [CHAT]
+    with pytest.raises(TrtqError, match=r"line 2: messages.1 has no role"):
+        read("chats.jsonl", f'"text"\n{json.dumps([CHAT[0], {"content": "Hi"}])}')

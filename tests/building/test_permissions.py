@@ -83,7 +83,9 @@ def test_a_folder_keeps_its_owner_and_its_group_can_read_the_files(checkpoint, t
     assert (checkpoint / SHARD).stat().st_gid == os.getegid()
 
 
-def test_a_quantized_shard_is_readable_even_from_an_old_cache(plain_llama, tmp_path, empty_cache):
+def test_a_quantized_shard_is_readable_even_from_an_old_cache(
+    plain_llama, tmp_path, empty_cache, modelopt_in_this_process
+):
     first = build(plain_llama, tmp_path / "first", "lower", quantize={})
     (cached,) = empty_cache.glob(f"quantize/*/{SHARD}")
     assert modes(first) == {0o644, 0o755}

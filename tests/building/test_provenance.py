@@ -76,7 +76,9 @@ def test_a_local_checkpoint_has_its_declared_format_and_the_builders_version(fp8
     assert found["tools"].items() >= expected.items()
 
 
-def test_quantizing_is_recorded_without_a_path_and_outlives_a_rebuild(plain_llama, tmp_path):
+def test_quantizing_is_recorded_without_a_path_and_outlives_a_rebuild(
+    plain_llama, tmp_path, modelopt_in_this_process
+):
     (text := tmp_path / "prompts.txt").write_text("One sample.\nAnd another.\n")
     section = {"calibration": text, "exclude": ["*.down_proj"]}
     bundle = build(plain_llama, tmp_path / "bundle", "lower", quantize=section)

@@ -9,7 +9,7 @@ from support.pages import Page
 import trtq
 from trtq.building.overview import overview
 from trtq.building.plan import plan_config
-from trtq.building.report import render
+from trtq.building.report.page import render
 from trtq.bundle.store import Bundle
 from trtq.config import load_config
 

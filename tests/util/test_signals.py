@@ -27,7 +27,7 @@ def assert_stops_on_a_signal_to_a_worker(process, number=signal.SIGTERM, status=
     [
         ("trtq.backends.tensorrt.builder", "fp8_llama", {}),
         ("trtq.backends.tensorrt.kernels", "fp8_llama", {"target": {"gpu": "h100"}}),
-        ("trtq.building.quantize_modelopt", "plain_llama", {"quantize": {}}),
+        ("trtq.building.quantizing.export", "plain_llama", {"quantize": {}}),
     ],
     ids=["engines", "kernels", "quantize"],
 )

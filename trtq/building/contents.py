@@ -10,10 +10,14 @@ from trtq.building.overview import Overview
 from trtq.building.plan import Planned
 from trtq.building.provenance import with_tools
 from trtq.building.sources import source_bundle
+from trtq.bundle.accuracy import Accuracy, Quantized
 from trtq.bundle.layout import CHECKPOINT, PLAN
 from trtq.bundle.manifest import BuiltFor, Check, Engine, GpuMemory, Manifest, Provenance, format_of
+from trtq.bundle.store import Bundle
+from trtq.config import BuildConfig, PrecisionSection
 from trtq.core.contract import Contract
 from trtq.core.gpus import CARDS
+from trtq.core.target import Target
 from trtq.planning.memory import Memory, Rank
 from trtq.util.cache import key_of
 
@@ -24,8 +28,31 @@ class Contents(NamedTuple):
     overview: Overview
 
 
+class Cost(NamedTuple):
+    """What is known of the cost of quantizing."""
+
+    quantized: Quantized | None = None
+    accuracy: Accuracy | None = None
+
+
+def inherited_cost(source: Bundle | None, config: BuildConfig, target: Target) -> Cost:
+    """A rebuilt bundle has the same weights. Its accuracy holds only if it computes as before."""
+    if source is None:
+        return Cost()
+    before = source.manifest
+    is_same = (before.target.sm, before.target.backend) == (target.gpu.sm, target.backend)
+    precision = PrecisionSection.model_validate(before.config.get("precision", {}))
+    is_same &= precision.model_dump() == config.precision.model_dump()
+    return Cost(before.quantized, before.accuracy if is_same else None)
+
+
 def gather(
-    job: BuildJob, planned: Planned, lowered: Lowered, built: BackendOutput, origin: Provenance
+    job: BuildJob,
+    planned: Planned,
+    lowered: Lowered,
+    built: BackendOutput,
+    origin: Provenance,
+    cost: Cost,
 ) -> Contents:
     checkpoint = job.checkpoint
     assert checkpoint.tensors is not None
@@ -37,6 +64,8 @@ def gather(
         PLAN: planned.document,
     }
     manifest = _manifest(job, planned.overview, lowered, built, with_tools(origin, job, built))
+    if any(cost):
+        manifest = manifest.model_copy(update=cost._asdict() | {"key": key_of(manifest.key, cost)})
     return Contents(manifest, sources, planned.overview)
 
 

@@ -7,7 +7,9 @@ from trtq.building.plan import buildable_plan
 from trtq.building.sources import is_on_hub, source_bundle
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import is_bundle
-from trtq.config import BuildConfig
+from trtq.config import BuildConfig, load_config
+from trtq.errors import TrtqError
+from trtq.util.progress import Progress
 from trtq.util.stages import StageLog
 
 
@@ -34,3 +36,15 @@ def fetch_stage(config: BuildConfig, stages: StageLog) -> Fetched:
             buildable_plan(repository.read_headers(update), config)
         stage.detail = f"{config.model} at {repository.commit[:12]}"
         return Fetched(repository.download(update), repository.files, repository.commit)
+
+
+def fetch_named(name: str, progress: Progress) -> Path:
+    """The checkpoint that `--against` names: a folder, or org/name[@revision]."""
+    if not name or Path(name).is_file():
+        raise TrtqError(f"--against takes a checkpoint's folder or a Hub id, not {name!r}.")
+    model, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    config = load_config({"model": model, "revision": revision or None})
+    folder = fetch_stage(config, StageLog(["fetch"], progress)).folder
+    if not folder.is_dir():
+        raise TrtqError(f"{name} does not exist. Give --against a checkpoint's folder or a Hub id.")
+    return folder

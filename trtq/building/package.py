@@ -5,7 +5,7 @@ from pathlib import Path
 from trtq.building.contents import Contents
 from trtq.building.output import check_output, replacing
 from trtq.building.readers import Readers
-from trtq.building.report import render
+from trtq.building.report.page import render
 from trtq.building.users_files import keep_users_files
 from trtq.bundle.layout import CHECKPOINT, EXPORTED_ENGINES, MANIFEST, REPORT
 from trtq.bundle.manifest import Check, File, Manifest

@@ -8,21 +8,22 @@ from pathlib import Path
 
 from trtq.backends.interface import BuildJob
 from trtq.backends.registry import backend_of, choose_target
-from trtq.building.contents import gather
+from trtq.building.contents import Cost, gather, inherited_cost
 from trtq.building.fetch import fetch_stage
 from trtq.building.lower import lower_stage
 from trtq.building.output import check_output, held
 from trtq.building.package import check_space, check_text, package_stage
 from trtq.building.plan import plan_stage
 from trtq.building.provenance import origin_of
-from trtq.building.quantize import check_ready, quantize_stage
+from trtq.building.quantizing.stage import check_ready, measure, quantize_stage
 from trtq.building.reading import read_pinned
 from trtq.building.sources import source_bundle
+from trtq.bundle.accuracy import Accuracy
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle, find_bundle
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig
-from trtq.core.findings import Finding
+from trtq.core.findings import Finding, in_order
 from trtq.core.target import Parallel
 from trtq.errors import TrtqError
 from trtq.util.cache import holding
@@ -36,6 +37,7 @@ STAGES = ("fetch", "quantize", "plan", "lower", "compile", "build", "verify", "p
 class Outcome:
     stages: list[Stage]
     findings: list[Finding] = field(default_factory=list)
+    accuracy: Accuracy | None = None
     bundle: Bundle | None = None
     builder_seconds: list[float] = field(default_factory=list)  # for each engine
     unfinished: str | None = None  # why there are no engines, though they were asked for
@@ -81,18 +83,23 @@ def _run(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
     if source := source_bundle(config):  # or damaged weights would get a new, valid manifest
         source.require_whole(f"{CHECKPOINT}/", "if touched")
     origin = origin_of(config, source, fetched.commit, pinned.checkpoint)
-    checkpoint = quantize_stage(pinned.checkpoint, config, stages)
-    if "plan" not in stages.wanted:
-        return Outcome(stages.entries)
     if config.quantize:
+        original, written = pinned, quantize_stage(pinned, config, stages)
         as_stored = config.model_copy(update={"quantize": None})
         check = functools.partial(_check_before_work, output, as_stored, stages)
-        pinned = read_pinned(as_stored, checkpoint.folder, None, stages, check)
-        checkpoint = pinned.checkpoint
-    planned = plan_stage(pinned, config, target, stages)
-    findings = planned.overview.findings
+        pinned = read_pinned(as_stored, written.folder, None, stages, check)
+        cost = Cost(written.quantized, measure(original, pinned, config, stages))
+        findings = written.findings
+    else:
+        stages.skip("quantize", "not needed", "no `quantize` section")
+        cost, findings = inherited_cost(source, config, target), []
+    if "plan" not in stages.wanted:
+        return Outcome(stages.entries, findings, cost.accuracy)
+    checkpoint, planned = pinned.checkpoint, plan_stage(pinned, config, target, stages)
+    findings = in_order([*planned.overview.findings, *findings])
+    planned = planned._replace(overview=planned.overview.model_copy(update={"findings": findings}))
     if "lower" not in stages.wanted:
-        return Outcome(stages.entries, findings)
+        return Outcome(stages.entries, findings, cost.accuracy)
 
     parallel = Parallel() if backend.has_own_runtime else target.parallel  # that one splits itself
     lowered = lower_stage(checkpoint, planned, config.limits, parallel, stages)
@@ -109,9 +116,11 @@ def _run(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
         stages=stages,
     )
     built = backend.build(job)
-    contents = gather(job, planned, lowered, built, origin)
+    contents = gather(job, planned, lowered, built, origin, cost)
     bundle = package_stage(output, contents, previous, built.unfinished, stages)
-    return Outcome(stages.entries, findings, bundle, built.builder_seconds, built.unfinished)
+    return Outcome(
+        stages.entries, findings, cost.accuracy, bundle, built.builder_seconds, built.unfinished
+    )
 
 
 def _check_before_work(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trtq.backends.registry import choose_target
 from trtq.building.overview import Overview, overview
-from trtq.building.sources import read_source
+from trtq.building.sources import read_recipe, read_source
 from trtq.bundle.layout import PLAN
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig
@@ -36,7 +36,8 @@ def plan_checkpoint(checkpoint: Checkpoint, config: BuildConfig) -> tuple[Plan, 
             elif checkpoint.tensors and not checkpoint.findings.failed:
                 checkpoint.findings.add("config-missing", f"{config.name} has no config.json.")
         inventory = model.inventory if model else None
-        return make_plan(checkpoint, inventory, config, *choose_target(config.target)), model
+        target, recipe = choose_target(config.target), read_recipe(config.quantize)
+        return make_plan(checkpoint, inventory, config, *target, recipe), model
 
 
 def plan_config(config: BuildConfig) -> Plan:

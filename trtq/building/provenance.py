@@ -7,16 +7,16 @@ from typing import Any
 
 from trtq import __version__
 from trtq.backends.interface import BackendOutput, BuildJob
-from trtq.building.sources import is_on_hub
+from trtq.building.quantizing.samples import CALIBRATION_TEXT
+from trtq.building.quantizing.stage import TOOLS
+from trtq.building.sources import is_on_hub, read_recipe
 from trtq.bundle.manifest import Provenance
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig, QuantizeSection
 from trtq.util.files import digest
 
-_QUANTIZERS = ("nvidia-modelopt", "transformers", "torch")
 _GRAPH_WRITERS = ("onnx", "numpy")
-_BUILT_IN_CALIBRATION = Path(__file__).with_name("calibration.txt")
 
 
 def origin_of(
@@ -24,7 +24,7 @@ def origin_of(
 ) -> Provenance:
     """Of the weights alone. `source` is the bundle that is being rebuilt, if one is."""
     if source and (earlier := source.manifest.provenance):
-        tools = {name: earlier.tools[name] for name in _QUANTIZERS if name in earlier.tools}
+        tools = {name: earlier.tools[name] for name in TOOLS if name in earlier.tools}
         origin = earlier.model_copy(update={"tools": tools})
     else:
         origin = Provenance(
@@ -35,7 +35,7 @@ def origin_of(
             tools={},
         )
     if config.quantize:
-        update = {"quantization": _as_asked(config.quantize), "tools": _versions(_QUANTIZERS)}
+        update = {"quantization": _as_asked(config.quantize), "tools": _versions(TOOLS)}
         return origin.model_copy(update=update)
     return origin
 
@@ -49,9 +49,16 @@ def with_tools(origin: Provenance, job: BuildJob, built: BackendOutput) -> Prove
 
 
 def _as_asked(section: QuantizeSection) -> dict[str, Any]:
-    """The calibration text is known by its digest, since a bundle names no path."""
-    text = Path(section.calibration or _BUILT_IN_CALIBRATION)
-    return section.model_dump(exclude={"calibration"}) | {
+    """Files are known by their digests, since a bundle names no path."""
+    text = Path(section.calibration or CALIBRATION_TEXT)
+    asked = section.model_dump(exclude={"calibration", "recipe", "eval_tokens"}, exclude_none=True)
+    if recipe := read_recipe(section):
+        assert section.recipe is not None
+        own = {key: asked[key] for key in asked if key in {"exclude", *section.model_fields_set}}
+        first = recipe.schemes[0].file
+        file = Path(section.recipe) if Path(section.recipe).is_file() else recipe.folder / first
+        asked = _as_declared(recipe) | own | {"recipe_sha256": digest(file)}
+    return asked | {
         "calibration": "custom" if section.calibration else "built-in",
         "calibration_sha256": digest(text),
     }

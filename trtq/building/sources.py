@@ -8,8 +8,8 @@ from typing import Any
 from trtq.backends.registry import refuse_unused_keys
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle, find_bundle, is_bundle
-from trtq.checkpoint.folder import Checkpoint, read_folder, read_lone_config
-from trtq.config import BuildConfig, is_hub_id, load_config
+from trtq.checkpoint.folder import Checkpoint, read_configs, read_folder, read_lone_config
+from trtq.config import BuildConfig, QuantizeSection, is_hub_id, load_config
 from trtq.errors import TrtqError
 from trtq.util.collector import collector_paused
 from trtq.util.messages import nearest
@@ -102,6 +102,21 @@ def _read_local(path: Path, files: Collection[str] | None) -> Checkpoint:
     if checkpoint.config is None and not checkpoint.schemes and not checkpoint.findings.failed:
         checkpoint.findings.add("config-missing", f"{path.name} has no config.json.")
     return checkpoint
+
+
+def read_recipe(section: QuantizeSection | None) -> Checkpoint | None:
+    """The quantization configs of a file, a checkpoint or a bundle."""
+    if section is None or section.recipe is None:
+        return None
+    path = Path(section.recipe)
+    if path.is_dir():
+        return read_configs(path / CHECKPOINT if is_bundle(path) else path)
+    if not path.is_file():
+        raise TrtqError(
+            f"quantize.recipe is {path}, which does not exist. Give a quantization config such as "
+            "hf_quant_config.json, or the folder that holds one."
+        )
+    return read_lone_config(path)
 
 
 def read_for_build(

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from trtq.bundle.accuracy import Accuracy, Quantized
 from trtq.core.contract import Contract, Phase
 from trtq.core.schema import Schema
 from trtq.planning.convert import Conversion
@@ -101,6 +102,8 @@ class Manifest(Schema):
     layers: int
     config: dict[str, Any]  # what of the build config is needed to finish or repeat the build
     provenance: Provenance | None = None  # the first release recorded none
+    quantized: Quantized | None = None  # if trtq quantized the weights
+    accuracy: Accuracy | None = None  # against the original, on the built-in text
     target: BuiltFor
     memory: GpuMemory
     verification: Check

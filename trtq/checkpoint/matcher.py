@@ -153,6 +153,11 @@ class Matcher:
         self._unused.difference_update(hits)
         return self._rules[min(hits)]
 
+    def forget(self, rules: Iterable[Rule]) -> None:
+        """These no longer count as unused."""
+        given = set(rules)
+        self._unused = {index for index in self._unused if self._rules[index] not in given}
+
     def unused(self) -> list[Rule]:
         return [self._rules[index] for index in sorted(self._unused)]
 

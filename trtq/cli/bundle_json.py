@@ -53,5 +53,6 @@ def build_document(outcome: Outcome) -> dict[str, Any]:
         "stages": [asdict(stage) for stage in outcome.stages],
         "builder_seconds": outcome.builder_seconds,
         "findings": [finding.to_dict() for finding in outcome.findings],
+        "accuracy": outcome.accuracy and outcome.accuracy.model_dump(),
         **(bundle_document(bundle) if bundle else {}),
     }

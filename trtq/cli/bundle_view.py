@@ -41,6 +41,8 @@ def show_outcome(outcome: Outcome) -> None:
     if outcome.findings:
         say()
         print_findings(outcome.findings)
+    if outcome.accuracy and not outcome.bundle:
+        say(f"\nAgainst the original: {outcome.accuracy}")
     if outcome.bundle:
         say()
         show_bundle(outcome.bundle)
@@ -81,6 +83,7 @@ def show_bundle(bundle: Bundle) -> None:
             ("linear modules", "; ".join(f"{count:,} {label}" for label, count in counts.items())),
             *_conversions(manifest.conversions),
             ("KV cache", ", ".join(sorted(kv_types)) or "none"),
+            *([("against the original", manifest.accuracy)] if manifest.accuracy else []),
             *backend.engine_facts(bundle),
             ("audit", _AUDITS[bundle.audit_status]),
             (memory.title, f"{human_bytes(memory.total_bytes)}: {parts}"),

@@ -1,6 +1,7 @@
 """The command line. Each command imports its own stages, so that `trtq --help` loads none."""
 
 import enum
+import math
 import os
 import signal
 import sys
@@ -354,6 +355,45 @@ def verify(
 
     with _reported(as_json):
         passed = verifying.verify(bundle, against, as_json=as_json)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a number such as 0.05.")
+    return value
+
+
+@app.command("eval")
+def evaluate(
+    bundle: BundlePath,
+    against: Annotated[
+        str,
+        typer.Option(
+            metavar="MODEL",
+            help="The original: a checkpoint's folder or org/name[@revision]. Or another bundle.",
+        ),
+    ],
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text or JSON samples. By default, a built-in text."),
+    ] = None,
+    tokens: Annotated[
+        int, typer.Option(min=2, max=2**24, help="The most tokens of the text to predict.")
+    ] = 1024,
+    max_kl: Annotated[
+        float | None,
+        typer.Option(min=0, callback=_finite, metavar="X", help="Exit with 1 above this KL."),
+    ] = None,
+    executor: ExecutorChoice = ExecutorName.auto,
+    as_json: Json = False,
+) -> None:
+    """Measure what quantization costs: KL divergence, top-token agreement and perplexity."""
+    from trtq.cli import evaluating
+
+    with _reported(as_json):
+        given = bundle, against, text, tokens, max_kl, executor.value
+        passed = evaluating.evaluate(*given, as_json=as_json)
     raise typer.Exit(0 if passed else 1)
 
 

@@ -31,7 +31,7 @@ def plan(
     result, checkpoint = plan_source(source, settings)
     if html:
         from trtq.building.overview import overview
-        from trtq.building.report import render
+        from trtq.building.report.page import render
 
         html.parent.mkdir(parents=True, exist_ok=True)
         html.write_bytes(render(overview(result)))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _WORTH_SHOWING = re.compile(r"[WE]\d{4} (?!.*(CUDA|pinned|GPU metrics|ignore version directory))")
 
 
-def _session(folder: Path, executor: str, **options: Any) -> "Session":
+def open_session(folder: Path, executor: str, **options: Any) -> "Session":
     bundle = Bundle.open(folder)
     require("Running a bundle", "run", "torch")
     from trtq.runtime.session import Session
@@ -35,7 +35,7 @@ def _session(folder: Path, executor: str, **options: Any) -> "Session":
 
 
 def run(folder: Path, executor: str, prompt: str, max_tokens: int, *, raw: bool) -> None:
-    session = _session(folder, executor, prefix_cache=False)  # there is no later prompt
+    session = open_session(folder, executor, prefix_cache=False)  # there is no later prompt
     text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
     as_chat = session.tokenizer.chat_template and not raw
     messages = [{"role": "user", "content": text}]
@@ -54,7 +54,7 @@ def bench(
     as_json: bool,
 ) -> None:
     options = {"batched": True, "max_queue": max(clients), "prefix_cache": prefix_cache}
-    session = _session(folder, executor, **options)
+    session = open_session(folder, executor, **options)
     from trtq.runtime.bench import Workload, require_room
     from trtq.runtime.bench import bench as measure
 

@@ -55,6 +55,8 @@ CODES = {
     "split-invalid": ("error", ""),
     "already-quantized": ("error", "Remove the `quantize` section, or name the unquantized model."),
     "exclude-unmatched": ("error", "Write a glob over whole names, such as '*.self_attn.k_proj'."),
+    "recipe-invalid": ("error", "Change the recipe or the exclusions, or set quantize.format."),
+    "bits-unreachable": ("error", "Raise quantize.bits, exclude less, or change the target."),
     "override-unsupported": ("error", "Narrow the glob, or export the module in that format."),
     "key-unknown": ("warning", "If it changes the model's arithmetic, the bundle will be wrong."),
     "key-disputed": ("warning", "Check which reading the model was trained with."),
@@ -79,11 +81,14 @@ CODES = {
     "configs-settled": ("warning", "Correct the other file for loaders that read it."),
     "kv-scales-missing": (
         "warning",
-        "Check accuracy, export with KV scales, or set precision.kv_cache: unquantized.",
+        "Measure it with `trtq eval`, export with KV scales, or set precision.kv_cache: "
+        "unquantized.",
     ),
+    "experts-unreached": ("warning", "Give quantize.calibration more text, like your prompts."),
+    "recipe-changed": ("warning", "For FP8 GEMMs, set quantize.format: fp8 instead."),
     "fused-row-order": ("warning", "Check a generated sample, or store q_proj, k_proj and v_proj."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
-    "arithmetic-changed": ("warning", "Check accuracy, or use another backend."),
+    "arithmetic-changed": ("warning", "Measure it with `trtq eval`, or use another backend."),
     "may-not-load": ("warning", "Start it once before you rely on it, or use another backend."),
     "prefill-unchunked": (
         "warning",
@@ -96,6 +101,7 @@ CODES = {
     "weights-absent": ("note", "Plan the whole checkpoint to check its tensors."),
     "tokenizer-absent": ("note", "Put tokenizer.json beside the weights to generate text."),
     "scales-unchecked": ("note", "Plan the downloaded checkpoint to check them."),
+    "formats-unsearched": ("note", "Plan the bundle to see the choice."),
     "no-engine-file": ("note", ""),
     "caches-limited": ("note", ""),
     "faster-backend": ("note", ""),
@@ -122,6 +128,11 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".rstrip()
+
+
+def in_order(findings: list[Finding]) -> list[Finding]:
+    order = list(CODES)
+    return sorted(findings, key=lambda finding: order.index(finding.code))
 
 
 class Fault(TrtqError):
@@ -171,5 +182,4 @@ class Findings:
         rest = [
             Finding(code, f"And {n:,} more of these.") for code, n in (self._counts - kept).items()
         ]
-        order = list(CODES)
-        return sorted(self._kept + rest, key=lambda finding: order.index(finding.code))
+        return in_order(self._kept + rest)

@@ -14,6 +14,7 @@ from trtq.core.findings import Findings
 from trtq.core.gpus import FP8_SM, SMS, Gpu
 from trtq.formats import FORMATS, is_buildable
 from trtq.planning.backend import PlanningBackend
+from trtq.planning.intent import EXCLUDE
 from trtq.planning.plan import ModulePlan
 from trtq.util.messages import brief
 
@@ -142,6 +143,20 @@ def check_banks(
         )
 
 
+def note_entries_left_out(
+    scheme: Scheme, matcher: Matcher, inventory: Inventory, findings: Findings
+) -> None:
+    """The `quantize` stage loads only the decoder, whether or not the original has other parts."""
+    spare = [rule for rule in matcher.unused() if not _is_in_decoder(rule.pattern, inventory)]
+    matcher.forget(spare)
+    if spare:
+        more = f", as are {len(spare) - 1:,} more entries" if len(spare) > 1 else ""
+        where = spare[0].key if spare[0].key == EXCLUDE else scheme.file
+        findings.add(
+            "left-out", f"{brief(spare[0].text)} in {where} is for a part that is left out{more}."
+        )
+
+
 def report_unmatched(
     scheme: Scheme,
     matcher: Matcher,
@@ -163,7 +178,7 @@ def report_unmatched(
     for rule in matcher.unused():
         # Without tensors, nothing is known of the parts that a build leaves out.
         unknowable = inventory and not tensors and not _is_in_decoder(rule.pattern, inventory)
-        if rule.key == "quantize.exclude":
+        if rule.key == EXCLUDE:
             findings.add(
                 "exclude-unmatched", f"{brief(rule.text)} in quantize.exclude matches no module."
             )
@@ -176,4 +191,5 @@ def report_unmatched(
 
 def _is_in_decoder(pattern: str, inventory: Inventory) -> bool:
     drafts = (f"layers.{inventory.layers + n}" for n in range(inventory.draft_layers))
-    return not any(word in pattern for word in ("mtp", "visual", "vision", "audio", *drafts))
+    others = ("mtp", "visual", "vision", "audio", "multi_modal", "mm_projector", *drafts)
+    return not any(word in pattern for word in others)

@@ -24,6 +24,16 @@ _NEVER_QUANTIZED = {
 }
 
 
+def expected_formats(scheme: Scheme | None, kind: str, rule: Rule | None) -> Formats | None:
+    """What a config says of a module. `rule` is the first of its entries that matches."""
+    if scheme is None or kind not in LINEAR_KINDS:
+        return None
+    if rule:
+        return rule.formats
+    lists_its_head = scheme.dialect in ("modelopt", "compressed-tensors")
+    return scheme.default if kind != "head" or lists_its_head else None
+
+
 @dataclass
 class Decider:
     scheme: Scheme | None
@@ -38,23 +48,15 @@ class Decider:
         # Tens of thousands of experts share a handful of answers.
         self._explain = functools.cache(self._explain_once)
 
-    def _expected(self, kind: str, rule: Rule | None) -> Formats | None:
-        if self.scheme is None or kind not in LINEAR_KINDS:
-            return None
-        if rule:
-            return rule.formats
-        lists_its_head = self.scheme.dialect in ("modelopt", "compressed-tensors")
-        return self.scheme.default if kind != "head" or lists_its_head else None
-
     def predicted(self, name: str, declared: Declared) -> ModulePlan:
         rule = self.matcher.match(name)
-        expected = self._expected(declared.kind, rule)
+        expected = expected_formats(self.scheme, declared.kind, rule)
         weights = expected.weights if expected else self.dtype
         scaled = expected is not None and expected.activations is not None and not expected.dynamic
         blocked = expected is not None and weights == "fp8" and expected.blocked
         scaled = scaled and not (expected and expected.blocked)
         activations, reason, _ = self._explain(declared.kind, weights, scaled, blocked, rule)
-        size = _predicted_size(weights, declared.shape, scaled)
+        size = predicted_size(weights, declared.shape, scaled)
         return ModulePlan(
             name, weights, activations, reason, declared, size, False, None, rule, blocked
         )
@@ -88,7 +90,7 @@ class Decider:
         self, kind: str, weights: str, scaled: bool, blocked: bool, rule: Rule | None
     ) -> tuple[str, str, tuple[str, str] | None]:
         """The activations' format, the reason, and any finding: its code and message's end."""
-        scheme, expected = self.scheme, self._expected(kind, rule)
+        scheme, expected = self.scheme, expected_formats(self.scheme, kind, rule)
         entry = f"`{rule.text}` in {rule.key}" if rule else ""
         excluded = rule is not None and rule.formats is None
         problem = None
@@ -159,7 +161,7 @@ class Decider:
 
 
 @functools.cache
-def _predicted_size(weights: str, shape: tuple[int, ...], scaled: bool) -> int:
+def predicted_size(weights: str, shape: tuple[int, ...], scaled: bool) -> int:
     if weights in UNQUANTIZED:
         return byte_size(weights, shape)
     global_scales = 4 + 4 * scaled

@@ -84,6 +84,41 @@ class LeftOut:
     size: int
 
 
+class Group(NamedTuple):
+    """Modules that get one format."""
+
+    units: list[str]
+    sizes: dict[str, int]  # bytes in each format that it can have, the smallest first
+
+
+class Space(NamedTuple):
+    """What a search chooses from."""
+
+    groups: list[Group]
+    weights: int  # of all modules that count, searched or excluded
+    fixed: int  # bytes of those that are excluded
+    budget: int  # bytes for the groups
+
+    def bits(self, size: int) -> float:
+        """If the groups take `size` bytes."""
+        return 8 * (size + self.fixed) / self.weights
+
+    @property
+    def smallest(self) -> int:
+        return sum(min(group.sizes.values()) for group in self.groups)
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What the `quantize` stage is to write."""
+
+    scheme: Scheme
+    formats: dict[str, str]  # by ModelOpt's names, of each module or layer's experts that has one
+    algorithm: str
+    dtype: str  # of the original
+    space: Space | None  # of a search, for whose choice `formats` only stand in
+
+
 @dataclass(frozen=True)
 class Plan:
     model: str
@@ -100,6 +135,7 @@ class Plan:
     memory: Memory
     findings: list[Finding]
     route: Route | None = None
+    intent: Intent | None = None
 
     @property
     def errors(self) -> list[Finding]:

@@ -4,7 +4,6 @@ import functools
 from collections import Counter
 from dataclasses import replace
 
-from trtq.checkpoint.dialects import modelopt
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.matcher import Matcher
 from trtq.checkpoint.scheme import Scheme, find_root, summarize
@@ -19,6 +18,7 @@ from trtq.core.target import Target
 from trtq.formats import FORMATS, is_buildable
 from trtq.formats.stored import Stored
 from trtq.planning.backend import Draft, PlanningBackend
+from trtq.planning.budget import formats_for
 from trtq.planning.cards import cards_that_fit
 from trtq.planning.checks import (
     check_banks,
@@ -27,9 +27,11 @@ from trtq.planning.checks import (
     check_formats,
     check_objections,
     check_pre_scales,
+    note_entries_left_out,
     report_unmatched,
 )
 from trtq.planning.coverage import check_coverage
+from trtq.planning.intent import intent_of
 from trtq.planning.kv_cache import plan_kv_cache
 from trtq.planning.memory import estimate
 from trtq.planning.modules import LINEAR_KINDS, Decider
@@ -45,8 +47,12 @@ def make_plan(
     config: BuildConfig,
     backend: PlanningBackend,
     target: Target,
+    recipe: Checkpoint | None = None,
 ) -> Plan:
-    """`inventory` is None where the architecture is not known or not supported."""
+    """`inventory` is None where the architecture is not known or not supported.
+
+    `recipe` has the configs that `quantize.recipe` names.
+    """
     findings = Findings()
     findings.extend(checkpoint.findings)
     for finding in inventory.findings if inventory else ():
@@ -58,15 +64,17 @@ def make_plan(
     left_out = []
     if tensors and stored is not None and inventory:
         left_out = check_coverage(tensors, stored, inventory, findings)
-    dtype = _dtype(config, checkpoint, stored)
+    own_dtype = _own_dtype(checkpoint, stored)
+    dtype = own_dtype if config.precision.dtype == "auto" else config.precision.dtype
 
-    schemes = checkpoint.schemes
+    schemes, intent = checkpoint.schemes, None
     if section := config.quantize:
         if schemes or any(module.format not in UNQUANTIZED for module in (stored or {}).values()):
             findings.add("already-quantized", f"{config.name} is quantized already.")
         elif inventory:  # plan the checkpoint that the `quantize` stage will write
-            schemes = [modelopt.intended(section.format, section.kv_cache, section.exclude)]
-            stored = None
+            candidates = formats_for(backend, target.gpu)
+            intent = intent_of(section, recipe, inventory, own_dtype, candidates, findings)
+            schemes, stored, block = [intent.scheme], None, intent.scheme.fp8_block
 
     def decide(gpu: Gpu, found: Findings) -> tuple[Scheme | None, dict[str, ModulePlan]]:
         with_schemes = functools.partial(
@@ -109,7 +117,7 @@ def make_plan(
     )
 
     check_formats(scheme, formats, backend, target.gpu, kv_cache.dtype, on_target)
-    check_objections(checkpoint, config, formats, findings)
+    check_objections(recipe or checkpoint, config, formats, findings)
     check_files(checkpoint, findings)
     check_pre_scales(checkpoint, findings)
     check_context(config, inventory, findings)
@@ -148,6 +156,7 @@ def make_plan(
         memory,
         findings.sorted(),
         route,
+        intent,
     )
 
 
@@ -195,13 +204,13 @@ def _decide(
             if (held := stored.get(name))
         }
     if scheme and modules:
+        if config.quantize and inventory:
+            note_entries_left_out(scheme, matcher, inventory, findings)
         report_unmatched(scheme, matcher, checkpoint, inventory, findings)
     return scheme, modules
 
 
-def _dtype(config: BuildConfig, checkpoint: Checkpoint, stored: dict[str, Stored] | None) -> str:
-    if config.precision.dtype != "auto":
-        return config.precision.dtype
+def _own_dtype(checkpoint: Checkpoint, stored: dict[str, Stored] | None) -> str:
     sizes: Counter[str] = Counter()
     for module in (stored or {}).values():
         if module.format in UNQUANTIZED:

@@ -14,7 +14,7 @@ from trtq.bundle.manifest import Manifest
 from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.values import read_values, whole_view
-from trtq.config import load_config
+from trtq.config import BuildConfig, load_config
 from trtq.core.dtypes import UNQUANTIZED, Array
 from trtq.errors import TrtqError
 from trtq.graph.tensor import Layer
@@ -51,8 +51,12 @@ class Source:
     def open(folder: Path, manifest: Manifest, label: str) -> "Source":
         target = manifest.config.get("target", {}) | {"backend": manifest.target.backend}
         config = load_config(manifest.config | {"model": folder.absolute(), "target": target})
+        return Source.planned(config, label)
+
+    @staticmethod
+    def planned(config: BuildConfig, label: str) -> "Source":
         with collector_paused():
-            checkpoint = read_folder(folder)
+            checkpoint = read_folder(Path(config.model))
             decoder = None
             with checkpoint.findings.catching():
                 decoder = (

@@ -11,22 +11,7 @@ from support.synthetic import write_checkpoint
 
 import trtq
 from trtq.backends.tensorrt.audit import faults
-from trtq.building.quantize_modelopt import QuantizeJob
 from trtq.bundle.store import Bundle
-from trtq.util import child
-
-
-@pytest.fixture
-def modelopt_in_this_process(monkeypatch):
-    """Saves each case the 20 seconds that a child takes to import ModelOpt."""
-    in_child = child.Children.run
-
-    def run(children, job, *rest):
-        if isinstance(job, QuantizeJob):
-            return job.run()
-        return in_child(children, job, *rest)
-
-    monkeypatch.setattr(child.Children, "run", run)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +31,7 @@ def modelopt_in_this_process(monkeypatch):
 def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_this_process):
     folder = producers.save(families.model(name), tmp_path / "model")
     predicted = trtq.plan({"model": folder, "quantize": {"format": kind}})
-    bundle = build(folder, tmp_path / "bundle", quantize={"format": kind})
+    bundle = build(folder, tmp_path / "bundle", quantize={"format": kind, "eval_tokens": 0})
 
     def quantized(plan):
         return {

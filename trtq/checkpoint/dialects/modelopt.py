@@ -13,11 +13,11 @@ from trtq.checkpoint.dialects.common import (
     one_block,
 )
 from trtq.checkpoint.dialects.keys import Place, Review, Section
-from trtq.checkpoint.scheme import DEFAULT_EXCLUSIONS, Formats, Rule, Scheme
+from trtq.checkpoint.scheme import Formats, Rule, Scheme
 from trtq.core.schema import parse
 from trtq.formats.nvfp4 import NVFP4_BLOCK, W4A8
 
-_ALGORITHMS = {
+ALGORITHMS = {
     "fp8": Formats("fp8", "fp8"),
     "fp8_per_channel_per_token": Formats("fp8", "fp8", dynamic=True),
     "fp8_pb_wo": Formats("fp8", None, blocked=True),
@@ -27,10 +27,6 @@ _ALGORITHMS = {
     "nvfp4_awq": Formats("nvfp4", "nvfp4"),
     "w4a16_nvfp4": Formats("nvfp4", None),
 }
-# ModelOpt's own defaults, and the one module that latent attention never runs as a GEMM.
-_LEFT_ALONE = ("*lm_head", "*.linear_attn.in_proj_[ab]", "*.kv_b_proj")
-
-
 _GGML_KEYS = frozenset(("packing", "effective_bits", "block_payload_bytes"))  # refused by name
 
 
@@ -83,7 +79,7 @@ def _formats(layer: _Layer, place: Place, review: Review) -> Formats | None:
         review.refuse(place, f"{what} in blocks of {layer.group_size or 32}", None, code)
     elif name == "nvfp4_svd":
         review.refuse(place, "NVFP4_SVD: a low-rank branch beside each weight", None, code)
-    formats = _ALGORITHMS.get(name) or Formats(name, None)
+    formats = ALGORITHMS.get(name) or Formats(name, None)
     if formats.weights == "nvfp4":
         check_nvfp4_block(layer.group_size, (*place[:-1], "group_size"), review)
     return formats
@@ -109,14 +105,6 @@ def _kv_cache(config: _Config, place: Place, review: Review) -> str | None:
             what = f"a layer whose KV cache is {own or 'unquantized'}"
             review.refuse((*place, "kv_cache_quantized_layers", name), what, "kv_cache")
     return overall
-
-
-def intended(format_: str, kv_cache: str, exclude: list[str]) -> Scheme:
-    """What the `quantize` stage will write."""
-    rules = [Rule(glob, "subtree", None, "quantize.exclude") for glob in exclude]
-    rules += [Rule(glob, "glob", None, DEFAULT_EXCLUSIONS) for glob in _LEFT_ALONE]
-    kv = "fp8" if kv_cache == "fp8" else None
-    return Scheme("modelopt", "the `quantize` section", _ALGORITHMS[format_], tuple(rules), kv)
 
 
 def read(document: dict[str, Any], file: str) -> Scheme:

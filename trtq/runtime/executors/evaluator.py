@@ -20,6 +20,7 @@ from trtq.formats.fp8 import FP8_MAX
 from trtq.formats.nvfp4 import FP4_MAX, NVFP4_BLOCK
 from trtq.graph.inline import inline_bodies
 from trtq.graph.tensor import keep_needed
+from trtq.util.memory import available_memory
 
 # as_typed: the graph's own types. float32: no 16-bit rounding anywhere.
 # rounded: float32, with every product rounded to bfloat16, to give a float32 graph some noise.
@@ -80,15 +81,17 @@ def _widen(array: Array) -> Array:
 class Constants:
     """Values that graphs share, kept while they fit a budget and computed anew after that."""
 
-    def __init__(self, budget: int) -> None:
-        self._left = budget
+    def __init__(self, budget: int, spare: int = 0) -> None:
+        """It also leaves `spare` bytes of the host's memory free, since it may not be alone."""
+        self._left, self._spare = budget, spare
         self._kept: dict[object, Array] = {}
 
     def get(self, key: object, compute: Callable[[], Array]) -> Array:
         value = self._kept.get(key)
         if value is None:
             value = compute()
-            if value.nbytes <= max(self._left, 2**16):
+            fits = value.nbytes <= self._left
+            if value.nbytes <= 2**16 or (fits and available_memory() > self._spare):
                 self._kept[key] = value
                 self._left -= value.nbytes
         return value

@@ -10,7 +10,7 @@ import torch
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.views import weight_array
-from trtq.core.contract import Phase, Weight
+from trtq.core.contract import Contract, Phase, Weight
 from trtq.graph.stream import Stream, Tap
 from trtq.runtime.executors.collectives import Gather, alone, collective_operator
 from trtq.runtime.executors.evaluator import Constants, Evaluator, Mode
@@ -78,24 +78,24 @@ def evaluator_for(
     return Evaluator(model, lazy, constants, mode, [*operators, collective_operator(gather)])
 
 
-class ReferenceExecutor(Executor):
+class GraphExecutor(Executor):
+    """Graphs on the CPU, whether or not a bundle holds them."""
+
     def __init__(
         self,
-        bundle: Bundle,
+        contract: Contract,
+        tensors: Tensors,
+        graphs: Mapping[Phase, onnx.ModelProto],
         mode: Mode = "as_typed",
         gather: Gather = alone,
-        graphs: Mapping[Phase, onnx.ModelProto] | None = None,
     ) -> None:
-        """`bundle` is one rank's, if it is split. `graphs` take the place of its own."""
-        contract, tensors = bundle.manifest.contract, bundle.tensors()
         # Weights are kept dequantized, which is fast, for as long as they fit.
         self._neighbours = contract.parallel.gpus  # at most so many share this host's memory
-        constants = Constants(available_memory() // 2 // self._neighbours)
-        # Now, because a rebuild may put other graphs in the folder.
-        own = graphs or {phase: load_graph(bundle, phase) for phase in contract.phases}
+        half = available_memory() // 2
+        constants = Constants(half // self._neighbours, spare=half)
 
         def evaluator(phase: Phase) -> Evaluator:
-            given = own[phase], contract.weights, tensors, constants, mode, contract.dtype
+            given = graphs[phase], contract.weights, tensors, constants, mode, contract.dtype
             return evaluator_for(*given, gather=gather)
 
         self._evaluator = functools.cache(evaluator)
@@ -107,3 +107,18 @@ class ReferenceExecutor(Executor):
         evaluator = self._evaluator(phase)
         outputs = evaluator.run({name: to_numpy(feeds[name]) for name in evaluator.inputs})
         return {name: to_torch(array) for name, array in outputs.items()}
+
+
+class ReferenceExecutor(GraphExecutor):
+    def __init__(
+        self,
+        bundle: Bundle,
+        mode: Mode = "as_typed",
+        gather: Gather = alone,
+        graphs: Mapping[Phase, onnx.ModelProto] | None = None,
+    ) -> None:
+        """`bundle` is one rank's, if it is split. `graphs` take the place of its own."""
+        contract, tensors = bundle.manifest.contract, bundle.tensors()
+        # Now, because a rebuild may put other graphs in the folder.
+        own = graphs or {phase: load_graph(bundle, phase) for phase in contract.phases}
+        super().__init__(contract, tensors, own, mode, gather)

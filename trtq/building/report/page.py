@@ -1,11 +1,14 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""Filling the report's template."""
 
-from dataclasses import replace
+import html
+import re
 from pathlib import Path
 
 import jinja2
 
 from trtq.building.overview import Fold, Overview
+from trtq.building.report.chart import chart
+from trtq.building.report.precision_map import most_sensitive, rows_by_block
 from trtq.building.summary import built_memory, fit_facts, provenance_facts, room_facts
 from trtq.bundle.audit_results import audit_by_role
 from trtq.bundle.store import Bundle
@@ -23,16 +26,20 @@ def render(overview: Overview, bundle: Bundle | None = None) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"bytes": human_bytes, "count": "{:,}".format, "swatch": _swatch}
+    environment.filters["ticks"] = _with_code
     folds = [fold for fold in overview.folds if fold.kind != "norm"]
-    rows: dict[str, dict[int, Fold]] = {}
-    for fold in sorted(folds, key=lambda fold: fold.role):
-        for layer, reason in fold.layers.items():
-            rows.setdefault(fold.role, {})[layer] = replace(fold, reason=reason)
+    quantized = bundle.manifest.quantized if bundle else None
+    accuracy = bundle.manifest.accuracy if bundle else None
+    blocks = rows_by_block(folds, quantized)
     built = bundle and built_memory(bundle)
-    page = environment.get_template("report.html").render(
+    page = environment.get_template("page.html").render(
         plan=overview,
-        rows=rows,
-        layers=sorted({layer for cells in rows.values() for layer in cells}),
+        blocks=blocks,
+        layers=sorted({layer for fold in folds for layer in fold.layers}),
+        sensitive=most_sensitive(blocks),
+        quantized=quantized,
+        accuracy=accuracy,
+        chart=quantized and chart(quantized, accuracy),
         outside=[fold for fold in folds if not fold.layers],
         legend={_swatch(fold): fold for fold in folds},
         built=built,
@@ -44,6 +51,11 @@ def render(overview: Overview, bundle: Bundle | None = None) -> bytes:
         audit_status=bundle and bundle.audit_status,
     )
     return page.encode(errors="replace")
+
+
+def _with_code(text: str) -> str:
+    """HTML in which only the backticks have become markup."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def _swatch(fold: Fold) -> str:

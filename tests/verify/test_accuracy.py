@@ -1,0 +1,128 @@
+"""`trtq eval`, against float64 formulas on transformers' logits."""
+
+import json
+
+import numpy as np
+import pytest
+import scipy.special
+import transformers
+from support import producers
+from support.helpers import EXACT, build, cli, cli_json, editing_json, editing_tensors
+
+from trtq.building.quantizing.samples import CALIBRATION_TEXT, EVALUATION_TEXT
+from trtq.runtime.runner import Runner
+from trtq.verify.accuracy import summarize
+
+TEXT = "Some text, long enough for several windows: " + " ".join(map(str, range(0, 900, 7)))
+
+
+@pytest.fixture(scope="module")
+def exact(nvfp4_llama, tmp_path_factory):
+    """It computes what transformers does with the dequantized weights."""
+    limits = {"max_seq_len": 100, "max_batch_size": 1}
+    folder = tmp_path_factory.mktemp("eval") / "bundle"
+    return build(nvfp4_llama, folder, "lower", precision=EXACT, limits=limits)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path / "text.txt"
+
+
+def direct(folders, count, window):
+    start, *tokens = transformers.AutoTokenizer.from_pretrained(folders[0]).encode(TEXT)[
+        : count + 1
+    ]
+    parts = [tokens[first : first + window] for first in range(0, len(tokens), window)]
+    q, p = (
+        scipy.special.log_softmax(
+            np.concatenate([producers.logits(m, [start, *x[:-1]]) for x in parts], dtype=float), 1
+        )
+        for m in map(producers.dequantized_model, folders)
+    )
+    return {
+        "tokens": len(tokens),
+        "perplexity": np.exp(-q[range(len(q)), tokens].mean()),
+        "reference_perplexity": np.exp(-p[range(len(p)), tokens].mean()),
+        "kl": scipy.special.rel_entr(np.exp(p), np.exp(q)).sum(1).mean(),
+        "top1_agreement": np.mean(p.argmax(1) == q.argmax(1)),
+    }
+
+
+@pytest.mark.parametrize("count", [60, 201, 5000])
+def test_the_figures_are_those_of_transformers(exact, nvfp4_llama, plain_llama, text, count):
+    found = cli_json("eval", exact, "--against", plain_llama, "--text", text, "--tokens", count)
+    expected = direct((nvfp4_llama, plain_llama), count, 100)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert 0 < found["kl_error"] < found["kl"] / 4
+
+
+def test_an_unquantized_bundle_has_no_kl_and_stands_for_its_checkpoint(
+    exact, plain_llama, tmp_path
+):
+    plain = build(plain_llama, tmp_path / "plain", "lower", precision=EXACT)
+    same = cli_json("eval", plain, "--against", plain_llama, "--tokens", 300, "--max-kl", 1e-9)
+    assert (same["top1_agreement"], same["passed"]) == (1, True)
+    kls = [
+        cli_json("eval", exact, "--against", model, "--tokens", 150)["kl"]
+        for model in (plain, plain_llama)
+    ]
+    assert kls[0] == pytest.approx(kls[1], rel=1e-5)
+
+
+def test_the_gate_catches_a_dropped_mlp(plain_llama, copy_of, tmp_path):
+    with editing_tensors(broken := copy_of(plain_llama)) as tensors:
+        tensors["model.layers.1.mlp.down_proj.weight"].zero_()
+    options = ["--against", plain_llama, "--tokens", 64, "--max-kl", 0.01]
+    assert (
+        "nats a token" in cli("eval", build(plain_llama, tmp_path / "a", "lower"), *options).stdout
+    )
+    result = cli("eval", build(broken, tmp_path / "b", "lower"), *options, "--json", status=1)
+    assert "--max-kl is 0.01" in result.stderr
+    assert json.loads(result.stdout)["kl"] > 0.01
+
+
+@pytest.mark.filterwarnings("ignore:context-beyond-training")
+def test_no_step_has_more_than_a_chunk_of_logits(plain_llama, tmp_path, monkeypatch):
+    bundle = build(plain_llama, tmp_path / "bundle", "lower", limits={"max_seq_len": 700})
+    step, counts = Runner.step, []
+    monkeypatch.setattr(
+        Runner, "step", lambda self, rows: counts.append(rows[0].logits) or step(self, rows)
+    )
+    cli("eval", bundle, "--against", plain_llama, "--tokens", 600)
+    assert counts == [256, 256, 256, 256, 88, 88]  # the two models take turns
+
+
+def test_models_that_cannot_be_compared_are_refused(exact, plain_llama, copy_of, tmp_path, text):
+    def error(model, *more):
+        return cli_json("eval", exact, "--against", model, *more, status=1)["error"]
+
+    wider = producers.save(producers.random_model("llama", vocab_size=288), tmp_path / "wider")
+    assert "vocabulary of 272 tokens" in error(wider)
+    with editing_json((other := copy_of(plain_llama)) / "tokenizer.json") as document:
+        vocab = document["model"]["vocab"]
+        vocab["e"], vocab["t"] = vocab["t"], vocab["e"]
+    assert "different tokenizers" in error(other)
+    with editing_tensors(broken := copy_of(plain_llama, "broken")) as tensors:
+        tensors["lm_head.weight"][3] = float("nan")
+    assert "not finite" in error(broken)
+    assert "does not exist" in error(tmp_path / "absent")
+    text.write_text("a")
+    assert "Give a longer one" in error(plain_llama, "--text", text)
+    cli("eval", exact, "--against", plain_llama, "--max-kl", "nan", status=2)
+
+
+def test_the_standard_error_allows_for_neighbours_that_err_together():
+    random = np.random.default_rng(0)
+    runs = [summarize(random.random((32, 4)).repeat(32, 0)) for _ in range(300)]
+    spread = np.std([run.kl for run in runs])
+    assert np.mean([run.kl_error for run in runs]) == pytest.approx(spread, rel=0.15)
+
+
+def test_the_built_in_text_shares_no_phrase_with_the_calibration_text():
+    def phrases(path):
+        words = path.read_text().lower().split()
+        return set(zip(*(words[start:] for start in range(5)), strict=False))
+
+    assert not phrases(EVALUATION_TEXT) & phrases(CALIBRATION_TEXT)

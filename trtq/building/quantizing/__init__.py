@@ -1,0 +1,1 @@
+"""The `quantize` stage: choosing formats, calibrating with ModelOpt, and measuring the result."""

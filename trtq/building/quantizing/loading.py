@@ -1,0 +1,89 @@
+"""The original model and its calibration samples, in a child process."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtq.errors import TrtqError
+from trtq.util import child
+
+MAX_SAMPLES = 512
+MAX_SAMPLE_TOKENS = 512
+
+
+def below_root(name: str) -> str:
+    """transformers renames a checkpoint's root as it loads it, so names are compared below it."""
+    return name[name.find("layers.") :] if "layers." in name else name.rpartition(".")[2]
+
+
+def read_details(path: str) -> Any:
+    """The part of a job that may be too long for a command line."""
+    return json.loads(Path(path).read_text())
+
+
+def tokenize(source: str, samples: list[Any]) -> list[list[int]]:
+    """Chats go through the checkpoint's template."""
+    from trtq.runtime.tokenizer import Tokenizer
+
+    tokenizer, encoded = Tokenizer(Path(source)), []
+    for number, sample in enumerate(samples[:MAX_SAMPLES], 1):
+        try:
+            encoded.append(tokenizer.encode(sample)[:MAX_SAMPLE_TOKENS])
+        except TrtqError as error:
+            raise TrtqError(f"calibration sample {number}: {error}") from None
+    return [ids for ids in encoded if ids]
+
+
+def load_model(source: str) -> Any:
+    child.report("loading the model")
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source,
+        dtype="auto",
+        device_map="auto" if torch.cuda.is_available() else None,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):  # it would fill them with random values
+        raise TrtqError(
+            f"transformers expects {missing[0]}, which the checkpoint does not have under that "
+            "name. Save the model with transformers, and quantize that."
+        )
+    return model.eval()
+
+
+def names_in(model: Any, units: Iterable[str]) -> dict[str, str]:
+    """What the loaded model calls each of the checkpoint's modules."""
+    own = {below_root(name): name for name, _ in model.named_modules() if "vis" not in name}
+    names = {}
+    for unit in units:
+        if below_root(unit) not in own:
+            raise TrtqError(f"transformers has no module for {unit}. Add it to quantize.exclude.")
+        names[unit] = own[below_root(unit)]
+    return names
+
+
+@contextmanager
+def counting_experts(model: Any, names: dict[str, str]) -> Iterator[dict[str, list[int]]]:
+    """When the block ends, its value has the experts that no token reached, for each layer."""
+    banks = {u: model.get_submodule(n) for u, n in names.items() if n.endswith(".experts")}
+    reached = {unit: Counter[int]() for unit in banks}
+    hooks = [
+        bank.register_forward_pre_hook(
+            lambda _, given, seen=reached[unit]: seen.update(given[1].flatten().tolist())
+        )
+        for unit, bank in banks.items()
+    ]
+    unreached: dict[str, list[int]] = {}
+    yield unreached
+    for hook in hooks:
+        hook.remove()
+    for unit, bank in banks.items():
+        if missed := [expert for expert in range(bank.num_experts) if not reached[unit][expert]]:
+            unreached[unit] = missed

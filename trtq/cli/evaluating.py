@@ -1,0 +1,77 @@
+"""`trtq eval`."""
+
+import tempfile
+from pathlib import Path
+
+from trtq.building.fetch import fetch_named
+from trtq.building.quantizing.samples import EVALUATION_TEXT, read_prose
+from trtq.bundle.accuracy import Accuracy
+from trtq.bundle.store import Bundle, is_bundle
+from trtq.cli.output import err, print_json, say, table
+from trtq.cli.progress_view import showing_progress
+from trtq.cli.running import open_session
+from trtq.util.extras import require
+from trtq.util.files import digest
+
+
+def evaluate(
+    folder: Path,
+    against: str,
+    text: Path | None,
+    tokens: int,
+    max_kl: float | None,
+    executor: str,
+    *,
+    as_json: bool,
+) -> bool:
+    """Print the figures, and return whether the KL is within `max_kl`."""
+    bundle = Bundle.open(folder)
+    samples = read_prose(text or EVALUATION_TEXT)
+    require("`trtq eval`", "run", "torch", "transformers")
+    provenance = bundle.manifest.provenance
+    if text and provenance and provenance.quantization.get("calibration_sha256") == digest(text):
+        say(f"{text} is the calibration text, so these figures flatter the bundle.", "yellow", err)
+    is_checkpoint = not (against and is_bundle(Path(against).expanduser()))
+    with showing_progress() as progress:
+        original = fetch_named(against, progress) if is_checkpoint else None
+    from trtq.verify import accuracy
+
+    session = open_session(folder, executor, prefix_cache=False)
+    ours = accuracy.Side(str(folder), session.runner, session.tokenizer)
+    with tempfile.TemporaryDirectory(prefix="trtq-") as scratch:
+        if original:
+            longest, other = min(session.runner.pools.longest, tokens), "reference"
+            theirs = accuracy.exact_side(original, against, longest, Path(scratch))
+        else:
+            second = open_session(Path(against), executor, prefix_cache=False)
+            theirs, other = accuracy.Side(against, second.runner, second.tokenizer), second.executor
+        with showing_progress() as progress, progress.task("eval") as update:
+            result = accuracy.compare(ours, theirs, samples, tokens, update)
+
+    passed = max_kl is None or result.kl <= max_kl
+    if as_json:
+        labels = {"executor": session.executor, "reference_executor": other}
+        print_json(result.model_dump() | labels | {"max_kl": max_kl, "passed": passed})
+    else:
+        whole = "all " if result.tokens < tokens else "the first "
+        say(f"{folder} against {against}", "bold")
+        say(f"On {whole}{result.tokens:,} tokens of {text or 'the built-in text'}.", "dim")
+        say(f"On {session.hardware}. ± is one standard error.", "dim")
+        _show(result)
+    if not passed:
+        say(f"The KL is {result.kl:.4g}, and --max-kl is {max_kl:g}.", "bold red", err)
+    return passed
+
+
+def _show(result: Accuracy) -> None:
+    table(
+        [
+            ("KL divergence", f"{result.kl:.4g} ± {result.kl_error:.2g} nats a token"),
+            ("same top token", f"{result.top1_agreement:.1%} ± {result.top1_agreement_error:.1%}"),
+            ("perplexity", f"{result.perplexity:,.2f} ± {result.perplexity_error:,.2f}"),
+            (
+                "the reference's",
+                f"{result.reference_perplexity:,.2f} ± {result.reference_perplexity_error:,.2f}",
+            ),
+        ]
+    )
