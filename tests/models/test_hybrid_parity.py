@@ -14,11 +14,10 @@ LONG = TOKENS * 4  # more than a page, a window, and four spans of a recurrence
 ROOMY = {"max_batch_size": 2, "max_seq_len": len(LONG)}
 
 
-@pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize(("name", "recipe"), families.with_formats(families.FAMILIES))
+@pytest.mark.each_family
 def test_each_family_matches(name, recipe, tmp_path):
-    # transformers' latent attention has no k_proj to hang a KV scale on.
-    kv_cache = "kv_lora_rank" not in families.FAMILIES[name][1]
+    kv_cache = families.has_kv_scales(name)
     folder = producers.quantize(families.model(name), tmp_path / "model", recipe, kv_cache=kv_cache)
     expected = producers.logits(producers.dequantized_model(folder), LONG)
     with pytest.warns(UserWarning, match="context-beyond-training"):

@@ -4,11 +4,13 @@ import os
 from collections import Counter
 
 import pytest
+from support import families
 from support.key_sweep import REMOVED, RIGHT, Change, Sweep, changes
 
 from trtq.models import FAMILIES, llama
 
 SEED = None if os.environ.get("TRTQ_SWEEP") == "all" else 0
+USUAL = ["llama", "qwen3", "qwen3_5_text", "glm4_moe_lite"]
 
 
 def swept(family, folder, only=None):
@@ -22,7 +24,8 @@ def wrong(outcomes):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.chosen(USUAL, FAMILIES))
+@pytest.mark.each_family
 def test_each_key_gives_transformers_logits_or_a_finding_that_names_it(family, tmp_path):
     outcomes = swept(family, tmp_path)
     assert wrong(outcomes) == {}

@@ -1,5 +1,7 @@
 """Tiny models by name. tests/models/test_dense_parity.py has the variants of Llama itself."""
 
+import os
+
 import torch
 
 from support import producers
@@ -118,6 +120,31 @@ FAMILIES = {
     ),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
 }
+
+
+# Between them they have every kind of block. Each other family gets only the quick tests.
+USUAL = ["nemotron-latent", "glm", "mimo", "qwen3_5_moe"]
+
+
+def chosen(usual=USUAL, every=FAMILIES):
+    """For a slow test of each family. `TRTQ_FAMILIES` may list others, or say `all`."""
+    asked = os.environ.get("TRTQ_FAMILIES")
+    return [
+        name for name in every if asked == "all" or name in (asked.split(",") if asked else usual)
+    ]
+
+
+def with_formats(names):
+    """Each in one of ModelOpt's two formats, in turn; or in both if `TRTQ_FAMILIES` is set."""
+    both = ("FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG")
+    if os.environ.get("TRTQ_FAMILIES"):
+        return [(name, recipe) for name in chosen(every=names) for recipe in both]
+    return [(name, both[index % 2]) for index, name in enumerate(names)]
+
+
+def has_kv_scales(name):
+    """transformers' latent attention has no k_proj to hang one on."""
+    return "kv_lora_rank" not in FAMILIES[name][1]
 
 
 def model(name, dtype=torch.bfloat16, **changes):

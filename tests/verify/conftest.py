@@ -15,8 +15,7 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def checkpoint(name):
-        # transformers' latent attention has no k_proj to hang a KV scale on.
-        kv_cache = "kv_lora_rank" not in families.FAMILIES[name][1]
+        kv_cache = families.has_kv_scales(name)
         folder = tmp_path_factory.mktemp(name) / "model"
         return producers.quantize(families.model(name), folder, kv_cache=kv_cache)
 

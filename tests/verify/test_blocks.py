@@ -23,7 +23,7 @@ from trtq.verify.graphs import check_graphs
 
 EACH_FAMILY = [
     pytest.param(name, marks=pytest.mark.xdist_group(f"verify {name}"))
-    for name in families.FAMILIES
+    for name in families.chosen()
 ]
 RECURRENT = [param for param in EACH_FAMILY if param.values[0].startswith(("nemotron", "qwen3_5"))]
 
@@ -56,6 +56,7 @@ def test_a_fault_is_named_by_its_block(checkpoint, fault, request, copy_of, lowe
 
 
 @pytest.mark.parametrize("name", EACH_FAMILY)
+@pytest.mark.each_family
 def test_each_kind_of_block_is_judged(name, tiny, copy_of, lowered):
     """A scale is off by half in every other block, and then in the others."""
     blocks = blocks_of(lowered(tiny(name)))
@@ -160,6 +161,7 @@ KERNEL_FAULTS = {
 
 
 @pytest.mark.parametrize("name", EACH_FAMILY)
+@pytest.mark.each_family
 def test_a_fault_in_a_plugins_kernel_is_named(name, tiny, lowered, tmp_path, monkeypatch):
     """The kernels run in Triton's interpreter, from a copy of their source with faults."""
     modules = {}
@@ -189,15 +191,17 @@ def test_a_fault_in_a_plugins_kernel_is_named(name, tiny, lowered, tmp_path, mon
     assert list(found) == with_a_plugin
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_right_bundle_passes(seed, tmp_path, lowered, monkeypatch):
-    """The seed gives the weights and the probe's tokens, and picks the family and the format."""
-    format_, family = divmod(seed, len(families.FAMILIES))
-    name, recipe = list(families.FAMILIES)[family], ("FP8", "NVFP4")[format_ % 2]
+@pytest.mark.parametrize(
+    ("seed", "case"), list(enumerate(families.with_formats(families.chosen())))
+)
+@pytest.mark.each_family
+def test_a_right_bundle_passes(seed, case, tmp_path, lowered, monkeypatch):
+    """The seed gives the weights and the probe's tokens."""
+    name, recipe = case
     monkeypatch.setattr(torch, "manual_seed", lambda _, real=torch.manual_seed: real(seed + 1))
-    kv_cache = "kv_lora_rank" not in families.FAMILIES[name][1]
+    kv_cache = families.has_kv_scales(name)
     folder = tmp_path / "model"
-    producers.quantize(families.model(name), folder, f"{recipe}_DEFAULT_CFG", kv_cache=kv_cache)
+    producers.quantize(families.model(name), folder, recipe, kv_cache=kv_cache)
     bundle = lowered(folder)
     assert faults(judged(bundle, seed=seed)) == {}
     # The graph rounds much as the noise's run does. An engine rounds at other places.

@@ -17,8 +17,9 @@ def checked(bundle):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.xdist_group(f"verify {n}")) for n in families.FAMILIES],
+    [pytest.param(n, marks=pytest.mark.xdist_group(f"verify {n}")) for n in families.chosen()],
 )
+@pytest.mark.each_family
 def test_each_family_passes_and_fails_without_rope(name, tiny, lowered, monkeypatch):
     bundle = lowered(tiny(name))
     assert (check := checked(bundle)).status == "passed", check.detail

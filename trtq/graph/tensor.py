@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,6 +96,12 @@ class Tensor:
 
     def silu(self) -> Tensor:
         return self * self.sigmoid()
+
+    def gelu(self) -> Tensor:
+        """With tanh, as 0.5 (1 + tanh(u)) is sigmoid(2 u)."""
+        wide = self.float()
+        doubled = (wide + wide * wide * wide * 0.044715) * (2 * math.sqrt(2 / math.pi))
+        return (wide * doubled.sigmoid()).to(self.dtype)
 
     def softplus(self) -> Tensor:
         """ONNX's own is log(1 + exp(x)), which overflows; past 20 it equals x in float32."""

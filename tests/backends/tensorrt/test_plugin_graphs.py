@@ -44,14 +44,12 @@ def ragged(bundle, executor):
 
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [
-        (name, ("FP8", "NVFP4")[index % 2])
-        for index, name in enumerate(["llama", *families.FAMILIES])
-    ],
+    families.with_formats(["llama", *families.chosen()]),
 )
+@pytest.mark.each_family
 def test_each_family_matches_transformers(name, recipe, tmp_path):
     model = producers.random_model(name) if name == "llama" else families.model(name)
-    folder = producers.quantize(model, tmp_path / "model", f"{recipe}_DEFAULT_CFG", kv_cache=False)
+    folder = producers.quantize(model, tmp_path / "model", recipe, kv_cache=False)
     expected = producers.logits(producers.dequantized_model(folder))
     actual = ragged(lowered(folder, tmp_path / "bundle"), interpreted)
     np.testing.assert_allclose(

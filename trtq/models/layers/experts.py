@@ -117,10 +117,20 @@ class SigmoidRouter(Router):
 
 
 class Experts:
-    """Stored one by one, or as one 3-D tensor for each projection."""
+    """Stored one by one, or as one 3-D tensor for each projection.
+
+    `names` are those of one expert's gate, up and down projections.
+    """
 
     def __init__(
-        self, at: Scope, width: int, config: Routing, activation: str, *, gated: bool
+        self,
+        at: Scope,
+        width: int,
+        config: Routing,
+        activation: str,
+        *,
+        gated: bool,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
         self.name, self.count, self.activation = at.name, config.experts, activation
         inner, inventory = config.moe_intermediate_size, at.inventory
@@ -143,12 +153,13 @@ class Experts:
             return
         check(len(inventory.modules) < MAX_MODULES, f"it implies over {MAX_MODULES:,} modules")
         shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        leaves = dict(zip(shapes, names, strict=True))
         self.banks = {
-            role: f"{at.name}.{{}}.{role}_proj" for role in shapes if gated or role != "gate"
+            role: f"{at.name}.{{}}.{leaves[role]}" for role in shapes if gated or role != "gate"
         }
         for role, bank in self.banks.items():
             split = BY_INPUT if role == "down" else BY_OUTPUT
-            name, shape = f"{at.role}.*.{role}_proj", shapes[role]
+            name, shape = f"{at.role}.*.{leaves[role]}", shapes[role]
             for expert in range(self.count):
                 inventory.modules[bank.format(expert)] = Declared(
                     "expert", shape, at.layer, name, split, (), at.name, expert
