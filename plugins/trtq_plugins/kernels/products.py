@@ -118,6 +118,8 @@ def _expert_product(
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         return x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":  # with tanh, as 0.5 (1 + tanh(u)) is sigmoid(2 u)
+        return x * tl.sigmoid((x + 0.044715 * x * x * x) * 1.5957691216057308)
     else:
         tl.static_assert(ACTIVATION == "relu2")
         return tl.where(x < 0, 0.0, x * x)

@@ -110,7 +110,7 @@ def experts(
     same_input: bool = False,  # the gate rounds its input as `up` does
     crowded: bool = False,  # every token chooses the same experts
 ) -> Case:
-    """With SiLU and no `gate` among the `kinds`, `up` holds the gate's rows too."""
+    """With a gated activation and no `gate` among the `kinds`, `up` holds the gate's rows too."""
     chosen = _ints(torch.rand(1 if crowded else tokens, count).topk(top_k).indices)
     chosen = chosen.expand(tokens, top_k).contiguous()
     inputs = {
@@ -120,7 +120,7 @@ def experts(
     }
     attributes: dict[str, Any] = {"activation": activation}
     for role, kind in kinds.items():
-        rows = inner * (2 if activation == "silu" and "gate" not in kinds else 1)
+        rows = inner * (2 if activation != "relu2" and "gate" not in kinds else 1)
         shape = (width, inner) if role == "down" else (rows, width)
         inputs[role], scales, scale, block = _weight(kind, dtype, count, *shape)
         rounds = bool(fp8_input) and kind.startswith("fp8")
@@ -277,6 +277,7 @@ SMALL: dict[str, Make] = {
     "experts nvfp4, many tokens": partial(experts, _gated("nvfp4"), 70, 3, 2, 80, 48),
     "experts fp8 blocks, shared choices": partial(experts, _gated("fp8 32x32"), 4, 9, 2, 80, 48),
     "experts 16-bit, gate and up as one": partial(experts, _plain("16-bit"), 19, 4, 3, 40, 24),
+    "experts fp8, gelu": partial(experts, _plain("fp8"), 3, 4, 2, 48, 32, activation="gelu"),
     "experts fp8 inputs, a 16-bit gate": partial(
         experts, _gated("fp8") | {"gate": "16-bit"}, 21, 4, 2, 80, 48, fp8_input="static"
     ),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import relu, silu
+from torch.nn.functional import gelu, relu, silu
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -77,6 +77,8 @@ def routed_experts(
         return rows.double() @ matrix.T * given[f"{role}_scale"][expert]
 
     def activate(values: Tensor) -> Tensor:
+        if activation == "gelu":
+            return gelu(values, approximate="tanh")
         return silu(values) if activation == "silu" else relu(values) ** 2
 
     y = torch.zeros_like(x, dtype=torch.float64)

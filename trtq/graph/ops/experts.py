@@ -16,6 +16,7 @@ from trtq.graph.tensor import Body, Tensor, concat
 _MOST_FOR_WHOLE_BANK = 256
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": Tensor.silu,
+    "gelu": Tensor.gelu,
     "relu2": lambda x: x.op("Relu") * x.op("Relu"),
 }
 

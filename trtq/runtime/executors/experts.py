@@ -29,6 +29,7 @@ from trtq.runtime.executors.evaluator import Constants, Mode, quantize_fp4, to_f
 
 _ACTIVATIONS: dict[bytes, Callable[[Array], Array]] = {
     b"silu": lambda x: x / (1 + np.exp(-x)),
+    b"gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
     b"relu2": lambda x: np.square(np.maximum(x, 0)),
 }
 
