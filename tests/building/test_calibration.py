@@ -62,6 +62,7 @@ def test_prose_that_starts_as_json_does_is_prose(read, first):
         ("prose.json", "Once upon a time.", "line 1 is not valid JSON"),
         ("rows.txt", LINES, r"Rename it to end in \.jsonl"),
         ("rows", '[{"text": "one"}]', r"Rename it to end in \.jsonl"),
+        ("rows.jsonl", '[{"role": "user", "text": "Hi"}]', "messages.0 has no `content`"),
         ("rows.csv", "id,text\n1,one\n", "is a table"),
         ("latin.txt", "café au lait".encode("cp1252"), "save it as UTF-8"),
     ],

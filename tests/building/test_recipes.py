@@ -132,6 +132,23 @@ def test_a_recipe_that_is_not_there_is_refused(plain_llama, tmp_path):
         build(plain_llama, tmp_path / "bundle", quantize={"recipe": tmp_path / "absent.json"})
 
 
+@pytest.mark.parametrize("text", ["{no JSON", '{"model_type": "llama"}'])
+def test_a_build_names_the_fault_of_a_recipe_with_no_config(text, plain_llama, tmp_path):
+    (recipe := tmp_path / "recipe.json").write_text(text)
+    with pytest.raises(trtq.TrtqError, match=r"not valid JSON|names no quantized format"):
+        build(plain_llama, tmp_path / "bundle", quantize={"recipe": recipe})
+
+
+def test_an_exclusion_of_a_parent_alone_is_a_warning(plain_llama, tmp_path):
+    def plan(glob):
+        recipe = {"quant_algo": "FP8", "exclude_modules": ["lm_head", glob]}
+        return trtq.plan(with_recipe(plain_llama, recipe, tmp_path))
+
+    assert "only a parent" in findings(plan("*.mlp"), "warning")["pattern-unmatched"]
+    assert len(quantized(mended := plan("*.mlp.*"))) == 8
+    assert not findings(mended, "warning")
+
+
 @pytest.mark.parametrize("folder", shared("models/*"))
 def test_a_published_config_plans_its_own_formats(folder, tmp_path):
     (tmp_path / "model").mkdir()

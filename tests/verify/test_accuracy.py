@@ -9,9 +9,11 @@ import transformers
 from support import producers
 from support.helpers import EXACT, build, cli, cli_json, editing_json, editing_tensors
 
+from trtq import TrtqError
 from trtq.building.quantizing.samples import CALIBRATION_TEXT, EVALUATION_TEXT
 from trtq.runtime.runner import Runner
-from trtq.verify.accuracy import summarize
+from trtq.runtime.tokenizer import Tokenizer
+from trtq.verify.accuracy import summarize, tokens_of
 
 TEXT = "Some text, long enough for several windows: " + " ".join(map(str, range(0, 900, 7)))
 
@@ -108,9 +110,30 @@ def test_models_that_cannot_be_compared_are_refused(exact, plain_llama, copy_of,
         tensors["lm_head.weight"][3] = float("nan")
     assert "not finite" in error(broken)
     assert "does not exist" in error(tmp_path / "absent")
+    assert "does not exist" in error("~no-such-user/model")
+    assert "is a folder" in error(f"{plain_llama}@main")
+    assert "Give one with plain text" in error(plain_llama, "--text", tmp_path / "absent.txt")
     text.write_text("a")
     assert "Give a longer one" in error(plain_llama, "--text", text)
     cli("eval", exact, "--against", plain_llama, "--max-kl", "nan", status=2)
+
+
+def test_a_chat_that_has_its_answer_opens_no_other_turn(plain_llama):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(plain_llama), Tokenizer(plain_llama)
+    for messages, is_open in ((chat, False), (chat[:1], True)):
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=is_open)
+        assert tokens_of(ours, [messages], 100) == expected["input_ids"]
+    ours.chat_template = None
+    with pytest.raises(TrtqError, match=r"sample 2 of the text: .* no chat template"):
+        tokens_of(ours, ["Hi", chat], 100)
+
+
+def test_the_figures_say_that_they_leave_out_tensorrt_llm(plain_llama, tmp_path):
+    target = {"gpu": "sm_120", "backend": "tensorrt-llm"}
+    bundle = build(plain_llama, tmp_path / "bundle", "lower", target=target)
+    said = cli("eval", bundle, "--against", plain_llama, "--tokens", 8).stderr
+    assert "figures leave out" in " ".join(said.split())
 
 
 def test_the_standard_error_allows_for_neighbours_that_err_together():

@@ -44,6 +44,8 @@ def fetch_named(name: str, progress: Progress) -> Path:
         raise TrtqError(f"--against takes a checkpoint's folder or a Hub id, not {name!r}.")
     model, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
     config = load_config({"model": model, "revision": revision or None})
+    if revision and Path(config.model).is_dir():
+        raise TrtqError(f"@{revision} pins a model on the Hub, and {model} is a folder. Remove it.")
     folder = fetch_stage(config, StageLog(["fetch"], progress)).folder
     if not folder.is_dir():
         raise TrtqError(f"{name} does not exist. Give --against a checkpoint's folder or a Hub id.")

@@ -52,7 +52,7 @@ def _as_asked(section: QuantizeSection) -> dict[str, Any]:
     """Files are known by their digests, since a bundle names no path."""
     text = Path(section.calibration or CALIBRATION_TEXT)
     asked = section.model_dump(exclude={"calibration", "recipe", "eval_tokens"}, exclude_none=True)
-    if recipe := read_recipe(section):
+    if (recipe := read_recipe(section)) and recipe.schemes:  # the plan refuses one with none
         assert section.recipe is not None
         own = {key: asked[key] for key in asked if key in {"exclude", *section.model_fields_set}}
         first = recipe.schemes[0].file

@@ -1,8 +1,10 @@
 """`trtq eval`."""
 
+import os
 import tempfile
 from pathlib import Path
 
+from trtq.backends.registry import backend_of
 from trtq.building.fetch import fetch_named
 from trtq.building.quantizing.samples import EVALUATION_TEXT, read_prose
 from trtq.bundle.accuracy import Accuracy
@@ -31,7 +33,12 @@ def evaluate(
     provenance = bundle.manifest.provenance
     if text and provenance and provenance.quantization.get("calibration_sha256") == digest(text):
         say(f"{text} is the calibration text, so these figures flatter the bundle.", "yellow", err)
-    is_checkpoint = not (against and is_bundle(Path(against).expanduser()))
+    place = Path(os.path.expanduser(against))  # noqa: PTH111  # Path's raises on an unknown user
+    is_checkpoint = not (against and is_bundle(place))
+    for each in [bundle] if is_checkpoint else [bundle, Bundle.open(place)]:
+        if backend_of(each).has_own_runtime:
+            left_out = "so these figures leave out where that computes differently"
+            say(f"{each.folder} is for {each.manifest.target.backend}, {left_out}.", "yellow", err)
     with showing_progress() as progress:
         original = fetch_named(against, progress) if is_checkpoint else None
     from trtq.verify import accuracy
@@ -43,7 +50,7 @@ def evaluate(
             longest, other = min(session.runner.pools.longest, tokens), "reference"
             theirs = accuracy.exact_side(original, against, longest, Path(scratch))
         else:
-            second = open_session(Path(against), executor, prefix_cache=False)
+            second = open_session(place, executor, prefix_cache=False)
             theirs, other = accuracy.Side(against, second.runner, second.tokenizer), second.executor
         with showing_progress() as progress, progress.task("eval") as update:
             result = accuracy.compare(ours, theirs, samples, tokens, update)

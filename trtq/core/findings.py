@@ -88,7 +88,7 @@ CODES = {
     "recipe-changed": ("warning", "For FP8 GEMMs, set quantize.format: fp8 instead."),
     "fused-row-order": ("warning", "Check a generated sample, or store q_proj, k_proj and v_proj."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
-    "arithmetic-changed": ("warning", "Measure it with `trtq eval`, or use another backend."),
+    "arithmetic-changed": ("warning", "Check the served model's accuracy, or use another backend."),
     "may-not-load": ("warning", "Start it once before you rely on it, or use another backend."),
     "prefill-unchunked": (
         "warning",

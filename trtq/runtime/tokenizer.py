@@ -108,6 +108,14 @@ class Tokenizer:
         given = self._special | (variables or {}) | {"tools": tools or None}
         return render(template, plain_messages(messages), given)
 
+    def transcript(self, messages: Messages) -> str:
+        """A recorded chat. If it ends with the assistant's turn, no other turn is opened."""
+        if self.chat_template is None:
+            raise TrtqError("It is a chat, and this model has no chat template. Give plain text.")
+        plain = plain_messages(messages)
+        to_reply = plain[-1]["role"] != "assistant"
+        return render(self.chat_template, plain, self._special | {"tools": None}, to_reply=to_reply)
+
     def stream(
         self, prompt: list[int], stop_words: Sequence[str], markers: Sequence[str] = ()
     ) -> TextStream:

@@ -58,8 +58,11 @@ def exact_side(folder: Path, label: str, longest: int, scratch: Path) -> Side:
 def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], most: int) -> list[int]:
     """The start of the samples, as one text: enough of it to score `most` tokens."""
     limit, parts = _CHARACTERS_A_TOKEN * (most + 1), list[str]()
-    for sample in samples:
-        parts.append(sample if isinstance(sample, str) else tokenizer.render(sample))
+    for number, sample in enumerate(samples, 1):
+        try:
+            parts.append(sample if isinstance(sample, str) else tokenizer.transcript(sample))
+        except TrtqError as error:
+            raise TrtqError(f"sample {number} of the text: {error}") from None
         if (limit := limit - len(parts[-1])) < 0:
             break
     return tokenizer.encode("\n\n".join(parts)[: _CHARACTERS_A_TOKEN * (most + 1)])[: most + 1]

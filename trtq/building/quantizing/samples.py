@@ -38,6 +38,8 @@ def _paragraphs(text: str) -> list[str]:
 
 
 def _read(path: Path, split: Callable[[str], Iterable[str]]) -> list[Sample]:
+    if not path.is_file():
+        raise TrtqError(f"{path} is not a file. Give one with plain text or JSON samples.")
     text = read_text(path, MAX_JSON_BYTES)
     if path.suffix.lower() in _JSON_SUFFIXES:
         samples = list(_json_samples(text, path))
@@ -73,7 +75,7 @@ def _json_samples(text: str, path: Path) -> Iterator[Sample]:
             sample = record.get("messages") or record.get("text")
         if _is_chat(sample):
             try:
-                sample = plain_messages(sample)
+                sample = _messages(sample)
             except TrtqError as error:
                 raise TrtqError(f"{path}, {place}: {error}") from None
         elif not isinstance(sample, str):
@@ -85,6 +87,15 @@ def _json_samples(text: str, path: Path) -> Iterator[Sample]:
                 f"{path}, {place} has half of a surrogate pair. Remove that \\u escape."
             )
         yield sample
+
+
+def _messages(chat: Any) -> list[dict[str, Any]]:
+    """Text under another key than `content` would be dropped without a word."""
+    plain = plain_messages(chat)
+    for index, message in enumerate(chat):
+        if message.keys().isdisjoint(("content", "tool_calls")):
+            raise TrtqError(f"messages.{index} has no `content`. Put its text under that key.")
+    return plain
 
 
 def _is_chat(value: object) -> bool:

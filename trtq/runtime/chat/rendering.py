@@ -13,10 +13,12 @@ _MOST_CHARACTERS = 2**24
 _in_child = Confined(__name__)
 
 
-def render(template: str, messages: list[dict[str, Any]], given: dict[str, Any]) -> str:
+def render(
+    template: str, messages: list[dict[str, Any]], given: dict[str, Any], *, to_reply: bool = True
+) -> str:
     """Any thread may call this. `given` is what the template gets besides the messages."""
     try:
-        return _in_child(template, messages, given)
+        return _in_child(template, messages, given, to_reply)
     except (TypeError, ValueError, RecursionError):
         raise TrtqError("Messages may hold only strings, numbers, lists and mappings.") from None
     except Refused as refusal:
@@ -26,9 +28,13 @@ def render(template: str, messages: list[dict[str, Any]], given: dict[str, Any])
         ) from None
 
 
-def _render(jinja: Any, template: str, messages: object, given: dict[str, Any]) -> str:
+def _render(
+    jinja: Any, template: str, messages: object, given: dict[str, Any], to_reply: bool
+) -> str:
     try:
-        (text,), _ = jinja([messages], chat_template=template, add_generation_prompt=True, **given)
+        (text,), _ = jinja(
+            [messages], chat_template=template, add_generation_prompt=to_reply, **given
+        )
     except MemoryError:
         raise
     except Exception as error:
