@@ -90,7 +90,7 @@ def quantized(tmp_path, modelopt_in_this_process):
 def test_weight_only_nvfp4_and_each_calibration_cost_less_than_plain_nvfp4(plain_llama, quantized):
     plain = manifest(quantized(plain_llama, format="nvfp4"))["accuracy"]["kl"]
     costs = {}
-    for algorithm in ("max", "mse", "local_hessian", "gptq", "awq"):
+    for algorithm in ("max", "mse", "local_hessian", "gptq"):
         bundle = quantized(plain_llama, format="w4a16_nvfp4", algorithm=algorithm)
         costs[algorithm] = manifest(bundle)["accuracy"]["kl"]
         modules = trtq.plan(bundle)["modules"]
@@ -98,13 +98,16 @@ def test_weight_only_nvfp4_and_each_calibration_cost_less_than_plain_nvfp4(plain
     assert max(costs.values()) < plain
     assert len(set(costs.values())) == len(costs)
     assert costs["gptq"] < costs["max"]
+    smoothed = quantized(plain_llama, format="nvfp4", algorithm="awq")
+    assert manifest(smoothed)["accuracy"]["kl"] != plain
+    assert any("pre_quant" in name for name in producers.read_tensors(smoothed / "checkpoint"))
 
 
 def test_awq_is_refused_where_it_would_be_skipped(plain_llama, tmp_path):
     experts = producers.save(families.model("qwen3_moe"), tmp_path / "experts")
-    for model, kind in ((plain_llama, "fp8"), (experts, "nvfp4")):
+    for model, kind in ((plain_llama, "fp8"), (plain_llama, "w4a16_nvfp4"), (experts, "nvfp4")):
         plan = trtq.plan({"model": model, "quantize": {"format": kind, "algorithm": "awq"}})
-        assert "AWQ is for NVFP4 alone" in findings(plan, "error")["option-unsupported"]
+        assert "AWQ is for `nvfp4` alone" in findings(plan, "error")["option-unsupported"]
 
 
 @given(st.integers(0, 2**32), st.floats(1e-3, 1e3))

@@ -119,8 +119,9 @@ def _check_awq(
     section: QuantizeSection, formats: dict[str, str], inventory: Inventory, findings: Findings
 ) -> None:
     has_experts = any(module.group in formats for module in inventory.modules.values())
-    if has_experts or section.bits or not all("nvfp4" in name for name in formats.values()):
+    # ModelOpt would label a weight-only export NVFP4_AWQ too, which says that inputs are quantized.
+    if has_experts or section.bits or any(name != "nvfp4" for name in formats.values()):
         findings.add(
             "option-unsupported",
-            "quantize.algorithm is awq, and AWQ is for NVFP4 alone, with any experts excluded.",
+            "quantize.algorithm is awq, and AWQ is for `nvfp4` alone, with any experts excluded.",
         )

@@ -31,7 +31,9 @@ def tokenize(source: str, samples: list[Any]) -> list[list[int]]:
     tokenizer, encoded = Tokenizer(Path(source)), []
     for number, sample in enumerate(samples[:MAX_SAMPLES], 1):
         try:
-            encoded.append(tokenizer.encode(sample)[:MAX_SAMPLE_TOKENS])
+            is_chat = not isinstance(sample, str)
+            text = tokenizer.transcript(sample) if is_chat else sample
+            encoded.append(tokenizer.encode(text, is_rendered=is_chat)[:MAX_SAMPLE_TOKENS])
         except TrtqError as error:
             raise TrtqError(f"calibration sample {number}: {error}") from None
     return [ids for ids in encoded if ids]
