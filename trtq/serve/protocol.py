@@ -24,8 +24,6 @@ TICKET = "trtq_ticket"  # another parameter
 MOST_BYTES = 8 * 2**20
 MOST_ITEMS = 250_000  # strings, lists and objects; handling them holds up other threads
 MOST_CHOICES = 128
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
 # Where a prompt leaves a reply: free to start with reasoning, inside it, or past it.
 Thinking = Literal["may", "open", "closed"]
 Json = dict[str, Any]
@@ -83,7 +81,6 @@ class Form(Schema):
     answer: Json | None = None  # JSON that fits this schema
     calls: dict[str, Json] = {}  # noqa: RUF012  # the schema of each tool's arguments
     many: bool = False  # calls
-    tagged: bool = True  # a call stands between CALL and END_CALL
 
 
 class Ask(Schema):

@@ -1,14 +1,15 @@
 """/v1/chat/completions."""
 
 import re
-import uuid
 from functools import cache
 
 from trtq.serve.openai.bodies import ChatBody, NamedChoice
+from trtq.serve.openai.calls import Call
 from trtq.serve.openai.choices import Answer, Choice
-from trtq.serve.openai.formats import ReplyParser, Style, style_of
+from trtq.serve.openai.formats import ReplyParser
 from trtq.serve.openai.sampling import sampling
-from trtq.serve.protocol import THINK, Ask, Chat, Description, Form, Json, Piece, StatusError
+from trtq.serve.protocol import Ask, Chat, Description, Form, Json, Piece, StatusError
+from trtq.serve.syntax import Style, Syntax, syntax_of
 from trtq.util.messages import brief
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -45,7 +46,8 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
         stream=body.stream,
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return Answer(body, ask, model, kind, lambda: _Message(body, tools, style, form is not None))
+    syntax = syntax_of(template)._replace(style=style)
+    return Answer(body, ask, model, kind, lambda: _Message(body, tools, syntax, form is not None))
 
 
 def _given(mapping: Json) -> Json:
@@ -88,7 +90,7 @@ def _variables(body: ChatBody, template: str) -> Json:
         message = "`enable_thinking` must be true or false."
         raise StatusError(400, message, "chat_template_kwargs")
     names = _words(template)
-    if variables.get("enable_thinking") is False and THINK not in template:
+    if variables.get("enable_thinking") is False and not syntax_of(template).thinks:
         names |= {"enable_thinking"}  # it never thinks
     for name in variables:
         if name in _RESERVED or name not in names:
@@ -109,7 +111,7 @@ def _style(body: ChatBody, template: str) -> Style | None:
         raise StatusError(400, "`tool_choice` is required, and there are no tools.", "tool_choice")
     if not names or choice == "none":
         return None
-    if (style := style_of(template)) is None:
+    if (style := syntax_of(template).style) is None:
         message = "This model's chat template has no tool calls that trtq reads. Leave `tools` out."
         raise StatusError(400, message, "tools", "unsupported_parameter")
     return style
@@ -138,15 +140,14 @@ def _form(body: ChatBody, style: Style | None) -> Form | None:
         answer=answer if is_free else None,
         calls=calls,
         many=body.parallel_tool_calls and not isinstance(choice, NamedChoice),
-        tagged=style != "bare",
     )
 
 
 class _Message(Choice):
     def __init__(
-        self, body: ChatBody, tools: list[Json], style: Style | None, is_constrained: bool
+        self, body: ChatBody, tools: list[Json], syntax: Syntax, is_constrained: bool
     ) -> None:
-        self._body, self._format = body, (style, tools, is_constrained)
+        self._body, self._format = body, (syntax, tools, is_constrained)
         self._calls = 0
 
     def convert(self, piece: Piece) -> Json:
@@ -158,7 +159,7 @@ class _Message(Choice):
             if field != "call":
                 message[field] = message.get(field, "") + value
             elif self._body.parallel_tool_calls or not self._calls:
-                message.setdefault("tool_calls", []).append(self._call(value._asdict()))
+                message.setdefault("tool_calls", []).append(self._call(value))
         if "reasoning" in message:  # clients know it under either name
             message["reasoning_content"] = message["reasoning"]
         if not message.get("content", True) and {"tool_calls", "reasoning"} & message.keys():
@@ -172,7 +173,8 @@ class _Message(Choice):
             "finish_reason": "tool_calls" if self._calls and finish == "stop" else finish,
         }
 
-    def _call(self, function: Json) -> Json:
+    def _call(self, call: Call) -> Json:
         place = {"index": self._calls} if self._body.stream else {}
         self._calls += 1
-        return place | {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}

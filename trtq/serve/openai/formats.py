@@ -1,52 +1,24 @@
 """A chat reply's text, split into reasoning, content and tool calls while it arrives.
 
-transformers' parser finds the regions and reads a call's arguments. How a model writes a call
-follows from its chat template, because models of one family differ.
+transformers' parser finds the regions.
 """
 
 import functools
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from transformers.utils.chat_parsing import ResponseParser, parse_response
+from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from trtq.serve.openai.argument_types import typed
-from trtq.serve.protocol import CALL, END_CALL, END_THINK, THINK, Json, Thinking
+from trtq.serve.openai.calls import NO_ANCHOR, read_calls
+from trtq.serve.protocol import Json, Thinking
+from trtq.serve.syntax import Syntax
 
-# json: Qwen2.5, Qwen3, MiMo-7B. function: Qwen3.5, Nemotron-3, MiMo-V2. arg_key: GLM. bare: Llama.
-Style = Literal["json", "function", "arg_key", "bare"]
-_NO_ANCHOR = {"start_anchor_pattern": r"\A"}  # the parser is given no prompt
-_TAGS = {  # a pattern for a call's start, for one argument, and for a whole call
-    "function": (
-        r"\A\s*<function=(?P<name>[^>\n]+)>",
-        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
-        re.compile(r"\s*<function=[^>\n]+>(\s*<parameter=.*</parameter>)?\s*</function>\s*", re.S),
-    ),
-    "arg_key": (
-        r"\A\s*(?P<name>[^<\s]+)",
-        r"<arg_key>\s*(?P<key>[^<]*?)\s*</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-        re.compile(r"\s*[\w.:-]+(\s*<arg_key>.*</arg_value>)?\s*", re.S),
-    ),
-}
-
-
-def style_of(template: str) -> Style | None:
-    """None if the model takes no tools, or writes its calls in some other way."""
-    if "tools" not in template:
-        return None
-    if CALL in template:
-        if "<arg_key>" in template:
-            return "arg_key"
-        return "function" if "<function=" in template else "json"
-    return "bare" if re.search(r'"parameters\\?":', template) else None
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str  # JSON
+# How a reply that is only calls begins, and how it goes on if it is one that was cut off.
+_UNTAGGED = {"bare": ("{", r'\s*"name"'), "python": ("[", r"\s*[\w.]+\(")}
+_HEADER, _CHANNEL, _END = r"(?:<\|start\|>assistant)?", r"<\|channel\|>", "<|end|>"
 
 
 class Part(NamedTuple):
@@ -54,45 +26,48 @@ class Part(NamedTuple):
     value: Any
 
 
+def _channels(with_calls: bool) -> Json:
+    """gpt-oss writes a series of messages, each with a header."""
+    body = r"(?: ?<\|constrain\|>\w+)?<\|message\|>"
+    opened = {
+        "reasoning": f"{_CHANNEL}analysis{body}",
+        "said": f"{_CHANNEL}(?:final|commentary){body}",
+        **({"call": rf"(?:{_CHANNEL}\w+)? to=functions\."} if with_calls else {}),
+    }
+    return {name: {"open_pattern": _HEADER + text, "close": _END} for name, text in opened.items()}
+
+
 @functools.cache
-def _regions(thinking: Thinking, style: Style | None, is_constrained: bool) -> Any:
-    fields: Json = {"content": {}}
+def _regions(thinking: Thinking, syntax: Syntax, gap: str) -> Any:
+    fields: Json = {}
     if thinking != "closed":
         fields["reasoning"] = {
-            "open_pattern": rf"\A\s*{THINK}\s*",
-            "close_pattern": rf"\s*{END_THINK}\s*",
+            "open_pattern": rf"\A\s*{re.escape(syntax.think.rstrip())}\s*",
+            "close_pattern": rf"\s*{re.escape(syntax.end_think)}\s*",
         }
-    if style == "bare":  # it has no end, so it is held until the reply is over
-        fields["call"] = {"open_pattern": r"\G\s*\{" if thinking == "open" else r"\A\s*\{"}
-    elif style:
-        # Under a grammar the tags have a line break beside them, which no JSON string can hold.
-        gap = "\n" if is_constrained else ""
-        fields["call"] = {"open_pattern": rf"\s*{CALL}{gap}", "close": gap + END_CALL}
-    return load_response_template({**_NO_ANCHOR, "fields": fields})
-
-
-@functools.cache
-def _call_template(style: Style) -> Any:
-    start, argument, _ = _TAGS[style]
-    field = {
-        "open_pattern": start,
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": argument},
-        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-    }
-    return load_response_template({**_NO_ANCHOR, "fields": {"call": field}})
+    if syntax.answer:
+        fields = _channels(syntax.style is not None)
+    elif syntax.style in _UNTAGGED:  # it has no end, so it is held until the reply is over
+        start = r"\G" if thinking == "open" else r"\A"
+        fields["call"] = {"open_pattern": rf"{start}\s*{re.escape(_UNTAGGED[syntax.style][0])}"}
+    elif syntax.style:
+        fields["call"] = {"open_pattern": rf"\s*{re.escape(syntax.call)}{gap}"}
+        fields["call"] |= {"close": gap + syntax.end_call} if syntax.end_call else {}
+    return load_response_template({**NO_ANCHOR, "fields": {"content": {}} | fields})
 
 
 class ReplyParser:
-    """With no `style`, all that follows the reasoning is content."""
+    """If the syntax has no `style`, all that follows the reasoning is content."""
 
     def __init__(
-        self, thinking: Thinking, style: Style | None, tools: list[Json], is_constrained: bool
+        self, thinking: Thinking, syntax: Syntax, tools: list[Json], is_constrained: bool
     ) -> None:
-        self._style = "json" if is_constrained and style != "bare" else style
-        self._tools = tools
-        regions = _regions(thinking, style, is_constrained)
-        self._parser = ResponseParser(regions, prefix=THINK if thinking == "open" else "")
+        if is_constrained and syntax.style and not syntax.native:
+            syntax = syntax._replace(style="json" if syntax.is_tagged else "bare")
+        self._syntax, self._tools, self._is_constrained = syntax, tools, is_constrained
+        # Under a grammar the tags have a line break beside them, which no JSON string can hold.
+        regions = _regions(thinking, syntax, "\n" if is_constrained and not syntax.native else "")
+        self._parser = ResponseParser(regions, prefix=syntax.think if thinking == "open" else "")
         self._call = ""
         self._follows_call = False
 
@@ -111,9 +86,10 @@ class ReplyParser:
         for event in events:
             field, text = event["field"], event.get("text", "")
             if field != "call":
-                if text := text.lstrip() if self._follows_call else text:
+                is_header = field == "content" and self._syntax.answer and finish == "length"
+                if not is_header and (text := text.lstrip() if self._follows_call else text):
                     self._follows_call = False
-                    yield Part(field, text)
+                    yield Part("content" if field == "said" else field, text)
             elif event["type"] != "region_close":
                 self._call += text
             else:
@@ -122,34 +98,18 @@ class ReplyParser:
 
     def _closed(self, body: str, finish: str | None) -> Iterator[Part]:
         """A call that cannot be read is content. One that max_tokens cut off is dropped."""
-        if self._style == "bare":
-            call = self._read("{" + body)
-            is_known = call and any(call.name == t["function"]["name"] for t in self._tools)
-            if is_known or not (finish == "length" and re.match(r'\s*"name"', body)):
-                yield Part("call", call) if is_known else Part("content", "{" + body)
+        syntax, style = self._syntax, self._syntax.style
+        assert style is not None
+        start, cut_off = _UNTAGGED.get(style, ("", ""))
+        calls = read_calls(style, start + body, self._typed, keeps_ids=not self._is_constrained)
+        known = {tool["function"]["name"] for tool in self._tools}
         # Nothing but its closing tag shows that a call of GLM's has all its arguments.
-        elif not (finish and self._style == "arg_key") and (call := self._read(body)):
+        if (finish and style == "arg_key") or (start and any(c.name not in known for c in calls)):
+            calls = []
+        if calls:
             self._follows_call = True
-            yield Part("call", call)
-        elif finish != "length":
-            yield Part("content", CALL + body + ("" if finish else END_CALL))
-
-    def _read(self, body: str) -> Call | None:
-        try:
-            if self._style not in _TAGS:
-                call = json.loads(body)
-                arguments = call.get("arguments", call.get("parameters", {}))
-            elif _TAGS[self._style][2].fullmatch(body):
-                template = _call_template(self._style)
-                call = parse_response(body, template, prefix="", tools=self._typed)["call"]
-                call, arguments = call["function"], call["function"]["arguments"]
-            else:
-                return None
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            f"{call.get('name')}{text}".encode()  # an escape may have been half of a character
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-            return None
-        is_call = isinstance(call.get("name"), str) and isinstance(arguments, dict)
-        return Call(call["name"], text) if is_call else None
+            yield from (Part("call", call) for call in calls)
+        elif not (finish == "length" and re.match(cut_off, body)):
+            yield Part(
+                "content", (start or syntax.call) + body + ("" if finish else syntax.end_call)
+            )

@@ -13,13 +13,10 @@ from trtq.runtime.session import Session
 from trtq.runtime.text_stream import TextStream
 from trtq.serve import protocol
 from trtq.serve.protocol import Ask, Candidate, Chat, Piece, Scored, Start, Thinking
+from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton.grammar import Grammars
 from trtq.serve.triton.replies import Outputs, Reply
 
-_MARKERS = (  # which the front parses, so they are shown even where they are special tokens
-    *(protocol.THINK, protocol.END_THINK, protocol.CALL, protocol.END_CALL),
-    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-)
 _LEAST = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
 _MOST_ECHOED = 2**20  # logprobs of a request's prompts, which are held until they are sent
 
@@ -41,15 +38,6 @@ def describe(session: Session) -> str:
     ).model_dump_json()
 
 
-def thinking_after(prompt: str, template: str) -> Thinking:
-    end = prompt[-64:].rstrip()
-    if protocol.END_THINK not in template and protocol.THINK not in template:
-        return "closed"
-    if end.endswith(protocol.THINK):
-        return "open"
-    return "closed" if end.endswith(protocol.END_THINK) else "may"
-
-
 class AskReply(Reply):
     def __init__(self, session: Session, grammars: Grammars, ask: Ask) -> None:
         tokenizer, self.streams = session.tokenizer, ask.stream
@@ -64,13 +52,16 @@ class AskReply(Reply):
         for prompt in ask.prompts:
             thinking: Thinking = "closed"
             markers: Sequence[str] = ()
+            syntax = Syntax()
             if isinstance(prompt, Chat):
                 text = tokenizer.render(prompt.messages, prompt.tools, prompt.variables)
-                ids, markers = session.encode(text, is_rendered=True), _MARKERS
-                thinking = thinking_after(text, tokenizer.chat_template or "")
+                template = tokenizer.tool_template if prompt.tools else tokenizer.chat_template
+                syntax = syntax_of(template or "")
+                ids, markers = session.encode(text, is_rendered=True), syntax.tokens
+                thinking = syntax.thinking_after(text)
             else:
                 ids = session.encode(prompt) if isinstance(prompt, str) else prompt
-            constraint = grammars.constraint(ask.form, thinking) if ask.form else None
+            constraint = grammars.constraint(ask.form, thinking, syntax) if ask.form else None
             for number in range(ask.n):
                 seed = None if settings.seed is None else settings.seed + number
                 request = session.request_for(

@@ -12,7 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from trtq.errors import TrtqError
 from trtq.runtime.sampling import Mask
 from trtq.runtime.tokenizer import Tokenizer
-from trtq.serve.protocol import CALL, END_CALL, END_THINK, THINK, Form, Json, Thinking
+from trtq.serve.protocol import Form, Json, Thinking
+from trtq.serve.syntax import Syntax, pieces
 from trtq.serve.triton.grammar_trial import survive
 from trtq.util.confined import Refused
 
@@ -76,8 +77,8 @@ class Grammars:
                     ) from None
             return self._loaded
 
-    def constraint(self, form: Form, thinking: Thinking) -> Constraint:
-        grammar = self._lark(form, thinking)
+    def constraint(self, form: Form, thinking: Thinking, syntax: Syntax) -> Constraint:
+        grammar = self._lark(form, thinking, syntax)
         if len(grammar) > MOST_CHARACTERS:
             raise SchemaError(f"The schemas have over {MOST_CHARACTERS:,} characters. Send less.")
         try:  # its tokenizer has none of this one's special tokens
@@ -90,34 +91,44 @@ class Grammars:
             raise _refusal(matcher)
         return Constraint(matcher, self._vocab)
 
-    def _lark(self, form: Form, thinking: Thinking) -> str:
-        thought = {"may": f"({self._marker(THINK)} thought)? ", "open": "thought ", "closed": ""}
-        rules = {"thought": "thinks /\\n{1,2}/?", **self._text_until("thinks", END_THINK)}
-        replies = []
+    def _lark(self, form: Form, thinking: Thinking, syntax: Syntax) -> str:
+        opened = f"({self._literal(syntax.think)} thought)? "
+        thought = {"may": opened, "open": "thought ", "closed": ""}
+        gap = "" if syntax.answer else " /\\n{1,2}/?"
+        rules = {"thought": f"thinks{gap}", **self._text_until("thinks", syntax.end_think)}
+        replies, header = [], self._literal(syntax.answer)
         if form.answer is not None:
             rules["answer"] = _json(form.answer)
-            replies.append("answer")
+            replies.append(f"{header} answer")
         if form.calls:
-            rules |= self._calls(form)
-            replies.append(f"{self._marker(CALL)} calls" if form.tagged else "call")
-        if form.text and form.tagged:
-            rules |= self._text_until("lead", CALL)
+            rules |= self._calls(form, syntax)
+            replies.append(f"{self._literal(syntax.call)} calls" if syntax.is_tagged else "call")
+        if form.text and header:
+            replies.append(f"{header} /{_ANY}/")
+        elif form.text and syntax.is_tagged:
+            rules |= self._text_until("lead", syntax.call)
             replies = ["lead calls", "LEAD"]
-        elif form.text:
-            replies.append(rf"/[^{{\s]{_ANY}/")
+        elif form.text:  # whatever begins as a call does must be one that fits its schema
+            start = "{" if syntax.style == "bare" else r"{\["
+            replies.append(rf"/[^{start}\s]{_ANY}/")
         rules["start"] = f"{thought[thinking]}({' | '.join(replies)})"
         return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
-    def _calls(self, form: Form) -> dict[str, str]:
+    def _calls(self, form: Form, syntax: Syntax) -> dict[str, str]:
         """Each tool's schema is a rule of its own, so that its $refs keep their root."""
-        key, rules, calls = "arguments" if form.tagged else "parameters", {}, []
+        gap, key = ("\n", "arguments") if syntax.is_tagged else ("", "parameters")
+        as_json = "", "}" + gap, f"{syntax.end_call}\n{syntax.call}"
+        before, after, between = syntax.native or as_json
+        rules, calls = {}, []
         for index, (name, schema) in enumerate(form.calls.items()):
             rules[f"tool{index}"] = _json(schema)
-            start = f'{{"name": {json.dumps(name)}, "{key}": '
-            calls.append(f'{json.dumps(start)} tool{index} "}}"')
-        one = f'"\\n" call "\\n" {self._marker(END_CALL)}'
-        more = f' ("\\n" {self._marker(CALL)} {one})*' if form.many else ""
-        return rules | {"call": " | ".join(calls), "calls": one + more}
+            start = before.format(name) or f'{gap}{{"name": {json.dumps(name)}, "{key}": '
+            calls.append(f"{self._literal(start)} tool{index} {self._literal(after)}")
+        more = f"({self._literal(between)} call)*" if form.many and between is not None else ""
+        return rules | {
+            "call": " | ".join(calls),
+            "calls": f"call {more} {self._literal(syntax.end_call)}",
+        }
 
     def _marker(self, text: str) -> str:
         """llguidance matches a special token only by its number."""
@@ -125,13 +136,25 @@ class Grammars:
         is_special = token is not None and self._tokens().is_special_token(token)
         return f"<[{token}]>" if is_special else json.dumps(text)
 
+    def _literal(self, text: str) -> str:
+        return " ".join(map(self._marker, pieces(text)))
+
     def _text_until(self, name: str, end: str) -> dict[str, str]:
         """The rule `name` is text up to and with `end`. In upper case, it is text without `end`."""
-        until = _ANY + end.replace("/", r"\/")
-        rules = {name.upper(): f"/{_ANY}/ & ~/{until}{_ANY}/"}
-        if (marker := self._marker(end)).startswith("<["):
-            return rules | {name: f"{name.upper()} {marker}"}
-        return rules | {f"{name}[lazy]": f"/{until}/"}
+        parts = pieces(end)
+        first = next((n for n, part in enumerate(parts) if self._marker(part)[0] == "<"), None)
+        until, rule = _ANY + _escaped(end), name.upper()
+        rules = {rule: f"/{_ANY}/ & ~/{until}{_ANY}/"}
+        if first is None:
+            return rules | {f"{name}[lazy]": f"/{until}/"}
+        if first:  # the text before the special token would be taken for a part of the free text
+            rules[f"{rule}_AND"] = f"/{_ANY}{_escaped(''.join(parts[:first]))}/ & {rule}"
+            rule += "_AND"
+        return rules | {name: f"{rule} {self._literal(''.join(parts[first:]))}"}
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[/|\[\].]", r"\\\g<0>", text)
 
 
 def _needs_a_long_integer(value: Any, *, is_literal: bool = False) -> bool:
