@@ -1,4 +1,4 @@
-"""Write a checkpoint in ModelOpt's layout for a folder of configs, with made-up weights.
+"""Write a checkpoint in the producer's layout for a folder of configs, with made-up weights.
 
     python scripts/synthetic_checkpoint.py CONFIGS OUT [--hollow] [--words N]
 
@@ -38,7 +38,7 @@ class Tensor(NamedTuple):
 
     def entry(self, generator: np.random.Generator, *, hollow: bool) -> Entry:
         def pieces() -> list[Array]:
-            if self.dtype == "uint8":
+            if self.dtype == "uint8" and not self.mean:
                 return [generator.integers(256, size=self.shape, dtype=np.uint8)]
             values = np.asarray(generator.normal(self.mean, self.deviation, self.shape))
             return [values.clip(-FP8_MAX, FP8_MAX).astype(DTYPES[self.dtype].numpy)]
@@ -54,7 +54,20 @@ def tensors_for(configs: Path) -> Iterator[Tensor]:
     for name, declared in model.inventory.modules.items():
         kind, shape = declared.kind, declared.shape
         weights, spread = plan.modules[name].weights, shape[-1] ** -0.5
-        if weights == "fp8":
+        if weights == "mxfp4":  # as gpt-oss has it. These exponents make the weights small enough.
+            yield Tensor(f"{name}_blocks", "uint8", (*shape[:2], shape[2] // 32, 16))
+            yield Tensor(f"{name}_scales", "uint8", (*shape[:2], shape[2] // 32), 120)
+        elif weights == "fp8" and plan.modules[name].blocked:
+            assert plan.scheme is not None
+            grid = (-(-n // span) for n, span in zip(shape, plan.scheme.fp8_block, strict=True))
+            yield Tensor(f"{name}.weight", "fp8", shape, 0, 100)
+            yield Tensor(f"{name}.weight_scale_inv", "float32", tuple(grid), spread / 100)
+        elif (
+            weights == "fp8" and plan.scheme and plan.scheme.default and plan.scheme.default.dynamic
+        ):
+            yield Tensor(f"{name}.weight", "fp8", shape, 0, 100)
+            yield Tensor(f"{name}.weight_scale", "float32", (shape[0], 1), spread / 100)
+        elif weights == "fp8":
             yield Tensor(f"{name}.weight", "fp8", shape, 0, 100)
             yield Tensor(f"{name}.weight_scale", "float32", (), spread / 100, spread / 1000)
             yield Tensor(f"{name}.input_scale", "float32", (), LARGEST_INPUT / FP8_MAX)
@@ -70,7 +83,8 @@ def tensors_for(configs: Path) -> Iterator[Tensor]:
             yield Tensor(f"{name}.weight", weights, shape, mean, deviation)
     for name, shape in model.inventory.parameters.items():
         yield Tensor(name, plan.dtype, shape, -2 if name.endswith("A_log") else 0, 0.3)
-    for cache in model.inventory.caches if plan.kv_cache.dtype == "fp8" else ():
+    attending = [cache for cache in model.inventory.caches if not cache.index_heads]
+    for cache in attending if plan.kv_cache.dtype == "fp8" else ():
         for part, largest in (("k", LARGEST_INPUT), ("v", LARGEST_INPUT / 2)):
             yield Tensor(f"{cache.name}.{part}_proj.{part}_scale", "float32", (), largest / FP8_MAX)
 

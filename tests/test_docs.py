@@ -7,6 +7,7 @@ import typer.main
 import yaml
 from support.helpers import ROOT
 
+from trtq.backends.tensorrt_llm.architectures import ARCHITECTURES
 from trtq.bundle.triton_config import INPUTS, OUTPUTS
 from trtq.cli.main import app
 from trtq.config import known_keys, load_config
@@ -38,8 +39,16 @@ def test_every_command_is_listed_with_its_options():
         assert set(re.findall(r"--[a-z-]+", usage)) == options
 
 
-def test_every_family_is_listed():
-    assert all(f"`{name.removesuffix('_text')}`" in page("models") for name in FAMILIES)
+def test_the_support_tables_have_each_family_with_its_backends():
+    rows = re.findall(r"^\| (`.*?`) \| (.*?) \| .* \| (all|trtq's own) \|$", page("models"), re.M)
+    listed = {name: where for names, _, where in rows for name in re.findall(r"\w+", names)}
+    assert listed == {name: "all" if name in ARCHITECTURES else "trtq's own" for name in FAMILIES}
+    readme = re.findall(
+        r"^\| (.*?) \| built, .* \| (.*?) \|$", (ROOT / "README.md").read_text(), re.M
+    )
+    assert {model: "CPU" in cell for models, cell in readme for model in models.split(", ")} == {
+        model: where == "all" for _, models, where in rows for model in models.split(", ")
+    }
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ ELEMENTS = {
     "bfloat16": Element(16, "bf16", "BF16"),
     "fp8": Element(8, "fp8e4nv", "FP8"),
     "fp4": Element(4, "i32", "INT32"),  # eight to a word
+    "uint8": Element(8, "u8", "FP8"),  # TensorRT gives no layer but a cast its own UINT8
     "int32": Element(32, "i32", "INT32"),
 }
 BITS = {name: element.bits for name, element in ELEMENTS.items()}

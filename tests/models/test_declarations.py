@@ -1,11 +1,13 @@
 """What each family declares of its modules and blocks, against transformers' own model."""
 
+import re
+
 import pytest
 import torch
 from support import families, producers
 
 from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Run, in_runs
-from trtq.core.names import guess_declaration
+from trtq.core.names import common_name, guess_declaration
 from trtq.models import define
 
 
@@ -27,14 +29,18 @@ def test_a_module_is_declared_with_the_layer_and_expert_that_its_name_gives(fami
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_blocks_are_the_modules_that_transformers_runs_in_each_layer(family):
     model, ran = families.model(family), []
-    for index, layer in enumerate(model.model.layers):
+    for index, layer in enumerate(
+        next(
+            m for name, m in model.named_modules() if name.endswith(".layers") and "vis" not in name
+        )
+    ):
         for name, module in layer.named_children():
-            if "norm" not in name:
+            if not re.search("norm|router|experts", name):  # Gemma's belong to its MLP's block
                 module.register_forward_hook(lambda *_, at=f"layers.{index}.{name}": ran.append(at))
     with torch.no_grad():
         model(torch.tensor([[3, 4]]), use_cache=False)
     decoder = defined(model)
-    assert [block.name.removeprefix(decoder.inventory.root) for block in decoder.blocks] == ran
+    assert [common_name(block.name) for block in decoder.blocks] == ran
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import producers, split
+from support import families, producers, split
 from support.helpers import EXACT, assert_parity, editing_tensors, on_cpu
 from support.kernels.checks import Device
 from support.kernels.plugin_executor import PluginExecutor
@@ -21,13 +21,22 @@ from trtq.runtime.executors import reference
 
 TOKENS = producers.TOKENS[:40]
 ROUNDING = {"dtype": "float32", "kv_cache": "unquantized"}
+USUAL = list(split.CHANGES)[:18]  # each of the others splits as one of these does
 SIZES = itertools.cycle([(4, 1), (2, 2), (2, 1)])
 
 
 @pytest.mark.parametrize(
     ("name", "format_", "sizes"),
-    list(zip(split.CHANGES, itertools.cycle(split.RECIPES), SIZES, strict=False)),
+    list(
+        zip(
+            families.chosen(USUAL, split.CHANGES),
+            itertools.cycle(split.RECIPES),
+            SIZES,
+            strict=False,
+        )
+    ),
 )
+@pytest.mark.each_family
 def test_each_family_matches(name, format_, sizes, tmp_path):
     twin = split.checkpoint(name, format_, tmp_path / "model")
     ranks = InThreads(lowered(tmp_path / "model", tmp_path / "bundle", *sizes))

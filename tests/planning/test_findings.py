@@ -370,7 +370,6 @@ def test_an_unknown_model_is_named_and_its_tensors_still_give_a_plan(
         ("awq", {"quant_method": "AWQ", "bits": 4}),
         ("awq", {"zero_point": True, "w_bit": 4}),
         ("gptq", {"bits": 4, "group_size": 128, "desc_act": False}),
-        ("mxfp4", {"quant_method": "mxfp4"}),
         ("mlx", {"group_size": 64, "bits": 4}),
         ("bitsandbytes", {"quant_method": "bitsandbytes", "load_in_4bit": True}),
         ("w4a16_awq", {"quantization": {"quant_algo": "W4A16_AWQ"}}),
@@ -388,7 +387,7 @@ def test_a_format_that_cannot_be_built_is_named(name, config, tmp_path):
     (tmp_path / "any-name.json").write_text(json.dumps(config))
     plan = cli_json("plan", tmp_path / "any-name.json", status=1)
     assert plan["quantization"]["weights"] == name
-    assert re.search(f"{name}.*FP8, NVFP4", findings(plan, "error")["format-unsupported"])
+    assert re.search(f"{name}.*FP8, MXFP4, NVFP4", findings(plan, "error")["format-unsupported"])
 
 
 def test_gptq_tensors_are_named_without_any_config(plain_llama, copy_of):

@@ -12,11 +12,12 @@ from support.helpers import SHARED, cli, editing_json, findings, formats, shared
 import trtq
 from trtq.checkpoint.folder import read_folder
 from trtq.core.findings import Findings
+from trtq.formats import FORMATS
 from trtq.planning.checks import check_files
 
 
 def quantized(plan):
-    return {name: kind for name, kind in formats(plan).items() if kind in ("fp8", "nvfp4")}
+    return {name: kind for name, kind in formats(plan).items() if kind in FORMATS}
 
 
 @pytest.mark.parametrize("folder", shared("models/*"))
@@ -59,7 +60,9 @@ def test_a_published_config_gives_a_plan_or_a_named_refusal(folder):
     plan = trtq.plan(folder)
     errors = findings(plan, "error")
     assert errors.keys() <= {"architecture-unsupported", "format-unsupported"}
+    assert bool(errors) == bool(re.search("v4|minimax-m3|gptq|moonshot", folder.name)), errors
     assert errors or quantized(plan)
+    assert not {"key-unknown", "key-disputed"} & findings(plan, "warning").keys()
     assert plan["quantization"]["weights"] in cli("plan", folder, status=int(bool(errors))).stdout
 
 
@@ -73,7 +76,7 @@ def test_no_published_quantization_key_or_file_is_a_problem(folder):
         # Of GPTQ and the like, trtq knows the name alone, and refuses that.
         if scheme.dialect in ("modelopt", "compressed-tensors", "autoround", "transformers-fp8"):
             assert scheme.objections == ()
-        else:
+        elif scheme.dialect != "mxfp4":
             plan = trtq.plan(folder)
             assert "format-unsupported" in findings(plan, "error")
             assert "key-unknown" not in findings(plan, "warning")

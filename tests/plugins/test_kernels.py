@@ -11,7 +11,7 @@ from support.kernels.checks import TOLERANCES, Device, bind, error, expected
 from support.kernels.interpreter import interpreted
 
 from trtq.core.dtypes import from_bytes
-from trtq.graph.ops import attention, linear, recurrences
+from trtq.graph.ops import attention, linear, recurrences, sparse_attention
 from trtq.graph.ops import experts as expert_bodies
 from trtq.graph.tensor import Graph
 from trtq.runtime.executors.evaluator import Constants, Evaluator
@@ -23,6 +23,8 @@ BODIES = {  # for a few tokens, and for many
     "WeightOnlyLinear": (linear._weight_only_body,) * 2,
     "RoutedExperts": (expert_bodies._few_tokens, expert_bodies._many_tokens),
     "PagedAttention": (attention._body,) * 2,
+    "KeyIndexer": (sparse_attention._pick,) * 2,
+    "SparseAttention": (sparse_attention._attend,) * 2,
     "CausalConv1d": (recurrences._conv_token, recurrences._conv_chunk),
     "Mamba2Scan": (recurrences._scan_token, recurrences._scan_chunk),
     "GatedDeltaRule": (recurrences._delta_token, recurrences._delta_chunk),
@@ -44,7 +46,7 @@ def portable(case):
         elif inputs[role].dtype == "fp4":
             feeds[role] = from_bytes(tensor.numpy(), "fp4", inputs[role].shape)
         else:
-            feeds[role] = to_numpy(tensor)
+            feeds[role] = tensor.numpy() if tensor.dtype == torch.uint8 else to_numpy(tensor)
     many = case.prefill or len(next(iter(feeds.values()))) > 16
     results = graph.fused(case.op, "op", BODIES[case.op][many], inputs, **case.attributes)
     for name, result in zip(("y", "state"), results, strict=False):
@@ -204,6 +206,30 @@ def test_a_step_is_right_in_an_engine_for_far_larger_ones(name):
     enqueue, y = bind(interpreted(case.program(most_tokens=2048)), case)
     enqueue()
     assert error(case, {"y": y}, expected(case)) <= TOLERANCES[torch.bfloat16]
+
+
+@pytest.mark.parametrize("name", ["sparse, one token", "sparse prefill"])
+def test_keys_that_no_query_picked_are_not_read(name):
+    case = SMALL[name](dtype=torch.float32)
+    formula, given = expected(case), case.inputs
+    for pages, picked in zip(given["table"].long(), given["picked"], strict=True):
+        slots = torch.arange(1, len(pages) * 32)  # the portable body reads the first for padding
+        slots = slots[~torch.isin(slots, picked)]
+        for pool in (given["k_pool"], given["v_pool"]):
+            pool.view(torch.uint8)[pages[slots // 32], slots % 32] = 0x7F  # NaN
+    for run in (kernel, portable):
+        assert error(case, run(case), formula) <= TOLERANCES[torch.float32]
+
+
+def test_of_keys_that_tie_the_indexer_picks_the_earliest_and_a_wrong_pick_is_noticed():
+    case = cases.indexer((200,), 1, 1, 16, 150, dtype=torch.float32)
+    formula, picked = expected(case), kernel(case)["y"]
+    case.inputs["weights"].abs_()
+    keys = formulas._history(case.inputs, "k", 0, torch.arange(200))[:, 0]
+    is_zero = keys @ case.inputs["q"][0, 0, 0].double() <= 0
+    wanted = ~is_zero | (is_zero.cumsum(0) <= 150 - (~is_zero).sum())
+    assert kernel(case)["y"].flatten().tolist() == wanted.nonzero().flatten().tolist()
+    assert error(case, {"y": picked + 1}, formula) > TOLERANCES[torch.bfloat16]
 
 
 def test_slots_that_were_never_written_are_not_read():

@@ -50,6 +50,11 @@ MODELS = {
             "ignore": ["*_latent_proj", "lm_head"],
         },
     },
+    "deepseek_v32": {
+        **{"num_hidden_layers": 1, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16},
+        **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "index_n_heads": 2, "index_topk": 8},
+        **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    },
     "qwen3_5": {
         **{"full_attention_interval": 9, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
         **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
@@ -66,7 +71,8 @@ def bundles(tmp_path_factory):
             json.dumps(SIZES | options | {"model_type": model_type})
         )
         write_checkpoint(folder, folder / "model")
-        settings = {"target": {"gpu": "b200"}, "precision": {"overrides": {"*.conv1d": "nvfp4"}}}
+        overrides = {} if "index_topk" in options else {"*.conv1d": "nvfp4"}
+        settings = {"target": {"gpu": "b200"}, "precision": {"overrides": overrides}}
         found.append(Bundle.open(build(folder / "model", folder / "bundle", "compile", **settings)))
     return found
 

@@ -27,6 +27,8 @@ MODELS = {
     "window": FAMILIES["mimo-wide-window"],  # its ring has two pages
     "only windows": ("mistral", {"sliding_window": 20}),
     "latent": FAMILIES["glm"],
+    "shared indexer": FAMILIES["glm_dsa"],
+    "chunks": FAMILIES["llama4"],
     "mamba": FAMILIES["nemotron"],
     "delta rule": FAMILIES["qwen3_5"],
 }

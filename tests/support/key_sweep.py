@@ -93,6 +93,10 @@ _MIMO = _GROUPED | {
     "v_head_dim": 8,
     "sliding_window": 5,
 }
+_TEMPERED = _YARN | {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
+_MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_INDEXED = _LATENT | {"first_k_dense_replace": 0, "index_topk": 6}
+_INDEXED |= {"index_n_heads": 24, "index_head_dim": 16}
 OPTIONS = {
     "llama": {"rope_parameters": _LLAMA3},
     "mistral": {"sliding_window": 5, "rope_parameters": _LINEAR},
@@ -115,7 +119,49 @@ OPTIONS = {
     "deepseek_v3": _LATENT | {"first_k_dense_replace": 0, "rope_parameters": _YARN},
     "glm4_moe_lite": _LATENT | {"mlp_layer_types": ["sparse"]},
     "mimo_v2_flash": _MIMO,
+    "ministral3": {"rope_parameters": _TEMPERED},
+    "mistral4": _LATENT | {"n_group": 1, "rope_parameters": _TEMPERED},
+    "mixtral": _MIXTRAL | {"sliding_window": 5},
+    "minimax_m2": _MIXTRAL,
+    "glm4_moe": _GROUPED | {"first_k_dense_replace": 0, "use_qk_norm": True},
+    "qwen3_next": _QWEN3_5_MOE | {"rope_parameters": REMOVED},
+    "llama4_text": {
+        "num_hidden_layers": 2,
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 24,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 6,
+        "floor_scale": 4,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 5,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 48,
+        "final_logit_softcapping": 3.0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 8,
+    },
+    "laguna": _EXPERTS
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "sliding_window": 5,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 8,
+    },
+    "deepseek_v32": _INDEXED | {"rope_parameters": _YARN},
+    "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
+    "gpt_oss": _MIXTRAL | {"num_hidden_layers": 2, "sliding_window": 5, "swiglu_limit": 0.5},
 }
+_INSIDE = {"kimi_k25": "deepseek_v3", "mistral3": "ministral3"}  # or else FAMILY_text
 _VISION = {
     "depth": 1,
     "hidden_size": 8,
@@ -207,6 +253,10 @@ def _present(options):
     return copy.deepcopy({key: value for key, value in options.items() if value is not REMOVED})
 
 
+def _tower(family):
+    return dict(producers.TOWERS.get(family, _VISION))
+
+
 def tiny_config(family):
     """The whole config.json of a tiny model, as transformers writes it."""
     if family == "mimo_v2":
@@ -214,7 +264,8 @@ def tiny_config(family):
     if family in OPTIONS:
         options = _present(_SIZES | OPTIONS[family])
     else:
-        options = {"text_config": tiny_config(f"{family}_text"), "vision_config": dict(_VISION)}
+        options = {"text_config": tiny_config(_INSIDE.get(family, f"{family}_text"))}
+        options["vision_config"] = _tower(family)
     return json.loads(json.dumps(transformers.AutoConfig.for_model(family, **options).to_dict()))
 
 
@@ -312,7 +363,9 @@ def _their_config(document):
     if document["model_type"] == "mimo_v2":
         document = _in_transformers_spelling(document)
     if "text_config" in document and not document.get("vision_config"):
-        document["vision_config"] = dict(_VISION)  # the default tower takes gigabytes
+        document["vision_config"] = _tower(
+            document["model_type"]
+        )  # the default tower takes gigabytes
     return transformers.CONFIG_MAPPING[document["model_type"]].from_dict(document)
 
 
@@ -327,11 +380,8 @@ def _random_weight(name, shape):
 def their_model(document):
     """transformers' model of this config, with weights that depend only on name and shape."""
     config = _their_config(document)
-    auto = transformers.AutoModelForCausalLM
-    if "text_config" in document:
-        auto = transformers.AutoModelForImageTextToText
     with no_init_weights():
-        model = auto.from_config(config, dtype=torch.float32).eval()
+        model = producers.auto_class(config).from_config(config, dtype=torch.float32).eval()
     model.tie_weights()
     with torch.no_grad():
         for name, value in model.state_dict().items():
@@ -348,7 +398,7 @@ def write(model, document, folder):
     # As transformers would write it, whatever it thinks of this config's harmless keys.
     with mock.patch.object(type(model.config), "save_pretrained"):
         model.generation_config = transformers.GenerationConfig()
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **producers.how_to_save(model))
     (folder / "config.json").write_text(json.dumps(document))
     return folder
 
@@ -413,7 +463,7 @@ class Sweep:
     @staticmethod
     def _tensors(model):
         named = [*model.named_parameters(), *model.state_dict().items()]
-        return [(name, value.shape) for name, value in named if "visual" not in name]
+        return [(name, value.shape) for name, value in named if "vis" not in name]
 
     def _compare(self, model, document, expected):
         shutil.rmtree(self.folder / "case", ignore_errors=True)

@@ -14,6 +14,17 @@ def scale(tensors: Tensors, module: str, factor: float) -> None:
     tensors[name] = tensors[name] * factor
 
 
+def spoil_result(tensors: Tensors, module: str, has_norm_after: bool) -> None:
+    """`module` is a block's last, or holds its banks. A norm would undo a wrong scale."""
+    if module.endswith(".experts"):
+        for name in {f"{module}.down_proj_weight_scale"} & tensors.keys():
+            tensors[name] = tensors[name] * 1.5
+    elif has_norm_after:
+        shift_rows(tensors, module)
+    else:
+        scale(tensors, module, 1.5)
+
+
 def drop(tensors: Tensors, module: str) -> None:
     tensors[f"{module}.weight"] = torch.zeros_like(tensors[f"{module}.weight"])
 

@@ -35,18 +35,39 @@ SIZES = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
+_TOWER |= {"num_attention_heads": 1}
+TOWERS = {
+    "kimi_k25": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+    "mistral3": _TOWER | {"model_type": "pixtral", "image_size": 8},
+    "gemma4": _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
+    "llama4": _TOWER
+    | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
+    | {"image_size": 8},
+}
 
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
 
 
-def random_model(model_type, dtype=torch.bfloat16, **options):
+def auto_class(config):
+    """With any tower, as the published checkpoints have one."""
+    if hasattr(config, "vision_config") or config.model_type == "mistral4":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def random_model(model_type, dtype=torch.bfloat16, wrapper=None, **options):
     """Every parameter is random and large enough to matter: norms, biases and routers too."""
     torch.manual_seed(0)
     settings = {key: value for key, value in (SIZES | options).items() if value is not ...}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    if wrapper:
+        outer = {"text_config": config.to_dict(), "vision_config": copy.deepcopy(TOWERS[wrapper])}
+        outer["tie_word_embeddings"] = config.tie_word_embeddings
+        config = transformers.AutoConfig.for_model(wrapper, **outer)
+    model = auto_class(config).from_config(config, dtype=dtype).eval()
     config.architectures = [type(model).__name__]
     with torch.no_grad():
         for name, value in model.state_dict().items():
@@ -75,8 +96,13 @@ def write_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def how_to_save(model):
+    """On the way back to Kimi's own names, transformers would call the layers `blocks`."""
+    return {"save_original_format": model.config.model_type != "kimi_k25"}
+
+
 def save(model, folder, **options):
-    model.save_pretrained(folder, **options)
+    model.save_pretrained(folder, **how_to_save(model) | options)
     write_tokenizer(folder)
     return folder
 
@@ -85,6 +111,9 @@ def quantize(model, folder, recipe="FP8_DEFAULT_CFG", *, kv_cache=True, exclude=
     config = copy.deepcopy(getattr(mtq, recipe))
     config["quant_cfg"] += copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"]) if kv_cache else []
     config["quant_cfg"] += [{"quantizer_name": f"*{name}.*", "enable": False} for name in exclude]
+    config["quant_cfg"] += [
+        {"quantizer_name": f"*{n}*", "enable": False} for n in ("vis", "projector")
+    ]
     config["quant_cfg"] += rules
     with torch.no_grad():
         mtq.quantize(
@@ -110,21 +139,56 @@ def _dequantize(tensors, module):
     return FP8QTensor(weight.shape, torch.float32, weight).dequantize(scale=scale)
 
 
+def _dequantize_bank(tensors, bank):
+    """ModelOpt stores these as [experts, inputs, outputs], and their scales likewise."""
+
+    def expert(index):
+        own = {}
+        for leaf, suffix in (
+            ("", ""),
+            ("_scale", "_weight_scale"),
+            ("_scale_2", "_weight_scale_2"),
+        ):
+            if (tensor := tensors.get(bank + suffix)) is not None:
+                own[f".weight{leaf}"] = tensor[index].t().contiguous() if tensor.dim() else tensor
+        return _dequantize(own, "").T
+
+    return torch.stack([expert(index) for index in range(len(tensors[bank]))])
+
+
+def _stack_experts(tensors):
+    for at in [name.partition(".0.up_proj")[0] for name in tensors if "experts.0.up_proj" in name]:
+        count = sum(name.startswith(f"{at}.") for name in tensors) // 3
+        for bank, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
+            rows = [[tensors.pop(f"{at}.{n}.{p}_proj.weight") for p in parts] for n in range(count)]
+            tensors[f"{at}.{bank}_proj"] = torch.stack(list(map(torch.cat, rows)))
+
+
+def _is_scale(name):
+    leaf = name.rpartition(".")[2]
+    return "_scale" in leaf and leaf != "per_expert_scale"
+
+
 def dequantized_model(folder):
     """transformers' model in float32, with weights that ModelOpt dequantized."""
     tensors = read_tensors(folder)
-    plain = {k: v.float() for k, v in tensors.items() if "_scale" not in k.rpartition(".")[2]}
+    plain = {k: v.float() for k, v in tensors.items() if not _is_scale(k)}
     for name in tensors:
         if name.endswith(".weight_scale"):
             module = name.removesuffix(".weight_scale")
             plain[f"{module}.weight"] = _dequantize(tensors, module)
+        elif name.endswith("_proj_weight_scale"):
+            bank = name.removesuffix("_weight_scale")
+            plain[bank] = _dequantize_bank(tensors, bank)
     twin = folder.with_name(f"{folder.name}-dequantized")
     twin.mkdir()
-    save_file(plain, twin / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
+    if config.get("text_config", config)["model_type"] in ("gemma4_text", "mistral4"):
+        _stack_experts(plain)  # transformers reads theirs in no other form
+    save_file(plain, twin / "model.safetensors")
     config.pop("quantization_config", None)
     (twin / "config.json").write_text(json.dumps(config))
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(transformers.AutoConfig.from_pretrained(twin)).from_pretrained(
         twin, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"]

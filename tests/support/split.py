@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import re
 import threading
 from contextlib import contextmanager
 
@@ -34,6 +35,15 @@ CHANGES = {
     "qwen3_5": _DELTA,
     "qwen3_5_moe": _DELTA | _WIDE | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": _WIDE,
+    "minimax": {"intermediate_size": 64},
+    "gemma4-moe": _WIDE,
+    "llama4": {"intermediate_size": 64},
+    "glm_dsa": _WIDE,
+    "gpt_oss": {"intermediate_size": 64},
+    "laguna": _WIDE | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": _DELTA | _WIDE | {"shared_expert_intermediate_size": 64},
+    **dict.fromkeys(("kimi", "glm4_moe", "mistral4", "deepseek_v32"), _WIDE),
+    **{name: {"intermediate_size": 64} for name in ("mixtral", "ministral3", "gemma4")},
 }
 RECIPES = {
     "fp8": "FP8_DEFAULT_CFG",
@@ -59,14 +69,21 @@ def checkpoint(name, format_, folder, block=_BLOCK):
     producers.save(model(name), folder)
     generator, packed = torch.Generator().manual_seed(0), {}
     with editing_tensors(folder) as tensors:
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        for key in [
+            key
+            for key in tensors
+            if re.search(r"(_proj|\.w\d)\.weight$", key)
+            and not re.search("vis|projector|weights_proj|g_proj", key)
+        ]:
             grid = [length // span for length, span in zip(tensors[key].shape, block, strict=True)]
             scales = 2.0 ** torch.randint(-9, -4, grid, generator=generator)
             steps = torch.kron(scales, torch.ones(block))
             codes = (tensors[key] / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
             tensors[key] = (codes.float() * steps).bfloat16()  # exactly
             packed |= {key: codes, f"{key}_scale_inv": scales}
-    twin = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    twin = producers.auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32
+    )
     with editing_tensors(folder) as tensors:
         tensors |= packed
         modules = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}

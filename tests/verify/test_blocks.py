@@ -63,9 +63,9 @@ def test_each_kind_of_block_is_judged(name, tiny, copy_of, lowered):
     for spoiled in (blocks[::2], blocks[1::2]):
         with editing_tensors(wrong := copy_of(tiny(name), spoiled[0])) as tensors:
             for module in {key.rpartition(".")[0] for key in tensors}:
-                is_last = module.endswith(("o_proj", "out_proj", "down_proj"))
+                is_last = module.endswith(("o_proj", "out_proj", "down_proj", ".w2", ".experts"))
                 if is_last and module.startswith(tuple(f"{block}." for block in spoiled)):
-                    planted.scale(tensors, module, 1.5)
+                    planted.spoil_result(tensors, module, name.startswith("gemma"))
         assert list(faults(judged(lowered(wrong), checkpoint=tiny(name)))) == spoiled
 
 
@@ -154,6 +154,10 @@ KERNEL_FAULTS = {
         "column, mixed, wanted & (splits == 1)",
         "column, mixed / 2, wanted & (splits == 1)",
     ),
+    "sparse": (
+        "column, mixed, wanted & (splits == 1)",
+        "column, mixed / 2, wanted & (splits == 1)",
+    ),
     "products": ("row[:, None], total, wanted)", "row[:, None], total / 2, wanted)"),
     "chunks": ("tl.store(places, state, held)", "tl.store(places, state * 0, held)"),
     "recurrences": ("tl.store(places, state, held)", "tl.store(places, state * 0, held)"),
@@ -168,6 +172,8 @@ def test_a_fault_in_a_plugins_kernel_is_named(name, tiny, lowered, tmp_path, mon
     for module, (right, wrong) in KERNEL_FAULTS.items():
         text = Path(importlib.util.find_spec(f"trtq_plugins.kernels.{module}").origin).read_text()
         assert right in text
+        if name.startswith("gemma"):  # the norm after each block would undo a wrong scale
+            wrong = wrong.replace("/ 2", "* 0")
         (path := tmp_path / f"{module}.py").write_text(text.replace(right, wrong))
         spec = importlib.util.spec_from_file_location(f"wrong_{module}", path)
         spec.loader.exec_module(modules.setdefault(module, importlib.util.module_from_spec(spec)))
@@ -185,7 +191,8 @@ def test_a_fault_in_a_plugins_kernel_is_named(name, tiny, lowered, tmp_path, mon
         part.name
         for part in source.parts()
         if any(
-            module.endswith(("o_proj", "conv1d", "experts.0.up_proj")) for module in part.modules
+            module.endswith(("o_proj", "conv1d")) or ".experts." in module
+            for module in part.modules
         )
     ]
     assert list(found) == with_a_plugin

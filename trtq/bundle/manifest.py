@@ -12,7 +12,8 @@ FORMAT_VERSION = 2  # the newest that this release reads
 
 def format_of(contract: Contract) -> int:
     """The oldest format that can hold the bundle, so that as many releases as possible run it."""
-    return 2 if contract.batch_decode_above or contract.parallel.gpus > 1 else 1
+    is_split = contract.parallel.gpus > 1
+    return 2 if contract.batch_decode_above or is_split or contract.needs_format_2 else 1
 
 
 Verdict = Literal["passed", "failed", "not run"]

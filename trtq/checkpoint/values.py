@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trtq.checkpoint.banks import matrix_of
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.views import WeightView
 from trtq.core.dtypes import Array, from_bytes
@@ -31,6 +32,19 @@ def read_values(stored: Stored, tensors: Tensors, view: WeightView) -> Array:
         inputs = tensors.array(stored.pre_scale).reshape(-1).astype(np.float32)
         values *= inputs[view.columns.start : view.columns.stop]
     return values.T if view.transposed else values
+
+
+def read_expert(bank: Stored, tensors: Tensors, expert: int) -> Array:
+    """One expert's [outputs, inputs], from a module that holds them all, with its scales."""
+    codes = matrix_of(bank.weight, expert, bank.transposed, tensors)
+    if (format_ := FORMATS.get(bank.format)) is None:
+        return codes.astype(np.float32)
+    values = from_bytes(codes.view(np.uint8), format_.codes, bank.shape[1:]).astype(np.float32)
+    if bank.scales and bank.block:
+        scales = format_.scale_values(matrix_of(bank.scales, expert, bank.transposed, tensors))
+        each = scales.repeat(bank.block[0], 0).repeat(bank.block[1], 1)
+        values *= each[: values.shape[0], : values.shape[1]]
+    return values * np.float32(bank.global_scales(expert)[0])
 
 
 def relative_error(actual: Stored, exact: Stored, tensors: Tensors) -> float:

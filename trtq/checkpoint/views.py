@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtq.checkpoint.banks import matrix_of
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.contract import Weight, each_expert
 from trtq.core.cuts import Cut
@@ -81,14 +82,27 @@ def _pieces_of(name: str, cut: Cut | None, tensors: Tensors) -> Iterator[Array]:
             yield cut.take(values.reshape(-1, *shape[1:])) if cut and cut.axis else values
 
 
+def _bytes_of(values: Array, weight: Weight) -> Array:
+    if weight.dtype in UNQUANTIZED:
+        values = as_floats(values, weight.dtype)
+    return values.reshape(-1).view(np.uint8)
+
+
+def _expert_bytes(bank: Weight, expert: int, tensors: Tensors) -> Array:
+    values = matrix_of(bank.tensors[0], expert, bank.transposed, tensors)[None]
+    for cut in filter(None, bank.cuts):
+        values = cut.take(values)
+    return _bytes_of(values, bank)
+
+
 def weight_pieces(weight: Weight, tensors: Tensors) -> Iterator[Array]:
-    """The bytes of a graph's weight, in order, a few rows of a tensor at a time."""
+    """The bytes of a graph's weight, in order: a few rows of a tensor, or an expert, at a time."""
+    if weight.is_one_bank:
+        yield from (_expert_bytes(weight, expert, tensors) for expert in range(weight.shape[0]))
+        return
     names = each_expert(weight.tensors, weight.experts)
     for name, cut in zip(names, itertools.cycle(weight.cuts or [None]), strict=False):
-        for values in _pieces_of(name, cut, tensors):
-            if weight.dtype in UNQUANTIZED:
-                values = as_floats(values, weight.dtype)
-            yield values.reshape(-1).view(np.uint8)
+        yield from (_bytes_of(values, weight) for values in _pieces_of(name, cut, tensors))
 
 
 def weight_bytes(weight: Weight, tensors: Tensors) -> Array:
@@ -103,3 +117,13 @@ def weight_bytes(weight: Weight, tensors: Tensors) -> Array:
 
 def weight_array(weight: Weight, tensors: Tensors) -> Array:
     return from_bytes(weight_bytes(weight, tensors), weight.dtype, weight.shape)
+
+
+def expert_array(bank: Weight, expert: int, tensors: Tensors) -> Array:
+    """One expert's part of `weight_array`."""
+    shape = bank.shape[1:]
+    if not bank.experts:
+        return from_bytes(_expert_bytes(bank, expert, tensors), bank.dtype, shape)
+    names = [name.replace("{}", str(expert)) for name in bank.tensors]
+    one = bank.model_copy(update={"tensors": names, "experts": 0, "shape": shape})
+    return weight_array(one, tensors)

@@ -61,6 +61,12 @@ class Weight(Schema):
     gathered: bool = False  # each token needs another part: its experts, or its embedding
     cuts: list[Cut | None] = []  # noqa: RUF012  # of each tensor, if ranks hold different parts
     stage: int = 0
+    transposed: bool = False  # a bank whose tensor has each expert's matrix as [columns, rows]
+
+    @property
+    def is_one_bank(self) -> bool:
+        """Whether one tensor holds all of its experts."""
+        return self.gathered and len(self.shape) == 3 and not self.experts
 
     @property
     def size(self) -> int:
@@ -149,6 +155,8 @@ class Contract(Schema):
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     hidden_size: int | None = None  # of the stream between pipeline stages
+    needs_format_2: bool = False  # its graphs have an op that a reader of format 1 would get wrong
+    picked_keys: int | None = None  # the most that a query reads, if an indexer picks them
     stage: int | None = None  # if `of_rank` has kept only one of several
     weights: list[Weight]
     pools: list[Pool]

@@ -57,6 +57,7 @@ class Declared(NamedTuple):
     fuses: tuple[Projection, ...] = ()  # if it is stored fused: what its rows hold, in order
     group: str | None = None  # of a routed expert: the module that holds its layer's experts
     expert: int | None = None  # its number, unless one tensor holds the whole group
+    transposed: bool = False  # that tensor is [experts, inputs, outputs], unlike `shape`
 
     @property
     def cut_axis(self) -> int:
@@ -79,6 +80,11 @@ class Cache:
     window: int | None = None  # how many tokens a query sees, itself included
     latent: bool = False  # compressed: `key` is the rotary part, and `value` serves as both
     layer: int | None = None
+    chunked: bool = False  # a query sees no further back than the last multiple of `window`
+    picked: int | None = None  # how many keys a query reads, if an indexer picks them
+    index_heads: int = (
+        0  # that score each key, if it is an indexer's own cache, which has no values
+    )
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ class Inventory:
     trained_context: int | None = None
     modules: dict[str, Declared] = field(default_factory=dict)
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)  # other tensors, by name
+    joined: set[int] = field(default_factory=set)  # layers that no pipeline stage may begin with
     caches: list[Cache] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # what only the family can know

@@ -11,6 +11,15 @@ from trtq.core.declarations import Declared, Kind
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d{1,6})(?:\.|(?=\*)|$)")
 _NUMBER = re.compile(r"\.\d+(?=\.|$)")
+_BIAS_HOLDER = re.compile(r"\.(gate|experts)\.(?=e_score_correction_bias)")
+_SYNONYMS = {
+    "block_sparse_moe": "mlp",
+    "shared_experts": "shared_expert",
+    "w1": "gate_proj",
+    "w3": "up_proj",
+    "w2": "down_proj",
+    "attention_sink_bias": "sinks",
+}
 _KINDS: tuple[tuple[re.Pattern[str], Kind], ...] = (
     (re.compile(r"\.experts\.\d+\."), "expert"),
     (re.compile(r"(^|\.)(lm_)?head$"), "head"),
@@ -26,6 +35,12 @@ def split_layer(name: str) -> tuple[int | None, str]:
     if found is None:
         return None, _NUMBER.sub(".*", name)
     return int(found[1]), _NUMBER.sub(".*", name[found.end() :])
+
+
+def common_name(name: str) -> str:
+    """One name for a tensor or module, whatever a checkpoint and transformers each call it."""
+    below = name[name.find("layers.") :] if "layers." in name else name.rpartition(".")[2]
+    return ".".join(_SYNONYMS.get(part, part) for part in _BIAS_HOLDER.sub(".", below).split("."))
 
 
 def guess_declaration(name: str, shape: tuple[int, ...]) -> Declared:

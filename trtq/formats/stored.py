@@ -28,6 +28,12 @@ class Stored(NamedTuple):
     # If it is a rank's part of a module: how `weight` and `scales` are cut to give that.
     weight_cut: Cut | None = None
     scales_cut: Cut | None = None
+    # If one tensor holds all of a layer's experts:
+    transposed: bool = False  # each one's matrix is stored as [inputs, outputs], and its scales too
+    by_expert: tuple[tuple[float, float | None], ...] = ()  # `weight_scale` and `input_scale`
+
+    def global_scales(self, expert: int) -> tuple[float, float | None]:
+        return self.by_expert[expert] if self.by_expert else (self.weight_scale, self.input_scale)
 
 
 class Header(Protocol):

@@ -35,7 +35,7 @@ def lower(
 ) -> Graphs:
     """`model` records a step, and returns its result."""
     rows, max_chunk = prefill_size(inventory, plan.target, limits)
-    stages = layers_by_stage(plan.modules.values(), inventory.layers, parallel.pipeline)
+    stages = layers_by_stage(plan.modules.values(), inventory, parallel.pipeline)
     places = [
         Placement(parallel.tensor, stage, slice(layers.start, layers.stop), layers is stages[-1])
         for stage, layers in enumerate(stages)
@@ -70,6 +70,8 @@ def lower(
         batch_decode_above=few if "batch_decode" in steps else None,
         tensor_parallel=parallel.tensor,
         pipeline_parallel=parallel.pipeline,
+        needs_format_2=any(step.needs_format_2 for step in every),
+        picked_keys=next((cache.picked for cache in inventory.caches if cache.picked), None),
         hidden_size=embedding.shape[1],
         weights=list(weights.values()),
         pools=pools["decode"],

@@ -80,6 +80,8 @@ class Step(Graph):
         self.max_batch, self.max_chunk = max_batch, max_chunk
         self.phase, self.decoding = phase, phase != "prefill"
         self.most_few_tokens = sys.maxsize  # the least that any op gave `has_few_tokens`
+        self.needs_format_2 = False  # it has an op that a reader of format 1 would get wrong
+        self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it
         self.weights: dict[str, Weight] = {}
         self.products: list[Product] = []
         self._writes: dict[object, _Writes] = {}
@@ -158,6 +160,10 @@ class Step(Graph):
     def summed(self, x: Tensor) -> Tensor:
         return all_reduce(replace(x, partial=False), self.ranks) if x.partial else x
 
+    def mean_over_ranks(self, x: Tensor) -> Tensor:
+        """From the mean of each rank's own heads, that of all heads."""
+        return x if self.ranks == 1 else all_reduce(x, self.ranks) / self.ranks
+
     def stored(self, name: str) -> Stored:
         """A rank's part of a module."""
         module, table = self.plan.modules[name], self.tensors.table
@@ -202,6 +208,7 @@ class Step(Graph):
         experts: int = 0,
         embedded: bool = False,
         cuts: Sequence[Cut | None] = (),
+        transposed: bool = False,
     ) -> Tensor:
         self.weights[name] = Weight(
             name=name,
@@ -212,6 +219,7 @@ class Step(Graph):
             embedded=embedded,
             cuts=list(cuts) if any(cuts) else [],
             stage=self.placement.stage,
+            transposed=transposed,
         )
         return self.input(name, dtype, shape)
 

@@ -3,7 +3,7 @@
 It is found from the graph's structure, so this works on the graphs of every release.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Piece(NamedTuple):
 
     model: onnx.ModelProto
     pools: list[Pool]  # with only its own caches
+    earlier: dict[str, int]  # its other inputs from the stream, and how many blocks back each is
 
 
 def hidden_tap(border: int) -> str:
@@ -61,11 +62,11 @@ class Stream:
                 last = next(node for node in self._nodes if LOGIT_ROWS.name in node.input)
             else:
                 last = self._made_by(self._made_by(STAGE_OUTPUT).input[0])
-            # A block's last node adds to its first input. The chain begins with the embedding, or
-            # with what an earlier pipeline stage gave.
+            # A block's last node, but for any gain, adds to its first input. The chain begins with
+            # the embedding, or with what an earlier pipeline stage gave.
             self.borders = [last.input[0]]
             first = "Gather" if self.embeds else "Reshape"
-            while (node := self._made_by(self.borders[0])).op_type != first:
+            while (node := self._before_gain(self.borders[0])).op_type != first:
                 self.borders.insert(0, node.input[0])
             self._dtype, (*_, width) = described(self._inputs[node.input[0]].type)
         except (StopIteration, LookupError, ValueError):
@@ -79,24 +80,38 @@ class Stream:
     def _made_by(self, name: str) -> onnx.NodeProto:
         return self._nodes[self._maker[name]]
 
-    def _behind(self, names: Iterable[str], start: str) -> list[onnx.NodeProto]:
-        """In order, the nodes that compute these tensors from `start`."""
+    def _before_gain(self, name: str) -> onnx.NodeProto:
+        node = self._made_by(name)
+        return self._made_by(node.input[0]) if node.op_type == "Mul" else node
+
+    def _behind(self, names: Iterable[str], starts: Container[str] = ()) -> list[onnx.NodeProto]:
+        """In order, the nodes that compute these tensors from the `starts`."""
         found, waiting = set(), list(names)
         while waiting:
             index = self._maker.get(name := waiting.pop())
-            if index is not None and name != start and index not in found:
+            if index is not None and name not in starts and index not in found:
                 found.add(index)
                 waiting += self._nodes[index].input
         return [self._nodes[index] for index in sorted(found)]
 
     def computes(self, module: str) -> bool:
         """Whether the result depends on any weight of this module."""
-        nodes = self._behind([LOGITS, STAGE_OUTPUT], "")
+        nodes = self._behind([LOGITS, STAGE_OUTPUT])
         return any(name.startswith(f"{module}.") for node in nodes for name in node.input)
 
+    def _inside(self, block: int) -> list[onnx.NodeProto]:
+        return self._behind([self.borders[block + 1]], set(self.borders[: block + 1]))
+
     def _experts(self, block: int) -> onnx.NodeProto | None:
-        nodes = self._behind([self.borders[block + 1]], self.borders[block])
-        return next(filter(is_experts, nodes), None)
+        return next(filter(is_experts, self._inside(block)), None)
+
+    def reach(self) -> int:
+        """The most blocks that one looks back, as a layer does to an indexer that it shares."""
+        place = {name: border for border, name in enumerate(self.borders)}
+        read = (
+            (n, name) for n in range(self.blocks) for node in self._inside(n) for name in node.input
+        )
+        return max((block - place[name] for block, name in read if name in place), default=0)
 
     def tapped(self, first: int = 0) -> tuple[onnx.ModelProto, list[Tap]]:
         """The same graph, which also returns the stream at each border and each router's choice.
@@ -125,7 +140,8 @@ class Stream:
         """0 is the embedding, 1 the first block, and the last one the head."""
         head = [self._made_by(LOGITS).input[0]] if self.has_head else []
         start, end = ["", *self.borders, *head][index : index + 2]
-        nodes = self._behind([end], start)
+        starts = {name: index - 1 - border for border, name in enumerate(self.borders[:index])}
+        nodes = self._behind([end], starts)
         results = {LOGITS: end}
         if experts := next(filter(is_experts, nodes), None):
             results[CHOSEN] = experts.input[1]
@@ -137,12 +153,14 @@ class Stream:
                 tails += self._writes(pool.name, kept)
         tails += [helper.make_node("Identity", [value], [name]) for name, value in results.items()]
 
-        nodes = self._behind((name for node in tails for name in node.input), start) + tails
+        nodes = self._behind((name for node in tails for name in node.input), starts) + tails
         read = {name for node in nodes for name in node.input}
         inputs = [self._inputs[name] for name in sorted(read & self._inputs.keys())]
         if start:
             nodes.insert(0, helper.make_node("Identity", [HIDDEN], [start]))
             inputs.append(helper.make_empty_tensor_value_info(HIDDEN))
+        earlier = {name: back for name, back in starts.items() if back and name in read}
+        inputs += map(helper.make_empty_tensor_value_info, earlier)
         graph = helper.make_graph(
             nodes,
             self._model.graph.name,
@@ -156,7 +174,7 @@ class Stream:
             opset_imports=self._model.opset_import,
             functions=[self._bodies[name] for name in called],
         )
-        return Piece(model, own)
+        return Piece(model, own, earlier)
 
     def _writes(self, output: str, kept: list[int]) -> list[onnx.NodeProto]:
         """The nodes with which `Step.finish` stacks a pool's new rows, for some of its caches."""
@@ -185,6 +203,7 @@ class Stages:
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._streams = streams
         self.blocks = sum(stream.blocks for stream in streams)
+        self.reach = max(stream.reach() for stream in streams)
         self._pieces = [
             (stream, index)
             for stream in streams

@@ -1,6 +1,6 @@
 """DeepSeek-V3 and GLM-4.7-Flash: latent attention, and sigmoid-routed experts with a shared one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Cache, Run, in_runs
@@ -15,7 +15,7 @@ from trtq.models.layers.decoder import Block, Decoder, transformer_layer
 from trtq.models.layers.experts import SigmoidRouting, SparseMLP
 from trtq.models.layers.rope import Rope, read_parameters, yarn_gain
 from trtq.models.layers.scope import Scope
-from trtq.models.rope_keys import RotaryConfig
+from trtq.models.rope_keys import Parameters, RotaryConfig
 
 _LATENT_EPSILON = 1e-6  # the latent norms do not follow `rms_norm_eps`
 _LATENT_SPLITS = {"q_a_proj": WHOLE, "kv_a_proj_with_mqa": WHOLE}  # every head reads the latents
@@ -56,6 +56,9 @@ class DeepseekConfig(RotaryConfig, SigmoidRouting):
         kinds = per_layer("mlp_layer_types", self.mlp_layer_types, layers, ("dense", "sparse"))
         return [kind == "sparse" for kind in kinds]
 
+    def latent_rope(self) -> Parameters:
+        return read_parameters(self)
+
     def dense_in_transformers(self) -> int | None:
         """How many dense layers transformers starts with, unless it reads `mlp_layer_types`."""
         return self.first_k_dense_replace
@@ -83,7 +86,7 @@ class GlmConfig(DeepseekConfig):
 class LatentAttention:
     """Caches one latent and one rotary key a token. kv_b_proj gives all heads' keys and values."""
 
-    def __init__(self, at: Scope, config: DeepseekConfig) -> None:
+    def __init__(self, at: Scope, config: DeepseekConfig, picked: int | None = None) -> None:
         self.config = config
         width, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         rank, plain, rotary = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
@@ -107,31 +110,37 @@ class LatentAttention:
             "absorbed", heads * (plain + config.v_head_dim), rank, split=BY_OUTPUT
         )
         self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, BY_INPUT, bias=bias)
-        self.cache = at.cache(Cache(at.name, (1, rotary), (1, rank), latent=True))
+        self.cache = at.cache(Cache(at.name, (1, rotary), (1, rank), latent=True, picked=picked))
 
-        rope = read_parameters(config)
+        rope = config.latent_rope()
         self.rope = Rope(rope, rotary, interleaved=config.rope_interleave)
         check(self.rope.width == rotary, "this architecture has no `partial_rotary_factor`")
         self.scale = (plain + rotary) ** -0.5
         if rope.rope_type != "default" and rope.mscale_all_dim:
             self.scale *= yarn_gain(rope.factor, rope.mscale_all_dim) ** 2
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor) -> list[Tensor]:
+        """The queries before `on_q`, and the latent with the rotary key."""
+        return [y for projections in self.inputs for y in projections(x)]
+
+    def __call__(self, x: Tensor, picked: Tensor | None = None) -> Tensor:
         config = self.config
         rank, plain, rotary = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
-        q, compressed = (y for projections in self.inputs for y in projections(x))
+        q, compressed = self.project(x)
         for layer in self.on_q:
             q = layer(q)
         q_plain, q_rotary = q.heads(plain + rotary).split(plain, rotary)
         latent, key = compressed.unsqueeze(1).split(rank, rotary)
 
         queries, cached = (q_plain, self.rope(q_rotary)), (self.kv_norm(latent), self.rope(key))
-        mixed = latent_attention(self.cache, queries, cached, self.kv_b_proj, self.scale)
+        mixed = latent_attention(self.cache, queries, cached, self.kv_b_proj, self.scale, picked)
         return self.o_proj(mixed.flatten())
 
 
-def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:
-    root, width = top.decoder(), config.hidden_size
+def decoder(
+    config: DeepseekConfig, root: Scope, attention: Callable[[Scope], Layer] | None = None
+) -> Decoder:
+    width, mixer = config.hidden_size, attention or (lambda at: LatentAttention(at, config))
 
     def norm(at: Scope) -> RMSNorm:
         return RMSNorm(at, width, config.rms_norm_eps)
@@ -147,9 +156,7 @@ def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:
         return lambda x: routed(x) + shared(x)
 
     def layer(at: Scope, sparse: bool) -> list[Block]:
-        return transformer_layer(
-            at, norm, LatentAttention(at / "self_attn", config), mlp(at / "mlp", sparse)
-        )
+        return transformer_layer(at, norm, mixer(at / "self_attn"), mlp(at / "mlp", sparse))
 
     layers = (
         layer(root / "layers" / index, sparse) for index, sparse in enumerate(config.sparse())
@@ -158,8 +165,8 @@ def _decoder(config: DeepseekConfig, top: Scope) -> Decoder:
 
 
 def deepseek_v3(config: dict[str, Any], top: Scope) -> Decoder:
-    return _decoder(DeepseekConfig.checked(config, top), top)
+    return decoder(DeepseekConfig.checked(config, top), top.decoder())
 
 
 def glm4_moe_lite(config: dict[str, Any], top: Scope) -> Decoder:
-    return _decoder(GlmConfig.checked(config, top), top)
+    return decoder(GlmConfig.checked(config, top), top.decoder())

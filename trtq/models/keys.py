@@ -57,10 +57,11 @@ class Section(Schema):
 
     @classmethod
     def read(cls, document: Document) -> Self:
-        for name, field in cls.model_fields.items():
+        for field in cls.model_fields.values():
             spellings = getattr(field.validation_alias, "choices", ())
             if spellings and field.is_required() and document.keys().isdisjoint(spellings):
-                raise Fault("config-invalid", f"config.json: {cls._keys_of(name)} is missing.")
+                keys = " or ".join(f"`{key}`" for key in spellings)
+                raise Fault("config-invalid", f"config.json: {keys} is missing.")
         return parse(cls, document, "config.json")
 
     @classmethod

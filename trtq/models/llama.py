@@ -1,6 +1,6 @@
 """Llama, and the families that differ from it only in biases, head norms and windows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from trtq.core.declarations import Cache
@@ -92,14 +92,20 @@ def decoder(
     output_bias: bool = False,
     mlp_bias: bool = False,
     head_norms: bool = False,
+    partial_rope: bool = False,
+    on_q: Sequence[Layer] = (),
+    mlp_name: str = "mlp",
+    root: str = "model",
     experts: Callable[[Scope, int], Layer | None] = lambda at, index: None,
 ) -> Decoder:
-    """`experts` may put another layer in the place of a layer's MLP."""
-    root, width, heads = top.decoder(), config.hidden_size, config.num_attention_heads
+    """`experts` may put another layer in the place of a layer's MLP. `on_q` follows RoPE."""
+    within, width, heads = top.decoder(root), config.hidden_size, config.num_attention_heads
     head_width = config.head_dim or width // heads
     kv = (config.num_key_value_heads or heads, head_width)
     rope = Rope(read_parameters(config), head_width)
-    check(rope.width == head_width, "this architecture has no `partial_rotary_factor`")
+    check(
+        partial_rope or rope.width == head_width, "this architecture has no `partial_rotary_factor`"
+    )
 
     def norm(at: Scope, size: int = width) -> RMSNorm:
         return RMSNorm(at, size, config.rms_norm_eps)
@@ -110,22 +116,22 @@ def decoder(
             width,
             heads,
             Cache(at.name, kv, kv, window),
-            on_q=[norm(at / "q_norm", head_width), rope] if head_norms else [rope],
+            on_q=[*([norm(at / "q_norm", head_width)] if head_norms else []), rope, *on_q],
             on_k=[norm(at / "k_norm", head_width), rope] if head_norms else [rope],
             bias=qkv_bias,
             output_bias=output_bias,
         )
 
     def layer(index: int, window: int | None) -> list[Block]:
-        at = root / "layers" / index
+        at = within / "layers" / index
         mixer = attention(at / "self_attn", window)
-        mlp = experts(at / "mlp", index) or GatedMLP(
-            at / "mlp", width, config.intermediate_size, config.hidden_act, mlp_bias
+        mlp = experts(at / mlp_name, index) or GatedMLP(
+            at / mlp_name, width, config.intermediate_size, config.hidden_act, mlp_bias
         )
-        return transformer_layer(at, norm, mixer, mlp)
+        return transformer_layer(at, norm, mixer, mlp, mlp_name=mlp_name)
 
     layers = (layer(index, window) for index, window in enumerate(config.windows()))
-    return Decoder(root, config, layers, norm(root / "norm"))
+    return Decoder(within, config, layers, norm(within / "norm"))
 
 
 def llama(document: dict[str, Any], top: Scope) -> Decoder:

@@ -1,7 +1,7 @@
 """Qwen3.5, text only: the gated delta rule and gated attention, with a dense MLP or experts."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from trtq.core.schema import Count, Positive
 from trtq.graph.ops.recurrences import gated_delta_rule
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
-from trtq.models.config import TOWERS, Layers, TransformersConfig, check, per_layer
+from trtq.models.config import TOWERS, Layers, check, per_layer
 from trtq.models.keys import Values, words
 from trtq.models.layers.attention import Attention
 from trtq.models.layers.basic import CausalConv1d, GatedMLP, Linear, Projections, RMSNorm
@@ -19,12 +19,9 @@ from trtq.models.layers.experts import Routing, SparseMLP
 from trtq.models.layers.rope import Rope, read_parameters
 from trtq.models.layers.scope import Parameter, Scope
 from trtq.models.rope_keys import RotaryConfig
+from trtq.models.wrappers import decoder_root, text_config
 
-
-class Wrapper(TransformersConfig):
-    """What a multimodal config has around its `text_config`."""
-
-    harmless = TOWERS | {"text_config"}  # which has a class of its own
+_WRAPPED = "model.language_model"
 
 
 class Config(RotaryConfig):
@@ -77,11 +74,28 @@ class MoeConfig(Config, Routing):
     harmless = words("intermediate_size")  # no layer is dense
 
 
-C = TypeVar("C", bound=Config)
+Inputs = Callable[[Scope, Config], Callable[[Tensor], list[Tensor]]]  # gives q k v as one, z, b, a
+
+
+def _runs(config: Config) -> tuple[Run, Run, Run]:
+    key = Run(config.linear_num_key_heads, config.linear_key_head_dim, "linear key heads")
+    value = Run(config.linear_num_value_heads, config.linear_value_head_dim, "linear value heads")
+    return key, key, value
+
+
+def _inputs(at: Scope, config: Config) -> Projections:
+    runs, heads = _runs(config), config.linear_num_value_heads
+    outputs = {
+        "in_proj_qkv": sum(run.count * run.width for run in runs),
+        "in_proj_z": heads * config.linear_value_head_dim,
+        "in_proj_b": heads,
+        "in_proj_a": heads,
+    }
+    return Projections(at, config.hidden_size, outputs, {"in_proj_qkv": in_runs(*runs)})
 
 
 class GatedDeltaNet:
-    def __init__(self, at: Scope, config: Config) -> None:
+    def __init__(self, at: Scope, config: Config, inputs: Inputs) -> None:
         self.key = config.linear_num_key_heads, config.linear_key_head_dim
         self.value = heads, width = config.linear_num_value_heads, config.linear_value_head_dim
         check(
@@ -91,15 +105,7 @@ class GatedDeltaNet:
         )
         keys, values = self.key[0] * self.key[1], heads * width
         self.widths = keys, keys, values
-        outputs = {
-            "in_proj_qkv": sum(self.widths),
-            "in_proj_z": values,
-            "in_proj_b": heads,
-            "in_proj_a": heads,
-        }
-        key = Run(*self.key, "linear key heads")
-        runs = key, key, Run(*self.value, "linear value heads")
-        self.inputs = Projections(at, config.hidden_size, outputs, {"in_proj_qkv": in_runs(*runs)})
+        self.inputs, runs = inputs(at, config), _runs(config)
         self.conv1d = CausalConv1d(at / "conv1d", runs, config.linear_conv_kernel_dim, False)
         self.dt_bias, self.a_log = (
             Parameter(at / name, heads, BY_OUTPUT) for name in ("dt_bias", "A_log")
@@ -167,21 +173,14 @@ class MoE:
         return self.routed(x) + self.shared(x) * self.shared_gate(x).sigmoid().to(x.dtype)
 
 
-def _text_config(kind: type[C], document: dict[str, Any], top: Scope) -> C:
-    text = document.get("text_config")
-    if not isinstance(text, dict):
-        check("hidden_size" in document, "`text_config` or `hidden_size` is missing")
-        return kind.checked(document, top)
-    # Training tools copy keys of the text model to the top, where nothing reads them.
-    outer = {key: value for key, value in document.items() if text.get(key, ...) != value}
-    tied = Wrapper.checked(outer, top).tie_word_embeddings or text.get("tie_word_embeddings", False)
-    return kind.checked(text | {"tie_word_embeddings": tied}, top, "text_config.")
-
-
-def _decoder(config: Config, root: Scope, mlp: Callable[[Scope], Layer]) -> Decoder:
+def decoder(
+    config: Config, root: Scope, mlp: Callable[[Scope], Layer], inputs: Inputs = _inputs
+) -> Decoder:
     def layer(at: Scope, full: bool) -> list[Block]:
         name = "self_attn" if full else "linear_attn"
-        mixer = GatedAttention(at / name, config) if full else GatedDeltaNet(at / name, config)
+        mixer = (
+            GatedAttention(at / name, config) if full else GatedDeltaNet(at / name, config, inputs)
+        )
         return transformer_layer(at, config.norm, mixer, mlp(at / "mlp"), name)
 
     layers = (
@@ -190,18 +189,16 @@ def _decoder(config: Config, root: Scope, mlp: Callable[[Scope], Layer]) -> Deco
     return Decoder(root, config, layers, config.norm(root / "norm"))
 
 
-def _root(document: dict[str, Any], top: Scope) -> Scope:
-    return top.decoder("model.language_model" if "text_config" in document else "model")
-
-
 def qwen3_5(document: dict[str, Any], top: Scope) -> Decoder:
-    config = _text_config(DenseConfig, document, top)
+    config = text_config(DenseConfig, document, top)
     sizes = config.hidden_size, config.intermediate_size
-    return _decoder(
-        config, _root(document, top), lambda at: GatedMLP(at, *sizes, config.hidden_act)
+    return decoder(
+        config,
+        decoder_root(document, top, _WRAPPED),
+        lambda at: GatedMLP(at, *sizes, config.hidden_act),
     )
 
 
 def qwen3_5_moe(document: dict[str, Any], top: Scope) -> Decoder:
-    config = _text_config(MoeConfig, document, top)
-    return _decoder(config, _root(document, top), lambda at: MoE(at, config))
+    config = text_config(MoeConfig, document, top)
+    return decoder(config, decoder_root(document, top, _WRAPPED), lambda at: MoE(at, config))

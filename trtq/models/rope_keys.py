@@ -17,9 +17,11 @@ NonNegative = Annotated[float, Field(ge=0, lt=1e30)]
 TYPES = {
     "default": words(""),
     "linear": words("factor mscale_all_dim"),
+    "proportional": words("factor"),
     "llama3": words("factor mscale_all_dim low_freq_factor high_freq_factor"),
     "yarn": words("factor mscale_all_dim mscale attention_factor beta_fast beta_slow truncate"),
 }
+ATTENTION_KINDS = ("full_attention", "sliding_attention")
 _EVERY_TYPE = words("rope_type rope_theta partial_rotary_factor original_max_position_embeddings")
 
 
@@ -105,6 +107,39 @@ class RotaryConfig(ModelConfig):
             else:
                 reading += ", and so does trtq."
             yield disputed(f"{path}rope_parameters.{key}", value, reading)
+
+
+class RopeByKind(RotaryConfig):
+    """`rope_parameters` has a whole set for each kind of attention layer."""
+
+    usual_ropes: ClassVar[Document]
+
+    def stated_rope(self) -> dict[str, Any]:
+        return {}
+
+    def rope_sets(self) -> dict[str, Document]:
+        stated = self.usual_ropes if self.rope_parameters is None else self.rope_parameters
+        sets = {kind: stated.get(kind) for kind in ATTENTION_KINDS}
+        return {f"rope_parameters.{k}.": own for k, own in sets.items() if isinstance(own, dict)}
+
+    def disputes(self, document: Document, path: str) -> Iterator[Finding]:
+        """Some loaders fill the sets from keys outside them."""
+        yield from super().disputes(document, path)
+        shared = (*_EVERY_TYPE, "rope_scaling")
+        outside = {key: document.get(key) for key in sorted(shared)} | {
+            f"rope_parameters.{key}": value
+            for key, value in (self.rope_parameters or {}).items()
+            if key not in ATTENTION_KINDS
+        }
+        for place, value in outside.items():
+            key = place.rpartition(".")[2]
+            readers = [
+                own
+                for own in self.rope_sets().values()
+                if key != "original_max_position_embeddings" or type_of(own) != "default"
+            ]
+            if value is not None and (key not in shared or any(key not in own for own in readers)):
+                yield disputed(path + place, value, "trtq reads only each layer type's own set.")
 
 
 def _against_its_type(stated: Document, path: str) -> Iterator[Finding]:

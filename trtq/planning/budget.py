@@ -14,8 +14,11 @@ from trtq.planning.backend import PlanningBackend
 from trtq.planning.modules import LINEAR_KINDS, predicted_size
 from trtq.planning.plan import Group, ModulePlan, Space
 
-# ModelOpt's own defaults, and the one module that latent attention never runs as a GEMM.
-LEFT_ALONE = ("*lm_head", "*.linear_attn.in_proj_[ab]", "*.kv_b_proj")
+LEFT_ALONE = (
+    *("*lm_head", "*.linear_attn.in_proj_[ab]", "*.linear_attn.in_proj_ba"),  # as ModelOpt does
+    "*.kv_b_proj",  # latent attention never runs it as a GEMM
+    "*.indexer.*",  # as in NVIDIA's releases. It has no gradient that a search could use.
+)
 NO_FORMAT = "unquantized"
 # Servers run each of these as one GEMM, which has one format.
 _FUSED = (

@@ -120,7 +120,7 @@ def check_banks(
     """The experts of one projection are stacked into one tensor, so they need one layout."""
     banks: dict[tuple[str | None, str], list[ModulePlan]] = defaultdict(list)
     for name, declared in inventory.modules.items():
-        if declared.expert is not None and name in modules:
+        if declared.kind == "expert" and name in modules:
             banks[declared.group, declared.role].append(modules[name])
     packed = False
     for experts in banks.values():

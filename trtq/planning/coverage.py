@@ -15,7 +15,7 @@ from trtq.util.messages import human_bytes
 _MTP = "MTP head"
 _SPARE = re.compile(
     r"(?P<mtp>(?:\w+\.){0,2}mtp(?:_layers)?\.)"
-    r"|(?P<tower>(?:\w+\.)?(?:visual|vision_\w+|multi_modal_projector|audio_\w+|speech_\w+)\.)"
+    r"|(?P<tower>(?:\w+\.)?(?:visual|vision_\w+|multi_modal_projector|mm_projector|embed_(?:vision|audio)|audio_\w+|speech_\w+)\.)"
     r"|(?P<rope>.*\.rotary_emb\.inv_freq$)"
     r"|(?P<scale>.*\.(?:q_scale|prob_scale|input_scale|input_global_scale)$)"
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from trtq.checkpoint.banks import upright
 from trtq.core.cuts import Cut
 from trtq.core.declarations import Run
 from trtq.formats import FORMATS
@@ -63,10 +64,13 @@ def narrowed(stored: Stored, cut: Cut, weight: tuple[int, ...], scales: tuple[in
     """A rank's part of a module whose two tensors have these shapes in the checkpoint."""
     own = cut.scaled(cut.axis, stored.shape[cut.axis])
     shape, block, scales_cut = own.shape(stored.shape), stored.block, None
-    if block and cut.axis and block == (1, stored.shape[-1]):  # a row keeps its one scale
+    if is_bank := len(shape) == 3 and cut.axis > 0:
+        weight, scales = upright(weight, stored.transposed), upright(scales, stored.transposed)
+    if block == (1, stored.shape[-1]) and cut.axis == len(shape) - 1:  # a row keeps its one scale
         block = 1, shape[-1]
     elif block:
-        axis = cut.axis * len(scales) // 2  # ModelOpt's are [rows, 1, columns, 1]
+        # ModelOpt's for block FP8 are [rows, 1, columns, 1].
+        axis = cut.axis if is_bank else cut.axis * len(scales) // 2
         scales_cut = cut.scaled(axis, scales[axis])
     weight_cut = cut.scaled(cut.axis, weight[cut.axis])
     return stored._replace(shape=shape, block=block, weight_cut=weight_cut, scales_cut=scales_cut)

@@ -100,16 +100,17 @@ def plan_kv_cache(
             return (max(value, 1.0) if part == "k" else 1.0) if cache.latent else value
         return UNREAD
 
+    attending = [cache for cache in caches if not cache.index_heads]
     unscaled = [
         cache.name
-        for cache in caches
+        for cache in attending
         if cache.latent or any((cache.name, part) not in found for part in "kv")
     ]
     if unscaled:
         findings.add(
             "kv-scales-missing",
-            f"The KV cache is FP8, but {len(unscaled)} of {len(caches)} attention layers, such as "
-            f"{unscaled[0]}, store no scale for what they cache and get scale 1.0.",
+            f"The KV cache is FP8, but {len(unscaled)} of {len(attending)} attention layers, such "
+            f"as {unscaled[0]}, store no scale for what they cache and get scale 1.0.",
         )
     scales = {cache.name: (scale(cache, "k"), scale(cache, "v")) for cache in caches}
     return KvPlan("fp8", reason, scales)

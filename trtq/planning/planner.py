@@ -61,7 +61,8 @@ def make_plan(
     tensors = checkpoint.tensors
     block = next((scheme.fp8_block for scheme in checkpoint.schemes), Scheme.fp8_block)
     named = {name for scheme in checkpoint.schemes for name in scheme.formats}
-    stored = read_modules(tensors, block, findings, named) if tensors else None
+    declared = inventory.modules if inventory else {}
+    stored = read_modules(tensors, block, findings, named, declared) if tensors else None
     left_out = []
     if tensors and stored is not None and inventory:
         left_out = check_coverage(tensors, stored, inventory, findings)

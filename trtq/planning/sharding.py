@@ -42,14 +42,14 @@ class Sharding:
         kinds = {module.kind: module for module in self._kinds.values()}
         tied = None if "head" in kinds else kinds.get("embedding")
         self._tied_bytes = size_on_gpu(tied, wanted, draft.dtype) if tied else 0
-        self.stages = functools.cache(
-            functools.partial(layers_by_stage, self._modules, inventory.layers)
-        )
+        self._most_stages = inventory.layers - len(inventory.joined)
+        self.stages = functools.cache(functools.partial(layers_by_stage, self._modules, inventory))
 
     def obstacle(self, parallel: Parallel) -> str | None:
-        layers, block = self._draft.inventory.layers, self._draft.fp8_block
-        if parallel.pipeline > layers:
-            return f"the model has only {layers} layers"
+        inventory, block = self._draft.inventory, self._draft.fp8_block
+        if parallel.pipeline > self._most_stages:
+            own = " that share no indexer with the one before" if inventory.joined else ""
+            return f"the model has only {self._most_stages} layers{own}"
         modules = (module for module in self._kinds.values() if module.kind != "head")
         return next(filter(None, (why_uncut(m, parallel.tensor, block) for m in modules)), None)
 
@@ -64,8 +64,8 @@ class Sharding:
         sizes = [str(n) for n in range(1, MOST_GPUS + 1) if not self.obstacle(Parallel(n))]
         same = next(self._working(parallel.gpus), None)
         works = f" On {parallel.gpus} GPUs, {same} works." if same else ""
-        layers = self._draft.inventory.layers
-        stages = f", and pipeline_parallel up to {layers}" if parallel.pipeline > layers else ""
+        most = self._most_stages
+        stages = f", and pipeline_parallel up to {most}" if parallel.pipeline > most else ""
         return f"tensor_parallel can be {', '.join(sizes)}{stages}.{works}"
 
     def smallest(self, gpu: Gpu, *, whole: bool) -> Parallel | None:

@@ -8,6 +8,15 @@ _ROWS, _TOKENS = 4, 2048
 _LARGEST_MASK = 2**29  # values, which take 1 GiB
 
 
+def values_a_token(inventory: Inventory, target: Target, context: int) -> int:
+    """In the largest temporary of attention: a mask, an indexer's scores, or the picked keys."""
+    heads = max((cache.index_heads for cache in inventory.caches), default=0)
+    if target.has_plugins:
+        return 2 * context if heads else 0  # the scores are float32
+    picked = ((cache.picked or 0) * (cache.key[1] + cache.value[1]) for cache in inventory.caches)
+    return max(context, heads * context, *picked)
+
+
 def prefill_size(inventory: Inventory, target: Target, limits: LimitsSection) -> tuple[int, int]:
     """The most rows of a prefill step, and the most tokens in a row.
 
@@ -19,10 +28,9 @@ def prefill_size(inventory: Inventory, target: Target, limits: LimitsSection) ->
     # An expert meets few of a step's tokens, so reading it takes longer than multiplying them.
     most = 2 * _TOKENS if has_experts and target.has_plugins else _TOKENS
     rows, tokens = min(limits.max_batch_size, _ROWS), max(2, min(limits.max_seq_len, most))
-    if target.has_plugins:
-        return rows, tokens
-    if inventory.states or has_experts:
+    if not target.has_plugins and (inventory.states or has_experts):
         rows = 1
-    while rows * tokens * limits.max_seq_len > _LARGEST_MASK and rows * tokens > 256:
+    each = values_a_token(inventory, target, limits.max_seq_len)
+    while rows * tokens * each > _LARGEST_MASK and rows * tokens > 256:
         rows, tokens = (rows // 2, tokens) if rows > 1 else (rows, tokens // 2)
     return rows, tokens

@@ -29,7 +29,9 @@ class Passage(NamedTuple):
     """What a trace shows of one block, or of the head."""
 
     part: Part
-    hidden: Array  # its input in float32, for the tokens that it has results for
+    hidden: (
+        Array  # its input in float32, for the tokens that it has results for, as `Part` takes it
+    )
     seen: Seen
     sequences: list[Runs]
     groups: dict[str, Array]
@@ -96,7 +98,10 @@ def judge_trace(
     hidden, tally = next(trace).values.astype(np.float32), Tally()
     exact = Result(source.embed(probe.tokens))
     tally.verdicts[source.decoder.embedding] = judge(Result(hidden), exact, exact, probe.groups)
+    lenders = {block.loan.lender.name for block in source.decoder.blocks if block.loan}
+    lent = hidden
     for done, part in enumerate(source.parts()):
+        lent = hidden if part.name in lenders else lent
         update(part.name, done, len(source.decoder.blocks) + 1)
         if not np.isfinite(hidden).all():
             break
@@ -107,7 +112,8 @@ def judge_trace(
             tally.verdicts[part.name] = Verdict(np.inf, 0, fault)
             break
         groups = {phrase: mask[rows] for phrase, mask in probe.groups.items()}
-        passage = Passage(part, hidden[rows], seen, sequences, groups)
+        given = np.concatenate([hidden, lent], 1) if part.lender else hidden[rows]
+        passage = Passage(part, given, seen, sequences, groups)
         _judge_passage(source, passage, tally)
         if also:
             also(passage)
@@ -127,8 +133,10 @@ def _judge_passage(source: Source, passage: Passage, tally: Tally) -> None:
     slack: Array | float = 0.0
     if not part.is_head:
         # The sum was rounded to the stream's type, which can swallow much of a small addition.
-        slack = np.abs(values) * _HALF_A_STEP[seen.values.dtype.name]
-        values -= hidden
+        roundings = 1 if part.kept == 1 else 2
+        slack = np.abs(values) * _HALF_A_STEP[seen.values.dtype.name] * roundings
+        kept = np.float32(np.asarray(part.kept).astype(seen.values.dtype))
+        values -= hidden[:, : values.shape[1]] * kept
         tally.idle += not exact.values.any()
     verdict = judge(Result(values, seen.chosen), exact, noisy, groups, slack)
     wrong_state = None if verdict.fault else judge_states(seen.states, exact, noisy, verdict.noise)

@@ -5,6 +5,7 @@ The other checks take a family's maths on trust, because the reference is lowere
 
 import importlib.metadata
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core.dtypes import Array
+from trtq.models import define
 from trtq.util.extras import install_command, installed
 from trtq.util.progress import Progress
 from trtq.verify.judge import sizes
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 
 TOLERANCE = 1e-3  # float32 against float32 leaves about 1e-6, and 1e-4 in a sharp softmax
 _TOKENS, _LONGEST_WINDOW = 96, 512
-_MOST_TIES = 1  # tokens whose router may have had a tie
+_PICKED = 32  # both sides' indexers pick no more, so that they leave keys out
+_MOST_TIES = 1  # tokens whose router or indexer may have had a tie
 
 
 def check_layers(bundle: Bundle, source: Source, progress: Progress) -> Check:
@@ -35,6 +38,9 @@ def check_layers(bundle: Bundle, source: Source, progress: Progress) -> Check:
     from trtq.verify.transformers_model import TransformersModel, Unavailable
 
     library = f"transformers {importlib.metadata.version('transformers')}"
+    if any((cache.picked or 0) > _PICKED for cache in source.decoder.inventory.caches):
+        config = source.config | {"index_topk": _PICKED}
+        source = replace(source, config=config, decoder=define(config, source.tensors))
     windows = [cache.window or 0 for cache in source.decoder.inventory.caches]
     count = _TOKENS + max((w for w in windows if w <= _LONGEST_WINDOW), default=0)
     hidden = source.embed(np.resize(probe_for(bundle).tokens, count))
@@ -89,8 +95,10 @@ def _errors(
 ) -> Iterator[tuple[str, float]]:
     blocks = source.decoder.layers[layer]
     for block, added in zip(blocks, model.additions(layer, hidden), strict=True):
-        error = _error(source, source.block(layer, block), hidden, added)
-        if error or added.any():
+        part = source.block(layer, block)
+        expected = added + hidden * (1 - part.kept)
+        error = _error(source, part, hidden, expected)
+        if error or expected.any():
             yield block.name, error
         hidden = hidden + added
 
@@ -100,4 +108,5 @@ def _error(source: Source, part: Part, hidden: Array, expected: Array) -> float:
     plan, sequence = source.in_float32(part), [(0, range(len(hidden)))]
     result = Reference(part, plan, source.tensors, hidden.shape[1], [sequence]).run(hidden)
     errors = np.sort(np.linalg.norm(result.values - expected, axis=-1) / sizes(expected))
-    return float(errors[-1 if result.chosen is None else -1 - _MOST_TIES])
+    picks = any(c.picked and c.name == part.name for c in source.decoder.inventory.caches)
+    return float(errors[-1 - _MOST_TIES if picks or result.chosen is not None else -1])

@@ -26,6 +26,7 @@ _LARGEST_BATCH = 20  # past the 16 at which weight-only products change their me
 _PAST_DECODE = 4  # sequences more than `decode` takes, where `batch_decode` takes the rest
 _BORDER = 3  # the tokens after a border that a convolution's state reaches
 _LOGITS_A_ROW = 4
+_BEYOND_TOP_K = 64
 
 
 class Chunk(NamedTuple):
@@ -101,6 +102,8 @@ def make_probe(contract: Contract, text: list[int], seed: int = 0) -> Probe:
     ring = max(
         (pages_for(w, w, contract.page_size) * contract.page_size for w in windows), default=0
     )
+    # Where an indexer first leaves keys out. Its models have no windows.
+    far = ring or (contract.picked_keys + _BEYOND_TOP_K if contract.picked_keys else 0)
     generator = np.random.default_rng(seed)
     tokens: list[int] = []
     rounds: list[list[Chunk]] = [[] for _ in lengths[0]]
@@ -108,11 +111,11 @@ def make_probe(contract: Contract, text: list[int], seed: int = 0) -> Probe:
         position, total = 0, sum(counts)
         words = text[:total] if sequence < 2 else []
         for number, count in enumerate(counts):
-            # No chunk is long enough to wrap a large window, so one sequence skips ahead to where
-            # it does. The keys that it skips are zero.
+            # No chunk is long enough to wrap a large window or to pass an indexer's top-k, so one
+            # sequence skips ahead to there. The keys that it skips are zero.
             skips = sequence == min(2, len(lengths) - 1) and number == 2
-            if skips and ring > sum(lengths[0]) and ring + total <= contract.max_seq_len:
-                position = max(position, ring - count // 2)
+            if skips and far > sum(lengths[0]) and far + total <= contract.max_seq_len:
+                position = max(position, far - count // 2)
             if count:
                 start = len(tokens) + sum(counts[:number])
                 rounds[number].append(Chunk(sequence, position, range(start, start + count), 1))

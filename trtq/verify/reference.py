@@ -45,7 +45,8 @@ class Reference:
         self._tensors, self._sequences, self._dtype = tensors, sequences, plan.dtype
         longest = max(len(span) for runs in sequences for _, span in runs)
         step = Step(plan, tensors, "prefill", 1, max(2, longest))
-        self._pools = step.finish(part.apply(step.input(HIDDEN, plan.dtype, ["rows", width])))
+        result = part.apply(step.input(HIDDEN, plan.dtype, ["rows", width]))
+        self._pools, self._width = step.finish(result), result.width()
         self.weights, self.model = list(step.weights.values()), step.to_model(part.name)
         if experts := next(filter(is_experts, self.model.graph.node), None):
             self.model.graph.node.append(helper.make_node("Identity", [experts.input[1]], [CHOSEN]))
@@ -73,7 +74,7 @@ class Reference:
             feeds = _feeds(hidden, 0) | ({} if forced is None else {_FORCED: forced})
             outputs = evaluator.run({name: feeds[name] for name in evaluator.inputs})
             return Result(outputs[LOGITS], outputs.get(CHOSEN) if forced is None else forced)
-        added = np.empty(hidden.shape, np.float32)
+        added = np.empty((len(hidden), self._width), np.float32)
         ends = [
             self._run_sequence(evaluator, runs, hidden, added, mode) for runs in self._sequences
         ]

@@ -15,9 +15,9 @@ from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.values import read_values, whole_view
 from trtq.config import BuildConfig, load_config
-from trtq.core.dtypes import UNQUANTIZED, Array
+from trtq.core.dtypes import DTYPES, UNQUANTIZED, Array
 from trtq.errors import TrtqError
-from trtq.graph.tensor import Layer
+from trtq.graph.tensor import Layer, Tensor
 from trtq.models import define
 from trtq.models.layers.decoder import Block, Decoder
 from trtq.planning.plan import KvPlan, ModulePlan, Plan
@@ -33,6 +33,10 @@ class Part(NamedTuple):
     apply: Layer  # from the residual stream to what a block adds to it, or to the logits
     modules: dict[str, ModulePlan]
     is_head: bool = False
+    kept: float = 1.0  # the share of the stream that it adds to
+    lender: str | None = (
+        None  # an earlier block, whose input `apply` takes after its own in each row
+    )
 
 
 def _has_samples(digest: str, descriptor: int) -> bool:
@@ -96,8 +100,18 @@ class Source:
         return self._by_layer[layer]
 
     def block(self, layer: int, block: Block) -> Part:
-        inside = {n: m for n, m in self.in_layer(layer).items() if n.startswith(f"{block.name}.")}
-        return Part(block.name, lambda x: block.mixer(block.norm(x)), inside)
+        inside = {n: m for n, m in self.in_layer(layer).items() if block.owns(n)}
+        kept = float(self.tensors.array(block.gain.name)[0]) if block.gain else 1.0
+        width, loan = self.decoder.inventory.modules[self.decoder.embedding].shape[1], block.loan
+        if loan:
+            inside |= self.block(loan.layer, loan.lender).modules
+
+        def apply(x: Tensor) -> Tensor:
+            if loan:
+                loan.compute(loan.lender.norm(x.slice(x.width() - width, x.width())))
+            return block.scaled(block.mixer(block.norm(x.slice(0, width))))
+
+        return Part(block.name, apply, inside, kept=kept, lender=loan and loan.lender.name)
 
     def parts(self) -> Iterator[Part]:
         decoder = self.decoder
@@ -110,7 +124,11 @@ class Source:
         stored = self.plan.modules[self.decoder.embedding].stored
         assert stored is not None
         rows = (whole_view(stored)._replace(rows=range(token, token + 1)) for token in tokens)
-        return np.concatenate([read_values(stored, self.tensors, row) for row in rows])
+        values = np.concatenate([read_values(stored, self.tensors, row) for row in rows])
+        if gain := self.decoder.embedding_gain:  # transformers rounds it to the model's type too
+            kind = DTYPES[self.plan.dtype].numpy
+            values = (values.astype(kind) * np.asarray(gain).astype(kind)).astype(np.float32)
+        return values
 
     def as_planned(self, part: Part) -> Plan:
         return replace(self.plan, modules=part.modules)

@@ -62,7 +62,7 @@ def tie(
 
 def _weights_by_block(source: Source, contract: Contract) -> dict[str, list[Weight]]:
     return {
-        block.name: [w for w in contract.weights if w.name.startswith(f"{block.name}.")]
+        block.name: [w for w in contract.weights if block.owns(w.name)]
         for block in source.decoder.blocks
     }
 

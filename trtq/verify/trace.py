@@ -1,7 +1,9 @@
 """Playing the probe on a bundle, for what goes into and comes out of each block."""
 
 import functools
+import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from trtq.core.declarations import State
 from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
 from trtq.core.step_inputs import IDS
-from trtq.graph.stream import CHOSEN, HIDDEN, Stages, Stream, chosen_tap, hidden_tap
+from trtq.graph.stream import CHOSEN, HIDDEN, Piece, Stages, Stream, chosen_tap, hidden_tap
 from trtq.runtime.executors.collectives import Gather, alone
 from trtq.runtime.executors.evaluator import Evaluator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
@@ -131,13 +133,21 @@ def trace_tapped(probe: Probe, contract: Contract, executor: Executor) -> Iterat
 
 
 class _PieceExecutor(Executor):
-    def __init__(self, evaluator: Callable[[Phase], Evaluator], hidden: Steps) -> None:
-        self._evaluator, self._hidden = evaluator, iter(hidden)
+    def __init__(
+        self,
+        evaluator: Callable[[Phase], Evaluator],
+        pieces: Mapping[Phase, Piece],
+        stream: Sequence[Steps],
+    ) -> None:
+        """`stream` is that at the latest borders, and ends with the pieces' own input."""
+        self._evaluator, self._pieces, self._stream = evaluator, pieces, stream
+        self._steps = itertools.count()
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Outputs:
-        evaluator = self._evaluator(phase)
+        evaluator, step = self._evaluator(phase), next(self._steps)
+        back = self._pieces[phase].earlier | {HIDDEN: 0}
         arrays = {
-            name: next(self._hidden) if name == HIDDEN else to_numpy(feeds[name])
+            name: self._stream[-1 - back[name]][step] if name in back else to_numpy(feeds[name])
             for name in evaluator.inputs
         }
         return {name: to_torch(array) for name, array in evaluator.run(arrays).items()}
@@ -189,7 +199,9 @@ def trace_graphs(
     weights = [[weight.for_rank(rank) for weight in contract.weights] for rank in range(ranks)]
     cuts = {f"{state.name}.state": Cut.of(state.runs, state.axis + 1, ranks) for state in declared}
 
-    def play(index: int, hidden: Steps) -> _Played:
+    latest = deque[Steps](maxlen=1 + max(stream.reach for stream in streams.values()))
+
+    def play(index: int) -> _Played:
         pieces = {phase: stream.piece(index, contract.pools) for phase, stream in streams.items()}
         own = contract.model_copy(update={"pools": pieces["prefill"].pools})
         constants = block_constants()
@@ -200,17 +212,17 @@ def trace_graphs(
                 given = pieces[phase].model, weights[rank], tensors, constants
                 return evaluator_for(*given, "as_typed", contract.dtype, gather=gather)
 
-            return _play(probe, own, _PieceExecutor(evaluator, hidden))
+            return _play(probe, own, _PieceExecutor(evaluator, pieces, latest))
 
         first, *others = played = _on_each_rank(ranks, on_rank)
         joined = first.states.keys() if others else ()
         first.states.update({n: cuts[n].join([each.states[n] for each in played]) for n in joined})
         return first
 
-    hidden: Steps = []
     for index in range(streams["prefill"].blocks + 1):
-        kept, states = play(index, hidden)
+        kept, states = play(index)
         hidden, chosen = kept[LOGITS], kept.get(CHOSEN)
+        latest.append(hidden)
         yield Seen(_by_token(probe, hidden), _by_token(probe, chosen) if chosen else None, states)
-    head = play(streams["prefill"].blocks + 1, hidden)
+    head = play(streams["prefill"].blocks + 1)
     yield Seen(_logits_by_token(probe, head.outputs[LOGITS]))

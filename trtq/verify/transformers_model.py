@@ -5,6 +5,7 @@ RoPE tables. No code of the checkpoint is run.
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,13 +15,16 @@ import numpy as np
 import torch
 import transformers
 
-from trtq.checkpoint.values import read_values, whole_view
+from trtq.checkpoint.values import read_expert, read_values, whole_view
 from trtq.core.dtypes import Array
+from trtq.core.names import common_name
 from trtq.errors import TrtqError
 from trtq.verify.source import Source
 
-# What the checkpoint may call a tensor or module that transformers names otherwise.
-_OTHER_NAMES = {"sinks": "attention_sink_bias"}
+# A layer that has the last of these has a norm after each block, which gives what the block adds.
+_NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
+_TRANSPOSED = ("Llama4TextExperts", "GptOssExperts")  # their banks are [experts, inputs, outputs]
+_PICKED = "prev_topk_indices"  # how a layer gets the choice of an indexer that it shares
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
@@ -48,11 +52,26 @@ def _attempt(action: str) -> Iterator[None]:
 class _Bank:
     """Takes the place of a 3-D tensor of experts, and reads an expert when it is indexed."""
 
-    def __init__(self, read: Callable[[int], Array]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[int], Array], shape: tuple[int, ...]) -> None:
+        self._read, self.shape = read, shape
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, given: Any, options: Any = None) -> Any:
+        """Llama 4 multiplies a whole bank, by zeros for the experts that a token did not choose."""
+        if function is not torch.bmm:
+            return NotImplemented
+        x, bank = given
+        result = x.new_zeros(*x.shape[:2], bank.shape[2])
+        for expert in x.flatten(1).any(1).nonzero()[:, 0]:
+            result[expert] = x[expert] @ bank[expert]
+        return result
 
     def __getitem__(self, expert: Any) -> torch.Tensor:
         return torch.from_numpy(self._read(int(expert)))
+
+
+def _pass_on(hidden_states: Any, *_: Any, **given: Any) -> Any:
+    return (hidden_states, given[_PICKED]) if _PICKED in given else hidden_states
 
 
 class TransformersModel:
@@ -106,16 +125,24 @@ class TransformersModel:
         added: list[Array] = []
 
         def keep(module: Any, inputs: Any, output: Any) -> None:
-            added.append((output[0] if isinstance(output, tuple) else output)[0].numpy())
+            result = output[0] if isinstance(output, tuple) else output
+            added.append(result.numpy().reshape(hidden.shape).copy())
 
         with _attempt(f"run {prefix}"):
             hollow = model.layers[index]
             for layer in model.layers:
-                layer.forward = lambda hidden_states, *_, **__: hidden_states
+                layer.forward = _pass_on
+            if loan := blocks[0].loan:
+                lender = model.layers[loan.layer]
+                whole = self._filled(lender, loan.lender.name.rpartition(".")[0])
+                del whole.forward
+                lender.forward = lambda hidden, **given: (hidden, whole(hidden, **given)[1])
             model.layers[index] = layer = self._filled(hollow, prefix)
             del layer.forward
-            for block in blocks:
-                layer.get_submodule(block.name.rpartition(".")[2]).register_forward_hook(keep)
+            own = {common_name(name): child for name, child in layer.named_children()}
+            last = [common_name(block.name.rpartition(".")[2]) for block in blocks]
+            for name in _NORMS_AFTER if _NORMS_AFTER[-1] in own else last:
+                own[name].register_forward_hook(keep)
             result = model(inputs_embeds=torch.tensor(hidden[None]), use_cache=False)
             model.layers[index] = hollow
             total = result.last_hidden_state[0].numpy()
@@ -138,13 +165,25 @@ class TransformersModel:
             owner = module.get_submodule(path)
             delattr(owner, leaf)
             if path.endswith("experts") and tensor.dim() == 3:
-                setattr(owner, leaf, self._bank(f"{prefix}.{path}", leaf))
+                setattr(
+                    owner, leaf, self._bank(owner, f"{prefix}.{path}", leaf, tuple(tensor.shape))
+                )
             else:
                 values = self._values(f"{prefix}.{key}").reshape(tensor.shape)
                 setattr(owner, leaf, torch.nn.Parameter(torch.from_numpy(values), False))
         return module
 
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        inventory = self._source.decoder.inventory
+        names = (*(f"{name}.weight" for name in inventory.modules), *inventory.parameters)
+        return {common_name(name): name for name in names if "layers." in name}
+
+    def _stored_name(self, name: str) -> str:
+        return self._names.get(common_name(name), name)
+
     def _weight(self, module: str, rows: range | None = None) -> Array:
+        module = self._stored_name(f"{module}.weight").removesuffix(".weight")
         stored = self._source.plan.modules[module].stored
         assert stored is not None
         view = whole_view(stored)
@@ -152,12 +191,12 @@ class TransformersModel:
 
     def _values(self, name: str) -> Array:
         modules, tensors = self._source.plan.modules, self._source.tensors
+        name = self._stored_name(name)
         module, _, leaf = name.rpartition(".")
         if leaf == "weight" and module in modules:
             return self._weight(module)
-        for spelling in (name, f"{module}.{_OTHER_NAMES.get(leaf)}"):
-            if spelling in tensors.table:
-                return tensors.array(spelling).astype(np.float32)
+        if name in tensors.table:
+            return tensors.array(name).astype(np.float32)
         parent, _, projection = module.rpartition(".")
         for fused in (f"{parent}.qkv_proj", f"{parent}.gate_up_proj"):
             start = 0
@@ -172,9 +211,16 @@ class TransformersModel:
                     )
         raise Unavailable(f"expects {name}, which the checkpoint does not have")
 
-    def _bank(self, experts: str, leaf: str) -> _Bank:
-        if module := self._source.plan.modules.get(f"{experts}.{leaf}"):
-            shape = module.declared.shape[1:]
-            return _Bank(lambda n: self._weight(module.name, range(n, n + 1)).reshape(shape))
+    def _bank(self, owner: Any, experts: str, leaf: str, shape: tuple[int, ...]) -> _Bank:
+        name = self._stored_name(f"{experts}.{leaf}.weight").removesuffix(".weight")
+        whole = self._source.plan.modules.get(name)
         parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-        return _Bank(lambda n: np.concatenate([self._weight(f"{experts}.{n}.{p}") for p in parts]))
+
+        def read(expert: int) -> Array:
+            if whole and whole.stored:
+                matrix = read_expert(whole.stored, self._source.tensors, expert)
+            else:
+                matrix = np.concatenate([self._weight(f"{experts}.{expert}.{p}") for p in parts])
+            return matrix.T if type(owner).__name__ in _TRANSPOSED else matrix
+
+        return _Bank(read, shape)

@@ -6,7 +6,7 @@ import triton.language as tl
 from trtq_plugins.kernels.formats import cover, dot, load_rows, load_to_widen, quantize, to_fp8
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of hidden keys makes no NaN
+LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of hidden keys makes no NaN
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def _times(a: tl.tensor, b: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _absorb(
+def absorb(
     running: tl.tuple,
     queries: tl.tuple,
     keys: tl.tensor,
@@ -38,7 +38,7 @@ def _absorb(
     seen: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
-    half: tl.tensor,  # of a latent's values, if this program sums only one; or else None
+    half: tl.tensor,  # of the values, if this program sums only one; or else None
     VALUE: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
@@ -53,6 +53,9 @@ def _absorb(
         v = _read(values, v_scale, VALUE, VALUE, first.dtype)
         k = v if LATENT else _read(keys, k_scale, FIRST, KEY, v.dtype)
         scores = _times(first, k.T, SWAP)
+    elif not LATENT:
+        scores = dot(first, _read(keys, k_scale, FIRST, KEY, first.dtype).T)
+        v = _read(values + half * (VALUE // 2), v_scale, VALUE // 2, VALUE, first.dtype)
     else:
         HALF: tl.constexpr = VALUE // 2
         scores = dot(other, _read(values + (1 - half) * HALF, v_scale, HALF, VALUE, first.dtype).T)
@@ -81,7 +84,7 @@ def _scaled(part: tl.tensor, scale: tl.tensor, largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _queries(
+def load_queries(
     starts: tl.tensor,
     second_starts: tl.tensor,
     first_scale: tl.tensor,
@@ -127,13 +130,14 @@ def round_keys(
     VALUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A step's keys and values as FP8 codes, in the wider type that `attend` multiplies."""
+    """A step's keys and values as FP8 codes, perhaps in the wider type of a product."""
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)
     keys, values = index < rows * KEY, index < rows * VALUE
     codes = quantize(tl.load(k + index, keys, 0.0), tl.load(k_scale))
     tl.store(k_codes + index, codes.to(k_codes.dtype.element_ty), keys)
-    codes = quantize(tl.load(v + index, values, 0.0), tl.load(v_scale))
-    tl.store(v_codes + index, codes.to(v_codes.dtype.element_ty), values)
+    if v is not None:
+        codes = quantize(tl.load(v + index, values, 0.0), tl.load(v_scale))
+        tl.store(v_codes + index, codes.to(v_codes.dtype.element_ty), values)
 
 
 @triton.jit
@@ -179,6 +183,7 @@ def attend(
     RING: tl.constexpr,  # the slots of a sliding layer
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    CHUNKED: tl.constexpr = False,  # a window begins at a multiple of WINDOW
 ) -> None:
     """A tile's rows are the tokens and heads that share one KV head, so its keys are read once."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -198,9 +203,11 @@ def attend(
     else:
         firsts = q_latent + ((head * tl.num_programs(2) + sequence) * tokens + token) * FIRST
         seconds = q + place * SECOND
-    queries = _queries(firsts, seconds, first_scale, k_scale, half, SCALE, FIRST, SECOND)
+    queries = load_queries(
+        firsts, seconds, first_scale, k_scale, half if LATENT else None, SCALE, FIRST, SECOND
+    )
 
-    highest, total = tl.full((TILE_ROWS,), _LOWEST, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
+    highest, total = tl.full((TILE_ROWS,), LOWEST, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
     if sinks is not None:  # one more key, whose value is zero
         highest = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, highest)
         total += (split == 0).to(tl.float32)
@@ -209,6 +216,7 @@ def attend(
     # A whole latent's products have so many operands that their addresses spill, if kept.
     LEAN: tl.constexpr = LATENT and TILE_ROWS >= 64 and not HALVED
     STAGES: tl.constexpr = None if ROUNDED else 1
+    reach = (tl.load(starts + sequence) + token)[:, None] % WINDOW + 1 if CHUNKED else WINDOW
     # The step's own keys come first. In the other order, ptxas serializes Hopper's products.
     earliest = tl.maximum(tile * TILE_ROWS // GROUP - WINDOW + 1, 0) if WINDOW else 0
     last = tl.minimum((tile * TILE_ROWS + TILE_ROWS - 1) // GROUP, tokens - 1)
@@ -218,15 +226,16 @@ def attend(
         own = (sequence * tokens + tl.minimum(index, tokens - 1)) * KV_HEADS + kv_head
         visible = index[None, :] <= token[:, None]
         if WINDOW:
-            visible &= token[:, None] - index[None, :] < WINDOW
-        running = _absorb(
+            visible &= token[:, None] - index[None, :] < reach
+        running = absorb(
             running, queries, k + own * KEY, v + own * VALUE, visible,
             None if ROUNDED else k_scale, None if ROUNDED else v_scale,
             half, VALUE, FIRST, SECOND, LATENT,
         )  # fmt: skip
 
     start = tl.load(starts + sequence)
-    cached = tl.minimum(start, pages * PAGE)
+    # A ring as long as a chunk holds the current chunk in its first slots.
+    cached = tl.minimum(start % WINDOW if CHUNKED and RING == WINDOW else start, pages * PAGE)
     span = tl.cdiv(cached, splits * TILE_KEYS) * TILE_KEYS
     end = tl.minimum(split * span + span, cached)
     for offset in tl.range(split * span, end, TILE_KEYS, disable_licm=LEAN):
@@ -237,8 +246,8 @@ def attend(
         seen = (index < cached)[None, :]
         if WINDOW:  # a slot holds the latest token that maps to it
             age = (start - 1 - slot) % RING + 1
-            seen &= token[:, None] + age[None, :] < WINDOW
-        running = _absorb(
+            seen &= token[:, None] + age[None, :] < reach
+        running = absorb(
             running, queries, k_pool + entry * KEY, v_pool + entry * VALUE, seen,
             None, None, half, VALUE, FIRST, SECOND, LATENT,
         )  # fmt: skip
@@ -273,7 +282,7 @@ def merge(
     """One head's result from those of its splits."""
     split, column = tl.arange(0, MOST_SPLITS), tl.program_id(1) * 64 + tl.arange(0, 64)
     place = tl.program_id(0) * splits + split
-    sizes = tl.load(logs + place, split < splits, _LOWEST)
+    sizes = tl.load(logs + place, split < splits, LOWEST)
     weights = tl.exp2(sizes - tl.max(sizes))
     wanted = (split < splits)[:, None] & (column < VALUE)[None, :]
     results = tl.load(parts + place[:, None] * VALUE + column[None, :], wanted, 0.0)

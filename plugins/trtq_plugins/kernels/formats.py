@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 NVFP4 = tl.constexpr("fp4/fp8")
+MXFP4 = tl.constexpr("fp4/uint8")
 SCALED_FP8 = tl.constexpr("fp8/float32")
 FP4_GAIN = tl.constexpr(128.0)  # what `unpack_fp4` leaves its values to be multiplied by
 
@@ -62,9 +63,12 @@ def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> 
 
 @triton.jit
 def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """As float32 multipliers. `unpack_fp4` is exact only for those from 2**-9 to 448."""
-    tl.static_assert(FORMAT == NVFP4, "no kernel unpacks this format")
-    return scales.to(tl.float32)
+    """As float32 multipliers. `unpack_fp4` is exact up to 448, and in float16 from 2**-9 on."""
+    if FORMAT == MXFP4:
+        return (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+    else:
+        tl.static_assert(FORMAT == NVFP4, "no kernel unpacks this format")
+        return scales.to(tl.float32)
 
 
 @triton.jit

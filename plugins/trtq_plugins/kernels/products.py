@@ -92,6 +92,7 @@ def _expert_product(
     scales: tl.tensor,
     scale: tl.tensor,
     input_scale: tl.tensor,
+    bias: tl.tensor,
     expert: tl.tensor,
     rows: tl.tensor,
     FORMAT: tl.constexpr,
@@ -111,7 +112,10 @@ def _expert_product(
     gain = tl.load(scale + expert)
     if input_scale is not None:
         gain *= tl.load(input_scale + expert)
-    return total * gain
+    total *= gain
+    if bias is not None:
+        total += tl.load(bias + expert * ROWS + rows + SKIPPED).to(tl.float32)[:, None]
+    return total
 
 
 @triton.jit
@@ -138,12 +142,14 @@ def experts(
     scales: tl.tensor,
     scale: tl.tensor,
     input_scale: tl.tensor,
+    bias: tl.tensor,
     gate_x: tl.tensor,
     gate_x_scales: tl.tensor,
     gate_codes: tl.tensor,
     gate_scales: tl.tensor,
     gate_scale: tl.tensor,
     gate_input_scale: tl.tensor,
+    gate_bias: tl.tensor,
     FORMAT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -156,6 +162,8 @@ def experts(
     GATE_STEP: tl.constexpr,
     DTYPE: tl.constexpr,  # the model's
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,  # these two are for `clamped`, whose bank has each gate before its `up`
+    LIMIT: tl.constexpr,
     TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,  # twice OUTPUTS where one bank holds the gate's rows and then the rest
@@ -172,13 +180,18 @@ def experts(
     expert, count = tl.load(routes).to(tl.int64), tl.load(routes + 1)
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     rows = tl.minimum(row, OUTPUTS - 1)
+    IN_PAIRS: tl.constexpr = ACTIVATION == "clamped"
+    # Skipping one row also tells the product that a tile may lie in two blocks of scales.
+    SKIPPED: tl.constexpr = 1 if IN_PAIRS else ROWS - OUTPUTS
+    GATE_SKIPPED: tl.constexpr = 1 if IN_PAIRS else 0
+    if IN_PAIRS:
+        rows *= 2
     for start in range(0, count, TILE_TOKENS):
         index = start + tl.arange(0, TILE_TOKENS)
         pair = tl.load(routes + 2 + tl.minimum(index, count - 1))
         total = _expert_product(
-            x, x_scales, pair, codes, scales, scale, input_scale, expert, rows,
-            FORMAT, ROWS - OUTPUTS, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP,
-            FP4_CORES,
+            x, x_scales, pair, codes, scales, scale, input_scale, bias, expert, rows,
+            FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP, FP4_CORES,
         )  # fmt: skip
         if shares is not None:
             total *= tl.load(shares + pair)[None, :]
@@ -186,11 +199,16 @@ def experts(
         elif gate_codes is not None:
             gate = _expert_product(
                 gate_x, gate_x_scales, pair, gate_codes, gate_scales, gate_scale,
-                gate_input_scale, expert, rows,
-                GATE_FORMAT, 0, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS, GATE_SHARING,
-                GATE_STEP, FP4_CORES,
+                gate_input_scale, gate_bias, expert, rows - GATE_SKIPPED,
+                GATE_FORMAT, GATE_SKIPPED, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS,
+                GATE_SHARING, GATE_STEP, FP4_CORES,
             )  # fmt: skip
-            total *= _activate(gate, ACTIVATION)
+            if IN_PAIRS:
+                gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+                total = tl.clamp(total, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+                total *= gate * tl.sigmoid(gate * ALPHA)
+            else:
+                total *= _activate(gate, ACTIVATION)
         else:
             total = _activate(total, ACTIVATION)
         wanted = (index < count)[None, :] & (row < OUTPUTS)[:, None]

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from trtq_plugins.kernels.formats import (
     FP4_GAIN,
+    MXFP4,
     NVFP4,
     SCALED_FP8,
     dot,
@@ -28,7 +29,7 @@ def _within(block_rows: int, skipped: int, tile: int) -> bool:
 
 
 @triton.jit
-def _widen(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widen(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The GPU's own conversion from FP8 to bfloat16 runs on its slow special-function units."""
     if weight.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
         bits = weight.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
@@ -151,11 +152,14 @@ def _unpacked_product(
             blocks = load_rows(
                 scales, index * (STEP // BLOCK_COLUMNS), ACROSS, STEP // BLOCK_COLUMNS
             )
-            weight = unpack_fp4(words, blocks, FORMAT, x.dtype == tl.bfloat16)
+            WIDE: tl.constexpr = (
+                x.dtype != tl.float16 if FORMAT == MXFP4 else x.dtype == tl.bfloat16
+            )
+            weight = unpack_fp4(words, blocks, FORMAT, WIDE)
             total += dot(weight.to(x.dtype), x.T)
         else:
             weight = load_to_widen(starts, index * STEP, COLUMNS, STEP)  # bulk
-            weight = _widen(weight, x.dtype)
+            weight = widen(weight, x.dtype)
             if ACROSS == 1:
                 total += dot(weight, x.T)
             elif BLOCK_COLUMNS % STEP == 0:

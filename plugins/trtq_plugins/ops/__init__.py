@@ -11,6 +11,7 @@ from typing import Any
 from trtq_plugins.ops.attention import paged_attention
 from trtq_plugins.ops.products import routed_experts, weight_only_linear
 from trtq_plugins.ops.recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
+from trtq_plugins.ops.sparse import key_indexer, sparse_attention
 from trtq_plugins.program import Buffer, Program
 from trtq_plugins.tiles import Tiles
 
@@ -18,6 +19,8 @@ OPS: dict[str, Callable[..., Program]] = {
     "WeightOnlyLinear": weight_only_linear,
     "RoutedExperts": routed_experts,
     "PagedAttention": paged_attention,
+    "KeyIndexer": key_indexer,
+    "SparseAttention": sparse_attention,
     "CausalConv1d": causal_conv1d,
     "Mamba2Scan": mamba2_scan,
     "GatedDeltaRule": gated_delta_rule,

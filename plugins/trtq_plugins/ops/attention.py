@@ -1,16 +1,25 @@
 """The program of paged attention."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtq_plugins.ops.sizes import ceil, cover, in_turn
 from trtq_plugins.program import Buffer, Launch, Program, Size, launch, size
 from trtq_plugins.tiles import Tile, Tiles
 
-_MOST_SPLITS, _LEAST_KEYS = 64, 128  # of a context, and in one split
+MOST_SPLITS, LEAST_KEYS = 64, 128  # of a context, and in one split
 
 
-def _tile(tiles: Tiles, query: int, value: int, dtype: str, latent: bool, decoding: bool) -> Tile:
+class Rounded(NamedTuple):
+    rows: dict[str, Buffer]
+    launches: list[Launch]
+    scratch: list[Buffer]
+
+
+def tile_for(
+    tiles: Tiles, query: int, value: int, dtype: str, latent: bool, decoding: bool
+) -> Tile:
     """The table has tiles for three widths of a head. Wider heads and types get smaller ones."""
     if latent:
         kind, made_for = "latent", 512
@@ -21,34 +30,54 @@ def _tile(tiles: Tiles, query: int, value: int, dtype: str, latent: bool, decodi
     tile = tiles.kernels[f"attention_{kind}_{'decode' if decoding else 'prefill'}"]
     excess = cover(ceil(max(value, query * 2 // 3), made_for), 1)
     rows, keys = tile.rows // excess, tile.step // excess
+    if value > 256 and not latent and decoding:
+        rows = min(rows, 32)  # registers hold the whole sums of no more rows
+    elif value > 256 and not latent and tiles.has_tensor_memory:  # which takes the sums
+        keys = 2 * tile.step
     if dtype == "float32":  # a product holds each operand as two terms of 32 bits
         most = 4096 // (made_for * excess)
         rows, keys = min(rows, most), min(keys, most)
     return replace(tile, rows=max(16, rows), step=max(16, keys))
 
 
-def _round_keys(
-    k: Buffer, v: Buffer, k_scale: Buffer, v_scale: Buffer
-) -> tuple[Launch, Buffer, Buffer]:
-    # FP8 becomes float16 in one instruction, so that is the type of the cached keys' products.
-    dtype = "float32" if k.dtype == "float32" else "float16"
-    k_codes, v_codes = Buffer("k_codes", dtype, k.shape), Buffer("v_codes", dtype, v.shape)
+def round_keys(dtype: str, new: Mapping[str, Buffer], given: Mapping[str, Any]) -> Rounded:
+    """The step's own `k` and any `v`, as an FP8 cache will hold them, in buffers of `dtype`."""
+    if "k_scale" not in given:
+        return Rounded(dict(new), [], [])
+    codes = {part: Buffer(f"{part}_codes", dtype, rows.shape) for part, rows in new.items()}
+    k, v = new["k"], new.get("v")
     rows = k.size(0) * k.size(1) * k.width(2)
-    round_keys = launch(
+    rounding = launch(
         "attention.round_keys",
-        [(rows * max(k.width(), v.width())).over(1024)],
+        [(rows * max(part.width() for part in new.values())).over(1024)],
         k=k,
         v=v,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        k_codes=k_codes,
-        v_codes=v_codes,
+        k_scale=given["k_scale"],
+        v_scale=given.get("v_scale"),
+        k_codes=codes["k"],
+        v_codes=codes.get("v"),
         rows=rows,
         KEY=k.width(),
-        VALUE=v.width(),
+        VALUE=v.width() if v else 0,
         TILE=1024,
     )
-    return round_keys, k_codes, v_codes
+    return Rounded(codes, [rounding], list(codes.values()))
+
+
+def split_results(y: Buffer, most: Size, splits: Size) -> tuple[Buffer, Buffer, Launch]:
+    """Room for the results of the `most` heads of all splits, and the launch that merges them."""
+    parts, logs = Buffer("parts", "float32", [most, y.width()]), Buffer("logs", "float32", [most])
+    merge = launch(
+        "attention.merge",
+        [y.size(0) * y.width(2) * size(1).below(splits), ceil(y.width(), 64)],
+        parts=parts,
+        logs=logs,
+        y=y,
+        splits=splits,
+        VALUE=y.width(),
+        MOST_SPLITS=MOST_SPLITS,
+    )
+    return parts, logs, merge
 
 
 def paged_attention(
@@ -63,6 +92,7 @@ def paged_attention(
     window: int,
     latent: int,
     tiles: Tiles,
+    chunked: int = 0,
     **given: Any,
 ) -> Program:
     batch, tokens, heads, kv_heads = q.size(0), q.size(1), q.width(2), k.width(2)
@@ -71,13 +101,13 @@ def paged_attention(
     # A key is read in two parts, each a power of two wide: 192 as 128 and 64.
     first = value if latent else 1 << (k.width().bit_length() - 1)
     query = q.width() + (q_latent.width() if q_latent else 0)
-    tile = _tile(tiles, query, value, q.dtype, bool(latent), decoding)
+    tile = tile_for(tiles, query, value, q.dtype, bool(latent), decoding)
 
     def attend(programs: Size, rows: int, **more: Any) -> Launch:
         """`programs` are those of one sequence and KV head."""
-        # Hopper's products take 64 rows, and registers hold half of so many rows of latent sums.
-        halved = bool(latent) and rows >= 64 and value % 32 == 0
-        halved = halved and not (decoding or tiles.has_tensor_memory)
+        # Hopper's products take 64 rows, and registers hold half of so many rows of wide sums.
+        halved = (bool(latent) or value > 256) and rows >= 64 and value % 32 == 0
+        halved = halved and not (decoding or (bool(latent) and tiles.has_tensor_memory))
         return launch(
             "attention.attend",
             [programs * (2 if halved else 1), kv_heads, batch],
@@ -103,44 +133,33 @@ def paged_attention(
             ROUNDED=not decoding,
             SCALE=scale,
             WINDOW=window,
+            CHUNKED=bool(chunked),
             RING=max(1, ceil(window - 1, page)) * page,
             TILE_ROWS=rows,
             TILE_KEYS=tile.step,
         )
 
     if not decoding:
-        launches, scratch = [], []
-        if "k_scale" in given:  # many tiles read each of the step's own keys
-            round_keys, k, v = _round_keys(k, v, given["k_scale"], given["v_scale"])
-            launches, scratch = [round_keys], [k, v]
+        # Many tiles read each of the step's own keys. FP8 becomes float16 in one instruction, so
+        # that is the type of the cached keys' products.
+        own = round_keys("float32" if k.dtype == "float32" else "float16", {"k": k, "v": v}, given)
         programs = (tokens * group).over(tile.rows)
-        whole = attend(programs, tile.rows, k=k, v=v, parts=None, logs=None, splits=1)
-        return Program(y, [*launches, whole], scratch)
+        whole = attend(programs, tile.rows, **own.rows, parts=None, logs=None, splits=1)
+        return Program(y, [*own.launches, whole], own.scratch)
 
     # A long context is split over programs, and their results are merged.
     wanted = 2 * tiles.enough_programs
-    most = (batch + ceil(wanted, kv_heads)) * heads
-    parts, logs = Buffer("parts", "float32", [most, value]), Buffer("logs", "float32", [most])
     # Where even the most splits leave the card idle, a group's heads take several narrow tiles.
     bands = [(0, cover(group, 16, tile.rows))]
-    if bands[0][1] > 16 and (starved := (tiles.enough_programs - 1) // (_MOST_SPLITS * kv_heads)):
+    if bands[0][1] > 16 and (starved := (tiles.enough_programs - 1) // (MOST_SPLITS * kv_heads)):
         bands.insert(0, (starved, 16))
     turns = in_turn(batch, [limit for limit, _ in bands])
     row_tiles = [when * ceil(group, rows) for (_, rows), when in zip(bands, turns, strict=True)]
     splits = size(wanted).over(sum(row_tiles[1:], row_tiles[0]) * batch * kv_heads)
-    splits = splits.at_most((table.size(1) * page).over(_LEAST_KEYS)).at_most(_MOST_SPLITS)
+    splits = splits.at_most((table.size(1) * page).over(LEAST_KEYS)).at_most(MOST_SPLITS)
+    parts, logs, merge = split_results(y, (batch + ceil(wanted, kv_heads)) * heads, splits)
     launches = [
         attend(count * splits, rows, k=k, v=v, parts=parts, logs=logs, splits=splits)
         for count, (_, rows) in zip(row_tiles, bands, strict=True)
     ]
-    merge = launch(
-        "attention.merge",
-        [batch * heads * size(1).below(splits), ceil(value, 64)],
-        parts=parts,
-        logs=logs,
-        y=y,
-        splits=splits,
-        VALUE=value,
-        MOST_SPLITS=_MOST_SPLITS,
-    )
     return Program(y, [*launches, merge], [parts, logs])

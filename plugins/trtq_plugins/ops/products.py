@@ -135,6 +135,7 @@ class _Bank(NamedTuple):
     scales: Buffer | None = None
     scale: Buffer | None = None
     input_scale: Buffer | None = None
+    bias: Buffer | None = None
     block_rows: int = 0
     block_columns: int = 0
     fp8_input: int = 0
@@ -176,6 +177,7 @@ class _Bank(NamedTuple):
             "scales": self.scales,
             "scale": self.scale,
             "input_scale": self.input_scale,
+            "bias": self.bias,
             "FORMAT": format_of(codes, self.scales) if codes else None,
             "BLOCK_ROWS": self.block_rows,
             "BLOCK_COLUMNS": self.block_columns,
@@ -268,6 +270,8 @@ def routed_experts(
                 shares=shares if bank is down else None,
                 DTYPE=x.dtype,
                 ACTIVATION=None if bank is down else activation,
+                ALPHA=given.get("alpha"),
+                LIMIT=given.get("limit"),
                 TOP_K=top_k,
                 OUTPUTS=out.width(),
                 ROWS=bank.shape[1],

@@ -12,6 +12,7 @@ from support.synthetic import write_checkpoint
 import trtq
 from trtq.backends.tensorrt.audit import faults
 from trtq.bundle.store import Bundle
+from trtq.core.names import common_name
 
 
 @pytest.mark.parametrize(
@@ -25,8 +26,11 @@ from trtq.bundle.store import Bundle
         ("qwen3_5", "nvfp4"),
         ("qwen3_5_moe", "fp8"),
         ("qwen3_moe", "fp8"),
-    ],
+    ]
+    if not families.ASKED
+    else [(name, kind) for name in families.chosen() for kind in ("fp8", "nvfp4")],
 )
+@pytest.mark.each_family
 @pytest.mark.filterwarnings("ignore:kv-scales-missing")
 def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_this_process):
     folder = producers.save(families.model(name), tmp_path / "model")
@@ -35,7 +39,7 @@ def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_th
 
     def quantized(plan):
         return {
-            name.partition("layers.")[2]
+            common_name(name).partition(".experts.")[0]
             for name, weights in formats(plan).items()
             if weights == kind
         }
@@ -47,7 +51,9 @@ def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_th
         "float32"
     }
     assert {
-        row["name"].partition("layers.")[2] for row in document["audit"] if row["stored"] == kind
+        common_name(row["name"]).partition(".experts.")[0]
+        for row in document["audit"]
+        if row["stored"] == kind
     } == quantized(predicted)
     for row in document["audit"]:
         assert row["built"] == row["planned"]

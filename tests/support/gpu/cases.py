@@ -25,6 +25,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
         **{"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "sliding_window": 20},
         **{"head_dim": 192, "v_head_dim": 128},
     },
+    "glm_moe_dsa": {
+        **{"q_lora_rank": 128, "kv_lora_rank": 512, "v_head_dim": 64, "first_k_dense_replace": 1},
+        **{"qk_nope_head_dim": 64, "qk_rope_head_dim": 64},
+        **{"index_topk": 24, "indexer_types": ["full", "shared"]},
+    },
+    "gemma4_text": {
+        **{"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20},
+        **{"attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
+        **{"enable_moe_block": True, "top_k_experts": 2, "num_experts_per_tok": None},
+    },
     "qwen3_5": {
         **{"full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 16},
         **{"linear_key_head_dim": 64, "linear_value_head_dim": 64},

@@ -16,10 +16,11 @@ from trtq_plugins.tiles import Tiles, tiles_for
 FP8, PAGE = torch.float8_e4m3fn, 32
 DTYPES = {
     **{"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16},
-    **{"fp8": FP8, "fp4": torch.uint8, "int32": torch.int32},
+    **{"fp8": FP8, "fp4": torch.uint8, "uint8": torch.uint8, "int32": torch.int32},
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_BY_ROW = (*BY_TOKEN, "chosen", "shares", "slots", "lengths", "starts", "table")
+_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "uint8"}
+_BY_TOKEN = (*BY_TOKEN, "weights", "picked")
+_BY_ROW = (*_BY_TOKEN, "chosen", "shares", "slots", "lengths", "starts", "table")
 
 
 @dataclass
@@ -33,11 +34,13 @@ class Case:
         """An input's type and shape in a graph, with None where a length varies."""
         dtype = _NAMES[self.inputs[role].dtype]
         shape: list[int | None] = list(self.inputs[role].shape)
+        if dtype == "fp4" and role.endswith("scales"):  # MXFP4's exponents are bytes too
+            dtype = "uint8"
         if dtype == "fp4":
             shape[-1] = self.inputs[role].shape[-1] * 2
         if role in _BY_ROW or role.endswith("pool"):
             shape[0] = None
-        if role == "table" or (self.prefill and role in BY_TOKEN):
+        if role == "table" or (self.prefill and role in _BY_TOKEN):
             shape[1] = None
         if role == "q_latent":
             shape[1:3] = None, None
@@ -71,6 +74,10 @@ def _weight(
     if kind == "nvfp4":
         codes = torch.randint(256, (*bank, rows, columns // 2), dtype=torch.uint8)
         return codes, _about(200, *bank, rows, columns // 16).to(FP8), spread / 600, (1, 16)
+    if kind == "mxfp4":
+        codes = torch.randint(256, (*bank, rows, columns // 2), dtype=torch.uint8)
+        exponents = torch.randint(118, 126, (*bank, rows, columns // 32), dtype=torch.uint8)
+        return codes, exponents, spread * 4, (1, 32)
     if kind == "16-bit":
         return _normal(dtype, *shape, spread=spread), None, 1.0, (0, 0)
     codes = _normal(FP8, *shape, spread=100)
@@ -135,6 +142,9 @@ def experts(
         inputs |= {f"{role}_{name}": tensor for name, tensor in given.items()}
         layout = {"block_rows": block[0], "block_columns": block[1], "fp8_input": int(rounds)}
         attributes |= {f"{role}_{name}": value for name, value in layout.items()}
+    if activation == "clamped":
+        attributes |= {"alpha": 1.75, "limit": 1.25}
+        inputs["up_bias"] = _normal(dtype, count, 2 * inner)
     if same_input:
         attributes["same_input"] = 1
         if "up_input_scale" in inputs:
@@ -153,6 +163,7 @@ def attention(
     window: int = 0,
     sinks: bool = False,
     latent: bool = False,
+    chunked: bool = False,
 ) -> Case:
     batch, query = len(starts), sum(widths) if latent else widths[0]
     pages = max(1, -(-min(max(starts), window - 1 if window else 2**30) // PAGE))
@@ -173,8 +184,44 @@ def attention(
         "scale": float(torch.tensor(query**-0.5, device="cpu")),
         "window": window,
         "latent": int(latent),
-    }
+    } | ({"chunked": 1} if chunked else {})
     return Case("PagedAttention", inputs, attributes, prefill=tokens > 1)
+
+
+def indexer(
+    starts: Sequence[int],
+    tokens: int,
+    heads: int,
+    width: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+) -> Case:
+    dense = attention(starts, tokens, (heads, 1), (width, width), dtype=dtype, fp8=fp8).inputs
+    inputs = {role: tensor for role, tensor in dense.items() if not role.startswith("v")}
+    inputs["weights"] = torch.randn(len(starts), tokens, heads)
+    return Case("KeyIndexer", inputs, {"top_k": top_k}, prefill=tokens > 1)
+
+
+def sparse(
+    starts: Sequence[int],
+    tokens: int,
+    heads: int,
+    widths: tuple[int, int],
+    top_k: int,
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+) -> Case:
+    dense = attention(starts, tokens, (heads, 1), widths, dtype=dtype, fp8=fp8, latent=True)
+    position = (_ints(starts)[:, None] + torch.arange(tokens))[..., None]
+    keys = torch.arange(max(max(starts) + tokens, top_k))
+    scores = torch.rand(len(starts), tokens, len(keys)).masked_fill(keys > position, -1)
+    best, picked = scores.topk(top_k)
+    inputs = dense.inputs | {"picked": _ints(picked.masked_fill(best < 0, -1))}
+    attributes = {"scale": dense.attributes["scale"], "top_k": top_k}
+    return Case("SparseAttention", inputs, attributes, prefill=tokens > 1)
 
 
 def _recurrent(
@@ -264,6 +311,7 @@ _RAGGED, _LONG, _ONES = (37, 1, 3, 4, 5), (150, 64), (1, 1, 1)
 _LINEAR = ("16-bit", "fp8", "fp8 rows", "fp8 32x64", "fp8 8x24", "nvfp4")
 _CONV = ("16-bit", "fp8 rows", "nvfp4")
 _RELU2: dict[str, Any] = {"activation": "relu2"}
+_CLAMPED: dict[str, Any] = {"activation": "clamped"}
 _DYNAMIC: dict[str, Any] = {"fp8_input": "dynamic", "same_input": True}
 _FP4: dict[str, Any] = {"fp4_input": True, "same_input": True}
 
@@ -278,6 +326,11 @@ SMALL: dict[str, Make] = {
     "experts fp8 blocks, shared choices": partial(experts, _gated("fp8 32x32"), 4, 9, 2, 80, 48),
     "experts 16-bit, gate and up as one": partial(experts, _plain("16-bit"), 19, 4, 3, 40, 24),
     "experts fp8, gelu": partial(experts, _plain("fp8"), 3, 4, 2, 48, 32, activation="gelu"),
+    "experts mxfp4, clamped": partial(experts, _plain("mxfp4"), 3, 4, 2, 96, 160, **_CLAMPED),
+    "experts fp8 inputs in groups, clamped": partial(
+        experts, _plain("fp8 64x32"), 18, 2, 1, 64, 96, fp8_input="dynamic", **_CLAMPED
+    ),
+    "linear mxfp4": partial(linear, "mxfp4", 3, 8, 288),
     "experts fp8 inputs, a 16-bit gate": partial(
         experts, _gated("fp8") | {"gate": "16-bit"}, 21, 4, 2, 80, 48, fp8_input="static"
     ),
@@ -311,6 +364,7 @@ SMALL: dict[str, Make] = {
     "attention decode, split": partial(attention, (700, 0, 33), 1, (6, 2), (32, 32)),
     "attention decode, 16-bit": partial(attention, (5, 32), 1, (40, 1), (24, 24), fp8=False),
     "attention, one long row": partial(attention, (140,), 1, (20, 1), (8, 32), latent=True),
+    "attention, widest heads": partial(attention, (40,), 3, (8, 1), (512, 512)),
     "attention prefill": partial(attention, (70, 0), 69, (3, 1), (64, 64)),
     **{
         f"attention {name}, {tokens} tokens": partial(attention, starts, tokens, *sizes, **options)
@@ -318,10 +372,17 @@ SMALL: dict[str, Make] = {
         for name, starts, sizes, options in (
             ("window and sinks", (300, 64, 7), ((4, 2), (48, 32)), {"window": 45, "sinks": True}),
             ("long window", (1000, 130), ((2, 1), (192, 128)), {"window": 200, "sinks": True}),
+            ("chunks", (90, 100), ((2, 1), (16, 16)), {"window": 45, "chunked": True}),
+            ("chunks of pages", (64, 170), ((2, 1), (16, 16)), {"window": 64, "chunked": True}),
             ("wide", (40,), ((2, 1), (136, 136)), {}),
             ("latent", (150, 1), ((5, 1), (8, 96)), {"latent": True}),
         )
     },
+    "indexer, one token": partial(indexer, (300, 0, 39), 1, 24, 32, 40),
+    "indexer prefill, 16-bit": partial(indexer, (30, 0), 7, 20, 24, 4, fp8=False),
+    "sparse, one token": partial(sparse, (300, 0, 39), 1, 40, (8, 32), 70),
+    "sparse prefill": partial(sparse, (30, 0), 5, 3, (16, 48), 4),
+    "sparse prefill, 16-bit": partial(sparse, (3,), 4, 3, (8, 32), 20, fp8=False),
     **{f"conv1d {k}, decode": partial(conv, k, _ONES, 1856, 4) for k in _CONV},
     **{f"conv1d {k}, ragged": partial(conv, k, _RAGGED, 260, 4) for k in _CONV},
     "conv1d, 3 taps": partial(conv, "fp8 rows", (9, 1), 35, 3),
@@ -361,6 +422,7 @@ REFERENCE: dict[str, tuple[Make, float, float]] = {
             ("GLM", _gated("fp8"), (64, 4, 2048, 1536), _STATIC | {"same_input": True}),
             ("MiMo", _gated("nvfp4"), (384, 8, 6144, 2048), {}),
             ("MiMo W4A4", _gated("nvfp4"), (384, 8, 6144, 2048), _FP4),
+            ("gpt-oss", _plain("mxfp4"), (32, 4, 2880, 2880), _CLAMPED),
             ("block FP8", _gated("fp8 128x128"), (128, 8, 2048, 768), _DYNAMIC),
         )
     },
@@ -377,9 +439,20 @@ REFERENCE: dict[str, tuple[Make, float, float]] = {
         for name, sizes, options, full in (
             ("Nemotron", ((32, 2), (128, 128)), {}, True),
             ("Qwen3.5", ((16, 4), (256, 256)), {}, True),
+            ("Gemma global", ((32, 4), (512, 512)), {}, False),
+            ("Gemma sliding", ((32, 16), (256, 256)), {"window": 1024}, False),
+            ("Llama 4", ((40, 8), (128, 128)), {"window": 8192, "chunked": True}, False),
             ("GLM", ((20, 1), (64, 512)), {"latent": True}, True),
             ("MiMo", ((128, 8), (192, 128)), {}, True),
             ("MiMo sliding", ((128, 8), (192, 128)), {"window": 128, "sinks": True}, False),
+        )
+    },
+    **{
+        f"GLM-5 {name}, {phase}": (partial(make, starts, tokens, *sizes), 0, 0)
+        for phase, starts, tokens in (("decode", (8192,) * 32, 1), ("prefill", (4096,), 512))
+        for name, make, sizes in (
+            ("indexer", indexer, (32, 128, 2048)),
+            ("sparse attention", sparse, (8, (64, 512), 2048)),
         )
     },
     **{f"Super conv1d {k}, decode": (partial(conv, k, _FULL, 10240, 4), 0, 2) for k in _CONV},

@@ -67,7 +67,8 @@ def bind(plugin: Plugin, case: Case) -> tuple[Callable[[], None], Tensor]:
     """A function that enqueues the case, and where its result will be."""
     tensors, output = list(case.inputs.values()), plugin.program.output
     shapes = plugin.shapes([tensor.shape for tensor in tensors])
-    y = torch.full(output.dims(shapes), torch.nan, dtype=DTYPES[output.dtype])
+    unwritten = -2 if output.dtype == "int32" else torch.nan
+    y = torch.full(output.dims(shapes), unwritten, dtype=DTYPES[output.dtype])
     workspace = torch.full([plugin.scratch(shapes)[1]], 255, dtype=torch.uint8)
     descriptions = [SimpleNamespace(dims=tensor.shape) for tensor in tensors]
 
@@ -87,6 +88,11 @@ def expected(case: Case) -> dict[str, Tensor]:
 
 def error(case: Case, actual: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
     """The largest difference, over the largest value. Padding may hold anything finite."""
+    if case.op == "KeyIndexer":  # the share of the keys that only one side picks, in whatever order
+        ours, theirs = (side["y"].flatten(0, 1).long() for side in (actual, exact))
+        rows = torch.arange(len(ours))[:, None] * 2**32
+        is_wrong = ~torch.isin(theirs + rows, ours + rows) | ((ours == -1) != (theirs == -1))
+        return float(is_wrong.double().mean())
     errors = []
     for name, wanted in exact.items():
         difference = actual[name].double() - wanted.double()

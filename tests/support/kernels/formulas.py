@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, relu, silu
+from torch.nn.functional import gelu, pad, relu, silu
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -20,6 +20,8 @@ def weight(codes: Tensor, scales: Tensor | None, block_rows: int, block_columns:
         codes = table[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
     if scales is None:
         return codes.double()
+    if scales.dtype == torch.uint8:
+        scales = 2 ** (scales.double() - 127)
     each = scales.double().repeat_interleave(block_rows, 0).repeat_interleave(block_columns, 1)
     return codes.double() * each[: codes.shape[0], : codes.shape[1]]
 
@@ -85,7 +87,11 @@ def routed_experts(
     for expert in chosen.unique().tolist():
         tokens, ranks = (chosen == expert).nonzero().T
         up = project("up", expert, x[tokens])
-        if "gate" in given:
+        if activation == "clamped":
+            gate, up = (up + given["up_bias"][expert]).unflatten(1, (-1, 2)).unbind(2)
+            gate, up = gate.clamp(max=given["limit"]), up.clamp(-given["limit"], given["limit"])
+            hidden = gate * (gate * given["alpha"]).sigmoid() * (up + 1)
+        elif "gate" in given:
             hidden = activate(project("gate", expert, x[tokens])) * up
         elif given["up"].shape[1] == 2 * given["inner"]:
             hidden = activate(up.chunk(2, 1)[0]) * up.chunk(2, 1)[1]
@@ -95,17 +101,34 @@ def routed_experts(
     return y
 
 
-def paged_attention(
-    q: Tensor, table: Tensor, starts: Tensor, scale: float, window: int, latent: int, **given: Any
-) -> Tensor:
-    def history(part: str, row: int, past: Tensor) -> Tensor:
-        pool, cache_scale = given[f"{part}_pool"], given.get(f"{part}_scale")
-        page = pool.shape[1]
-        slot = past % (max(1, math.ceil((window - 1) / page)) * page) if window else past
-        raw = pool.view(torch.uint8)[table[row, slot // page].long(), slot % page]
-        cached = raw.view(pool.dtype).double() * (1 if cache_scale is None else cache_scale)
-        return torch.cat([cached, through_fp8(given[part][row], cache_scale)])
+def _history(given: dict[str, Any], part: str, row: int, past: Tensor, window: int = 0) -> Tensor:
+    """A sequence's keys or values at these cached positions, and then the step's own."""
+    pool, cache_scale = given[f"{part}_pool"], given.get(f"{part}_scale")
+    page = pool.shape[1]
+    slot = past % (max(1, math.ceil((window - 1) / page)) * page) if window else past
+    raw = pool.view(torch.uint8)[given["table"][row, slot // page].long(), slot % page]
+    cached = raw.view(pool.dtype).double() * (1 if cache_scale is None else cache_scale)
+    return torch.cat([cached, through_fp8(given[part][row], cache_scale)])
 
+
+def key_indexer(q: Tensor, weights: Tensor, starts: Tensor, top_k: int, **given: Any) -> Tensor:
+    rows = []
+    for row, start in enumerate(starts.tolist()):
+        key = torch.arange(start + q.shape[1], device=q.device)
+        keys = _history(given, "k", row, key[:start])[:, 0]
+        scores = torch.einsum("th,ths->ts", weights[row].double(), relu(q[row].double() @ keys.T))
+        scores = pad(
+            scores.masked_fill(key > key[start:, None], -math.inf), (0, top_k), value=-math.inf
+        )
+        best, picked = scores.topk(top_k)
+        rows.append(picked.masked_fill(best == -math.inf, -1))
+    return torch.stack(rows)
+
+
+def paged_attention(
+    q: Tensor, starts: Tensor, scale: float, window: int = 0, latent: int = 1, **given: Any
+) -> Tensor:
+    """The defaults are for sparse attention, which gives `picked`."""
     if "q_latent" in given:
         q = torch.cat([given["q_latent"].permute(1, 2, 0, 3), q], -1)
     rows = []
@@ -113,12 +136,18 @@ def paged_attention(
         key = torch.arange(max(0, start - window + 1) if window else 0, start + q.shape[1]).to(
             q.device
         )
-        keys, values = (history(part, row, key[key < start]) for part in "kv")
+        keys, values = (_history(given, part, row, key[key < start], window) for part in "kv")
         keys = torch.cat([values, keys], -1) if latent else keys
         queries = q[row].double().unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("tkgd,skd->kgts", queries, keys) * scale
         age = key[key >= start, None] - key
         scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
+        if given.get("chunked"):
+            chunk = key // window
+            scores = scores.masked_fill(chunk[key >= start, None] != chunk, -math.inf)
+        if "picked" in given:
+            is_picked = torch.stack([torch.isin(key, own) for own in given["picked"][row]])
+            scores = scores.masked_fill(~is_picked, -math.inf)
         if "sinks" in given:
             sinks = given["sinks"].double().view(*scores.shape[:2], 1, 1)
             scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], -1)
@@ -192,4 +221,5 @@ def compute(op: str, given: dict[str, Any]) -> Tensor:
         return routed_experts(
             **given, inner=down.shape[2] * (2 if down.dtype == torch.uint8 else 1)
         )
-    return (weight_only_linear if op == "WeightOnlyLinear" else paged_attention)(**given)
+    others: dict[str, Any] = {"WeightOnlyLinear": weight_only_linear, "KeyIndexer": key_indexer}
+    return others.get(op, paged_attention)(**given)

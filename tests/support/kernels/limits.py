@@ -9,8 +9,9 @@ from support.kernels.loops import Loop
 from trtq_plugins.program import Kernel, Launch, Program
 
 _CHUNKED = ("scan_carry", "scan_results", "delta_mixing", "delta_carry", "delta_results")
-PRODUCTS = ("linear", "experts", "attend", *_CHUNKED)
-STREAMING = ("linear", "experts", "attend", "conv1d", "scan_token", "delta_token")
+_ATTENTION = ("attend", "attend_picked", "score_keys")
+PRODUCTS = ("linear", "experts", *_ATTENTION, *_CHUNKED)
+STREAMING = ("linear", "experts", *_ATTENTION, "conv1d", "scan_token", "delta_token")
 
 # The most instructions for a tensor-core cycle in a prefill loop. In decode the memory sets the
 # pace, so no limit applies. A recurrence splits its operands and takes exponentials as it goes.
@@ -49,7 +50,7 @@ def compiled_faults(
 ) -> list[str]:
     function, cores = function_name(kernel), " ".join(report["tensor_cores"])
     # A tile of a latent cache's rotary keys has only 64 bits for each thread.
-    wanted_bits = 64 if kernel.constants.get("LATENT") else 128
+    wanted_bits = 64 if kernel.constants.get("LATENT") or function == "attend_picked" else 128
     found = {
         "SPILLS": report["spilled_bytes"],
         "NARROW LOADS": function in STREAMING and (report["bulk_load_bits"] or 0) < wanted_bits,
@@ -62,6 +63,8 @@ def compiled_faults(
 
 
 def prefill_faults(kernel: Kernel, sm: int, loops: Sequence[Loop]) -> list[str]:
+    if function_name(kernel) == "attend_picked":  # no two tokens share keys, so it is as in decode
+        return []
     most = MOST_IN_A_RECURRENCE if function_name(kernel) in _CHUNKED else MOST_PER_CYCLE
     most *= 2 if sm in _FASTER_CORES else 1
     found = {

@@ -31,6 +31,7 @@ from trtq_plugins.cubin import Cubin
 from trtq_plugins.ops import OPS
 from trtq_plugins.program import Program
 
+_DECLARED_AS = {"fp4": "int32", "uint8": "fp8"}
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter has global state
 
 
@@ -79,8 +80,8 @@ class PluginExecutor(Executor):
     ) -> Array:
         given = {}
         for buffer, array in zip(program.inputs, arrays, strict=True):
-            is_packed = buffer.dtype == "fp4"
-            assert array.dtype == DTYPES["int32" if is_packed else buffer.dtype].numpy
+            is_packed = buffer.dtype in _DECLARED_AS
+            assert array.dtype == DTYPES[_DECLARED_AS.get(buffer.dtype, buffer.dtype)].numpy
             given[buffer.name] = to_torch(array).view(torch.uint8) if is_packed else to_torch(array)
         device, folder = self._kernels_on.torch, self._bundle.folder / KERNELS
         cubins = {name: Cubin.read(folder, name) for name in program.kernels if folder.is_dir()}

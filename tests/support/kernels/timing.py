@@ -46,8 +46,8 @@ def in_pytorch(case: Case) -> Callable[[], Any] | None:
         x, taps = ones(len(given["x"]), channels, past + tokens), ones(channels, 1, past + 1)
         bias = ones(channels)
         return lambda: functional.silu(functional.conv1d(x, taps, bias, groups=channels))
-    if case.prefill:
-        return None  # PyTorch has no scan
+    if case.prefill or case.op not in formulas.STEPS:
+        return None  # PyTorch has no scan, and no sparse attention
     state = given["pool"][given["slots"].long()]
     inputs = {role: x.float() for role, x in given.items() if role not in ("pool", "slots")}
     return lambda: formulas.STEPS[case.op](state, **inputs)
@@ -60,6 +60,8 @@ def bytes_moved(case: Case) -> float:
         share = 1.0
         if role.startswith(("gate", "up", "down")):
             share = len(given["chosen"].unique()) / len(tensor)
+        elif role.endswith("_pool") and "picked" in given:
+            share = min(1.0, given["picked"].numel() / (len(tensor) * tensor.shape[1]))
         elif role == "pool":
             share = 2 * len(given["slots"]) / len(tensor)
         total += share * tensor.nbytes

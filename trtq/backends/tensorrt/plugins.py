@@ -48,13 +48,11 @@ def with_plugins(
     result = onnx.ModelProto()
     result.CopyFrom(model)
     del result.functions[:]
-    packed = set()
+    types: dict[str, str] = {}
     for node in result.graph.node:
         if program := programs.get(node.op_type):
             op = node.op_type.partition("_")[0]
-            packed |= {
-                n for n, b in zip(node.input, program.inputs, strict=True) if b.dtype == "fp4"
-            }
+            types |= {n: b.dtype for n, b in zip(node.input, program.inputs, strict=True)}
             node.CopyFrom(
                 helper.make_node(
                     *(op, node.input, node.output[:1], node.name),
@@ -64,7 +62,10 @@ def with_plugins(
                     program=program.to_json(),
                 )
             )
-    _as_words(result.graph, packed)
+    _as_words(result.graph, {name for name, dtype in types.items() if dtype == "fp4"})
+    for value in result.graph.input:
+        if types.get(value.name) == "uint8":  # as its plugin declares it
+            value.type.tensor_type.elem_type = DTYPES["fp8"].onnx
     _drop_outputs(result.graph, {pool.name for pool in contract.pools if pool.role == "state"})
     return result, {name: k for p in programs.values() for name, k in p.kernels.items()}
 

@@ -10,7 +10,7 @@ from trtq.core.dtypes import DTYPES, UNQUANTIZED
 from trtq.planning.backend import Draft
 from trtq.planning.cuts import cut_of
 from trtq.planning.plan import ModulePlan
-from trtq.planning.steps import prefill_size
+from trtq.planning.steps import prefill_size, values_a_token
 
 _STATES_A_TOKEN = 0.1  # a recurrence keeps about six copies of its state for every 64 tokens
 
@@ -42,6 +42,10 @@ def estimated_scratch(draft: Draft, ranks: int) -> int:
         keys = min(cache.window or limits.max_seq_len, limits.max_seq_len)
         row = max(1, cache.key[0] // ranks) * (cache.key[1] + cache.value[1])
         needs += [2 * each * limits.max_batch_size * keys * row, 6 * tokens * (keys + chunk)]
+    if any(cache.picked for cache in inventory.caches):
+        copies = 1 if plugins else 3
+        values = values_a_token(inventory, draft.target, limits.max_seq_len)
+        needs.append(copies * each * tokens * values)
     return round(max(needs))
 
 

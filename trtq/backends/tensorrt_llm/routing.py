@@ -61,7 +61,7 @@ def choose_route(
 
 def _lacks(family: str, version: str) -> str:
     if family not in ARCHITECTURES:
-        return f"No TensorRT-LLM release runs {family}. The other backends build it for one GPU."
+        return f"trtq has no TensorRT-LLM export for {family}. The other backends build it."
     first = ARCHITECTURES[family][1]
     return (
         f"TensorRT-LLM {version} does not run {family}. It runs it from target.version {first} on."
@@ -266,7 +266,7 @@ class _Attempt:
         groups: dict[str | None, str | None] = {}
         for name, declared in inventory.modules.items():
             kind, algorithm = declared.kind, self.route.algorithms.get(name)
-            if kind == "expert" and declared.expert is None and "3_5" not in family:
+            if kind == "expert" and declared.expert is None and (algorithm or "3_5" not in family):
                 yield f"experts that are stored as one tensor, such as {name}"
             elif kind == "expert" and algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
                 yield "FP8 experts that are scaled by row or by token"

@@ -1,22 +1,20 @@
 """The original model and its calibration samples, in a child process."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trtq.core.names import common_name
 from trtq.errors import TrtqError
 from trtq.util import child
 
 MAX_SAMPLES = 512
 MAX_SAMPLE_TOKENS = 512
-
-
-def below_root(name: str) -> str:
-    """transformers renames a checkpoint's root as it loads it, so names are compared below it."""
-    return name[name.find("layers.") :] if "layers." in name else name.rpartition(".")[2]
+_TOWER = re.compile("vision|visual|audio")
 
 
 def read_details(path: str) -> Any:
@@ -42,9 +40,13 @@ def tokenize(source: str, samples: list[Any]) -> list[list[int]]:
 def load_model(source: str) -> Any:
     child.report("loading the model")
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    model, report = AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    auto = transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
+    model, report = auto.from_pretrained(
         source,
         dtype="auto",
         device_map="auto" if torch.cuda.is_available() else None,
@@ -62,13 +64,20 @@ def load_model(source: str) -> Any:
 
 def names_in(model: Any, units: Iterable[str]) -> dict[str, str]:
     """What the loaded model calls each of the checkpoint's modules."""
-    own = {below_root(name): name for name, _ in model.named_modules() if "vis" not in name}
+    own = {common_name(name): name for name, _ in model.named_modules() if not _TOWER.search(name)}
     names = {}
     for unit in units:
-        if below_root(unit) not in own:
+        if common_name(unit) not in own:
             raise TrtqError(f"transformers has no module for {unit}. Add it to quantize.exclude.")
-        names[unit] = own[below_root(unit)]
+        names[unit] = own[common_name(unit)]
     return names
+
+
+def _chosen(bank: Any, x: Any, chosen: Any = None, *_: Any) -> list[int]:
+    if chosen is None:  # Llama 4 gives every expert every token, as zeros if it was not chosen
+        chosen = x.view(bank.num_experts, -1).any(1).nonzero()
+    experts: list[int] = chosen.flatten().tolist()
+    return experts
 
 
 @contextmanager
@@ -78,7 +87,7 @@ def counting_experts(model: Any, names: dict[str, str]) -> Iterator[dict[str, li
     reached = {unit: Counter[int]() for unit in banks}
     hooks = [
         bank.register_forward_pre_hook(
-            lambda _, given, seen=reached[unit]: seen.update(given[1].flatten().tolist())
+            lambda bank, given, seen=reached[unit]: seen.update(_chosen(bank, *given))
         )
         for unit, bank in banks.items()
     ]

@@ -49,6 +49,7 @@ def settings(formats: dict[str, str], algorithm: str, block: int, kv_cache: bool
         ]
     if kv_cache:
         entries += copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"])
+        entries += [_NOTHING | {"quantizer_name": tower} for tower in ("*vis*", "*audio*")]
     # The sweep tries each FP8 value as a block's scale, and leaves FP8 modules as they are.
     sweep = {"fp8_scale_sweep": any("nvfp4" in format_ for format_ in formats.values())}
     methods = {

@@ -11,7 +11,6 @@ from trtq.backends.registry import choose_target
 from trtq.building.plan import Pinned, plan_checkpoint
 from trtq.building.quantizing.choice import Frontier
 from trtq.building.quantizing.export import UNREACHED, QuantizeJob
-from trtq.building.quantizing.loading import below_root
 from trtq.building.quantizing.measure import MeasureJob
 from trtq.building.quantizing.samples import EVALUATION_TEXT, Sample, calibration_samples
 from trtq.building.quantizing.search import ScoreJob, Scores
@@ -22,6 +21,7 @@ from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.config import BuildConfig, QuantizeSection
 from trtq.core.dtypes import UNQUANTIZED, byte_size
 from trtq.core.findings import Finding
+from trtq.core.names import common_name
 from trtq.errors import TrtqError
 from trtq.planning.budget import NO_FORMAT, stored_bits, unit_of
 from trtq.planning.plan import Intent, Plan, Space
@@ -157,9 +157,9 @@ def _checked_bits(out: Path, formats: dict[str, str], config: BuildConfig) -> fl
     as_stored = config.model_copy(update={"quantize": None})
     plan = plan_checkpoint(read_for_build(as_stored, out), as_stored)[0]
     plan.raise_errors()
-    asked = {below_root(unit): ALGORITHMS[format_].weights for unit, format_ in formats.items()}
+    asked = {common_name(unit): ALGORITHMS[format_].weights for unit, format_ in formats.items()}
     for name, module in plan.modules.items():
-        wanted = asked.get(below_root(unit_of(name, module.declared)))
+        wanted = asked.get(common_name(unit_of(name, module.declared)))
         stored = module.stored.format if module.stored else None
         if not module.left_out and wanted != (None if stored in UNQUANTIZED else stored):
             raise TrtqError(

@@ -1,16 +1,15 @@
 """Paged attention: the new tokens attend to their sequence's pages and to each other."""
 
+import functools
+
 from trtq.core.contract import PAGE_SIZE, pages_for
 from trtq.core.declarations import Cache
-from trtq.formats.fp8 import dequantize
 from trtq.graph.ops.linear import head_weights, per_head
-from trtq.graph.quantization import quantize
+from trtq.graph.ops.pages import HIDDEN, after, as_cached, cache_inputs, past_of, with_past
+from trtq.graph.ops.sparse_attention import sparse_attention
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 
-# Added to the score of a hidden key. Finite, so that a fused kernel which starts on a tile of
-# hidden keys never subtracts infinity from infinity, and small enough for float16.
-_HIDDEN = -30000.0
 # Up to so many query heads to a KV head, decoding does without tensor cores. Past it the
 # arithmetic would take longer than copying the cache.
 MOST_SUMMED_HEADS = 8
@@ -22,17 +21,20 @@ def latent_attention(
     cached: tuple[Tensor, Tensor],
     module: str,
     scale: float,
+    picked: Tensor | None = None,
 ) -> Tensor:
     """`queries` are each head's plain and rotary part, and `cached` the latent and the rotary key.
 
     `module` expands a latent into each head's plain key and its value. Portable prefill does that,
     because only then is there a fused kernel. Otherwise the module's key rows are applied to the
-    query and its value rows to the result, so the cache is never expanded.
+    query and its value rows to the result, so the cache is never expanded. `picked` has the only
+    keys that each query reads, as `pick_keys` gives them.
     """
     (plain, rotary), (latent, key), step = queries, cached, Step.of(queries[0])
     heads, width = plain.width(1), plain.width()
     rows = range(width), range(width, step.stored(module).shape[0] // heads)
-    expands = not (step.decoding or step.plan.target.has_plugins)
+    expands = not (step.decoding or step.plan.target.has_plugins or picked)
+    attend = functools.partial(sparse_attention, picked) if picked else paged_attention
     for_keys, for_values = (head_weights(plain, module, heads, r, for_cache=expands) for r in rows)
     if expands:
         weights = {
@@ -42,11 +44,11 @@ def latent_attention(
         return paged_attention(cache, concat([plain, rotary], -1), key, latent, scale, **weights)
     if step.decoding:
         q = concat([per_head(plain, for_keys, transposed=True), rotary], -1)
-        mixed = paged_attention(cache, q, key, latent, scale)
+        mixed = attend(cache, q, key, latent, scale)
     else:  # the plugin reads these where their GEMM leaves them, which saves a copy
         absorbed = plain.permute(1, 0, 2) @ for_keys.to(plain.dtype)
         by_row = absorbed.reshape(heads, step.ids.size(0), step.ids.size(1), latent.width())
-        mixed = paged_attention(cache, rotary, key, latent, scale, q_latent=by_row)
+        mixed = attend(cache, rotary, key, latent, scale, q_latent=by_row)
     return per_head(mixed, for_values, transposed=False)
 
 
@@ -66,29 +68,17 @@ def paged_attention(
     width], or the `key_weight` and `value_weight` that expand the cache.
     """
     step = Step.of(q)
-    scales = step.plan.kv_cache.scales.get(cache.name)
-    k_scale, v_scale = scales or (1.0, 1.0)
     (result,) = step.fused(
         "PagedAttention",
         cache.name,
         _body,
-        {
-            "q": step.by_row(q),
-            "k": step.by_row(k),
-            "v": step.by_row(v),
-            "k_pool": step.kv_pool(f"{cache.name}.k_cache", k, k_scale, cache.window),
-            "v_pool": step.kv_pool(f"{cache.name}.v_cache", v, v_scale, cache.window),
-            "table": step.page_table(cache.window),
-            "starts": step.starts,
-            "k_scale": step.floats(k_scale) if scales else None,
-            "v_scale": step.floats(v_scale) if scales else None,
-            "sinks": sinks,
-            **for_latents,
-        },
+        {"q": step.by_row(q), **cache_inputs(cache, k=k, v=v), "sinks": sinks, **for_latents},
         scale=scale,
         window=cache.window or 0,
         latent=int(cache.latent),
+        **({"chunked": 1} if cache.chunked else {}),
     )
+    step.needs_format_2 |= cache.chunked
     expander = for_latents.get("value_weight")
     return result.reshape(-1, q.width(1), expander.width(1) if expander else v.width(2))
 
@@ -111,26 +101,28 @@ def _body(
     scale: float,
     window: int,
     latent: int,
+    chunked: int = 0,
 ) -> list[Tensor]:
     if q_latent:
         q = concat([q_latent.permute(1, 2, 0, 3), q], -1)
     if q.shape[1] == 1 and not latent and q.width(2) // k.width(2) <= MOST_SUMMED_HEADS:
-        keys = _with_past(k.float(), k_pool, k_scale, table)
-        values = _with_past(v.float(), v_pool, v_scale, table)
-        return [_summed(q, keys, values, _mask(q, keys, table, starts, window), sinks, scale)]
+        keys = with_past(k.float(), k_pool, k_scale, table)
+        values = with_past(v.float(), v_pool, v_scale, table)
+        mask = _mask(q, keys, table, starts, window, chunked)
+        return [_summed(q, keys, values, mask, sinks, scale)]
     if q.shape[1] == 1 and latent:
-        table = _after(q, table)
-        past = _past(v_pool, v_scale, table, q.dtype), _past(k_pool, k_scale, table, q.dtype)
-        new = _as_cached(v, v_scale), _as_cached(k, k_scale)
+        table = after(q, table)
+        past = past_of(v_pool, v_scale, table, q.dtype), past_of(k_pool, k_scale, table, q.dtype)
+        new = as_cached(v, v_scale), as_cached(k, k_scale)
         return [_latent_token(q, past, new, starts, scale)]
     # With one query and over about 24,000 keys the builder has no fused kernel. With two it has,
     # and a tensor-core tile is many rows high anyway.
     doubled = q.shape[1] == 1
     if doubled:
         q = concat([q, q], 1)
-    keys = _with_past(k, k_pool, k_scale, table)
-    values = _with_past(v, v_pool, v_scale, table)
-    mask = _mask(q, keys, table, starts, window)
+    keys = with_past(k, k_pool, k_scale, table)
+    values = with_past(v, v_pool, v_scale, table)
+    mask = _mask(q, keys, table, starts, window, chunked)
     if key_weight and value_weight:
         plain = _expanded(values, key_weight)
         keys = concat(
@@ -150,31 +142,9 @@ def _expanded(latents: Tensor, weight: Tensor) -> Tensor:
     return rows.reshape(latents.size(0), latents.size(1), heads, width)
 
 
-def _after(q: Tensor, table: Tensor) -> Tensor:
-    """The same table, but only once the query exists.
-
-    Otherwise the builder gathers all layers' pages at the start of a step, on other streams, and
-    needs scratch for all of them at once.
-    """
-    first = q.reshape(0, q.width(2) * q.width()).slice(0, 1).float().sigmoid()
-    return table + (first < -1).to("int32")
-
-
-def _with_past(new: Tensor, pool: Tensor, scale: Tensor | None, table: Tensor) -> Tensor:
-    """[batch, page slots + tokens, heads, width]."""
-    return concat([_past(pool, scale, table, new.dtype), _as_cached(new, scale)], 1)
-
-
-def _past(pool: Tensor, scale: Tensor | None, table: Tensor, dtype: str) -> Tensor:
-    values = dequantize(pool, scale, dtype) if scale else pool
-    return values.take(table).to(dtype).reshape(0, -1, pool.width(2), pool.width(3))
-
-
-def _as_cached(new: Tensor, scale: Tensor | None) -> Tensor:
-    return dequantize(quantize(new, scale), scale, new.dtype) if scale else new
-
-
-def _mask(q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int) -> Tensor:
+def _mask(
+    q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int, chunked: int
+) -> Tensor:
     """[batch, 1, tokens, keys] in float32: 0 where the query sees the key."""
     columns = table.size(1)
     assert isinstance(columns, Tensor)
@@ -190,9 +160,11 @@ def _mask(q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int) -
     is_new = slots <= index
     key = (start + index - slots).where(is_new, cached)
     seen = is_new.op("Or", index < start) & (key <= query)
-    if window:
+    if chunked:
+        seen &= query / window * window <= key
+    elif window:
         seen &= query - key < window
-    return q.graph.constant(0, "float32").where(seen, _HIDDEN)
+    return q.graph.constant(0, "float32").where(seen, HIDDEN)
 
 
 def _summed(
@@ -248,7 +220,7 @@ def _latent_token(
     latents, keys = (part.reshape(0, 0, part.width()) for part in past)
     plain, rotary = (a @ b.permute(0, 2, 1) for a, b in zip(queries, (latents, keys), strict=True))
     is_cached = latents.arange(1) < starts.reshape(-1, 1, 1)
-    scores = ((plain.float() + rotary.float()) * scale).where(is_cached, _HIDDEN)
+    scores = ((plain.float() + rotary.float()) * scale).where(is_cached, HIDDEN)
     own = (q.float() * concat(new, -1).float()).sum(-1).reshape(0, heads, 1) * scale
     highest = scores.max(-1, keep=True).at_least(own)
     weights, own = (scores - highest).exp(), (own - highest).exp()

@@ -30,6 +30,7 @@ class Bank(NamedTuple):
     # would transpose the bank on every step.
     again: Tensor | None = None
     ranks: int = 1  # that each have a part of its input, if they must agree on each token's scale
+    bias: Tensor | None = None  # [experts, rows]
 
     # A node has only flat inputs and attributes. Stored graphs and plugins know these names.
 
@@ -40,6 +41,7 @@ class Bank(NamedTuple):
             f"{role}_scale": self.scale,
             f"{role}_input_scale": self.input_scale,
             f"{role}_again": self.again,
+            f"{role}_bias": self.bias,
         }
 
     def attributes(self, role: str) -> dict[str, int]:
@@ -64,6 +66,7 @@ class Bank(NamedTuple):
             node.get(f"{role}_input_scale"),
             node.get(f"{role}_again"),
             node.get(f"{role}_ranks", 1),
+            node.get(f"{role}_bias"),
         )
 
     @property
@@ -108,7 +111,12 @@ class Bank(NamedTuple):
 
         By default expert n owns block n, and a single block meets every expert.
         """
+        product = self._product(blocks, owners)
+        if not self.bias:
+            return product
+        return product + (self.bias.take(owners) if owners else self.bias).unsqueeze(1)
 
+    def _product(self, blocks: Tensor, owners: Tensor | None) -> Tensor:
         def each(values: Tensor) -> Tensor:  # [experts, ...] as [blocks, ...]
             return values.take(owners) if owners else values
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trtq.core.contract import Product, each_expert
+from trtq.core.dtypes import UNQUANTIZED
 from trtq.graph.ops.expert_bank import Bank
 from trtq.graph.ops.expert_blocks import block_rows, sort_by_expert, unsorted
 from trtq.graph.packed import packed
@@ -21,6 +22,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class Clamped(NamedTuple):
+    """gpt-oss's activation. In the bank's rows, each gate is followed by its `up`."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, both: Tensor) -> Tensor:
+        gate, up = (
+            both.slice(first, both.width(), step=2).float().at_most(self.limit) for first in (0, 1)
+        )
+        return (gate * (gate * self.alpha).sigmoid() * (up.at_least(-self.limit) + 1)).to(
+            both.dtype
+        )
+
+
 class _Banks(NamedTuple):
     gate: Bank | None
     up: Bank  # may hold the gate's rows first
@@ -31,8 +47,10 @@ class _Banks(NamedTuple):
         gate = Bank.among(node, "gate") if "gate" in node else None
         return _Banks(gate, Bank.among(node, "up"), Bank.among(node, "down"))
 
-    def hidden(self, project: Callable[[Bank], Tensor], activation: str) -> Tensor:
-        up, inner = project(self.up), self.down.weight.codes.width()
+    def hidden(self, project: Callable[[Bank], Tensor], node: Mapping[str, Any]) -> Tensor:
+        up, inner, activation = project(self.up), self.down.weight.codes.width(), node["activation"]
+        if activation == "clamped":
+            return Clamped(node["alpha"], node["limit"])(up)
         if self.gate:
             return ACTIVATIONS[activation](project(self.gate)) * up
         if up.width() == inner:
@@ -48,7 +66,8 @@ def routed_experts(
     shares: Tensor,
     banks: dict[str, str],
     count: int,
-    activation: str,
+    activation: str | Clamped,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     """The sum of each token's `chosen` experts, [tokens, top_k], each times its share.
 
@@ -57,6 +76,7 @@ def routed_experts(
     """
     step = Step.of(x)
     read = {role: _bank(step, name, count, chosen.width(), x.dtype) for role, name in banks.items()}
+    read["up"] = read["up"]._replace(bias=up_bias)
     in_place = all(bank.is_in_place(x.dtype) for bank in read.values())
     body = _portable_body(step, list(read.values()), count, chosen.width(), x.dtype)
     inputs: dict[str, Tensor | None] = {"x": x, "chosen": chosen, "shares": shares}
@@ -71,7 +91,11 @@ def routed_experts(
     if "gate" in banks and step.plan.target.has_plugins:
         gate, up = (_roundings(step, banks[role], count) for role in ("gate", "up"))
         layouts["same_input"] = int(gate == up)  # then the plugin rounds x once for both
-    (y,) = step.fused("RoutedExperts", name, body, inputs, activation=activation, **layouts)
+    own: dict[str, Any] = {"activation": activation}
+    if isinstance(activation, Clamped):
+        own = {"activation": "clamped"} | activation._asdict()
+    step.needs_format_2 |= activation not in ("silu", "relu2")
+    (y,) = step.fused("RoutedExperts", name, body, inputs, **own, **layouts)
     return replace(y, partial=step.ranks > 1)
 
 
@@ -110,8 +134,10 @@ def _bank(step: Step, pattern: str, count: int, top_k: int, dtype: str) -> Bank:
     step.note_share(top_k / count, weight.codes, weight.scales, gathered=True)
     planned = {module.activations for module in modules}
     input_format = planned.pop() if planned in ({"fp8"}, {"nvfp4"}) else None
-    scale = step.floats([part.weight_scale for part in parts] * (1 if experts else count))
-    input_scales = [part.input_scale for part in parts if part.input_scale]
+    scales = [parts[expert if experts else 0].global_scales(expert) for expert in range(count)]
+    scale = step.floats([of_weight for of_weight, _ in scales])
+    input_scales = [of_input for _, of_input in scales if of_input]
+    step.needs_format_2 |= not experts and first.format not in UNQUANTIZED
     is_static = input_format and len(input_scales) == count
     if is_static:
         return Bank(weight, scale, input_format, step.floats(input_scales))
@@ -142,27 +168,24 @@ def _record_product(
     )
 
 
-def _few_tokens(
-    x: Tensor, chosen: Tensor, shares: Tensor, activation: str, **node: Any
-) -> list[Tensor]:
+def _few_tokens(x: Tensor, chosen: Tensor, shares: Tensor, **node: Any) -> list[Tensor]:
     """Multiply and sum. The builder fuses that with the unpacking, and writes no weight."""
     banks = _Banks.among(node)
 
     def project(bank: Bank, rows: Tensor) -> Tensor:  # [tokens, 1 or top_k, inputs]
         rows = bank.rounded(rows, chosen.unsqueeze(2))
         products = bank.weight.unpack(chosen).float() * rows.unsqueeze(2)
-        return products.sum(-1) * bank.scale.take(chosen).unsqueeze(2)
+        sums = products.sum(-1) * bank.scale.take(chosen).unsqueeze(2)
+        return sums + bank.bias.take(chosen).float() if bank.bias else sums
 
-    hidden = banks.hidden(lambda bank: project(bank, x.float().unsqueeze(1)), activation)
+    hidden = banks.hidden(lambda bank: project(bank, x.float().unsqueeze(1)), node)
     return [(project(banks.down, hidden) * shares.unsqueeze(2)).sum(1).to(x.dtype)]
 
 
-def _whole_bank(
-    x: Tensor, chosen: Tensor, shares: Tensor, activation: str, **node: Any
-) -> list[Tensor]:
+def _whole_bank(x: Tensor, chosen: Tensor, shares: Tensor, **node: Any) -> list[Tensor]:
     """Every token meets every expert, so GEMMs read each bank once, where it lies."""
     banks = _Banks.among(node)
-    hidden = banks.hidden(lambda bank: bank.multiply(x.unsqueeze(0), None), activation)
+    hidden = banks.hidden(lambda bank: bank.multiply(x.unsqueeze(0), None), node)
     results = banks.down.multiply(hidden, None)  # [experts, tokens, width]
     tokens = x.size(0)
     assert isinstance(tokens, Tensor)
@@ -172,7 +195,7 @@ def _whole_bank(
 
 
 def _many_tokens(
-    x: Tensor, chosen: Tensor, shares: Tensor, activation: str, rows: int = 64, **node: Any
+    x: Tensor, chosen: Tensor, shares: Tensor, rows: int = 64, **node: Any
 ) -> list[Tensor]:
     """Sort the tokens into blocks of so many `rows`, and multiply each block by one expert."""
     banks = _Banks.among(node)
@@ -181,7 +204,7 @@ def _many_tokens(
 
     def through(tokens: Tensor, owners: Tensor | None) -> Tensor:
         inputs = x.take(tokens)
-        hidden = banks.hidden(lambda bank: bank.multiply(inputs, owners), activation)
+        hidden = banks.hidden(lambda bank: bank.multiply(inputs, owners), node)
         return banks.down.multiply(hidden, owners)
 
     if all(bank.is_in_place(x.dtype) for bank in banks if bank):

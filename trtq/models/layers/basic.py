@@ -1,14 +1,17 @@
 """Linear modules, norms, the gated MLP and the causal convolution."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Kind, Projection, Run, Split, in_runs
+from trtq.graph.ops.experts import ACTIVATIONS
 from trtq.graph.ops.linear import linear
 from trtq.graph.ops.recurrences import causal_conv1d
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 from trtq.models.config import check, one_of
 from trtq.models.layers.scope import Parameter, Scope, vector
+
+_SILU = ("silu", "swish")
 
 
 class Linear:
@@ -90,18 +93,35 @@ class RMSNorm:
         return (normalize(x, self.epsilon) * self.weight(Step.of(x))).to(x.dtype)
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """In float32, if there is a cap."""
+    return (x.float() / cap).op("Tanh") * cap if cap else x
+
+
+def gate_of(activation: str, supported: Sequence[str] = _SILU) -> str:
+    """trtq's name for the function that config.json names."""
+    key = "hidden_act" if supported is _SILU else "hidden_activation"
+    return "silu" if one_of(key, activation, supported) in _SILU else "gelu"
+
+
 class GatedMLP:
     def __init__(
-        self, at: Scope, width: int, inner: int, activation: str, bias: bool = False
+        self,
+        at: Scope,
+        width: int,
+        inner: int,
+        activation: str,
+        bias: bool = False,
+        supported: Sequence[str] = _SILU,
     ) -> None:
-        one_of("hidden_act", activation, ("silu", "swish"))
+        self.gate = ACTIVATIONS[gate_of(activation, supported)]
         outputs = {"gate_proj": inner, "up_proj": inner}
         self.gate_up = Projections(at, width, outputs, bias=bias, fused="gate_up_proj")
         self.down_proj = Linear(at / "down_proj", inner, width, BY_INPUT, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x)
-        return self.down_proj(gate.silu() * up)
+        return self.down_proj(self.gate(gate) * up)
 
 
 class CausalConv1d:

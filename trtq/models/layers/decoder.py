@@ -9,7 +9,16 @@ from trtq.graph.ops.linear import linear
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import ModelConfig
-from trtq.models.layers.scope import Scope
+from trtq.models.layers.basic import soft_cap
+from trtq.models.layers.scope import Parameter, Scope
+
+
+class Loan(NamedTuple):
+    """A block uses something that an earlier one computed from its own input."""
+
+    layer: int
+    lender: "Block"
+    compute: Layer  # records that again, from what the lender's norm gives
 
 
 class Block(NamedTuple):
@@ -18,9 +27,18 @@ class Block(NamedTuple):
     name: str  # of the mixer in the checkpoint, as in model.layers.15.mlp
     norm: Layer
     mixer: Layer
+    gain: Parameter | None = None  # of the whole stream, after the addition
+    beside: tuple[str, ...] = ()  # the mixer's other parts, whose names do not start with `name`
+    loan: Loan | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x + self.mixer(self.norm(x))
+        return self.scaled(x + self.mixer(self.norm(x)))
+
+    def scaled(self, x: Tensor) -> Tensor:
+        return x * self.gain.floats(Step.of(x)).to(x.dtype) if self.gain else x
+
+    def owns(self, name: str) -> bool:
+        return name.startswith(tuple(f"{prefix}." for prefix in (self.name, *self.beside)))
 
 
 def transformer_layer(
@@ -29,10 +47,11 @@ def transformer_layer(
     attention: Layer,
     mlp: Layer,
     attention_name: str = "self_attn",
+    mlp_name: str = "mlp",
 ) -> list[Block]:
     return [
         Block((at / attention_name).name, norm(at / "input_layernorm"), attention),
-        Block((at / "mlp").name, norm(at / "post_attention_layernorm"), mlp),
+        Block((at / mlp_name).name, norm(at / "post_attention_layernorm"), mlp),
     ]
 
 
@@ -46,7 +65,11 @@ class Decoder:
         layers: Iterable[Sequence[Block]],
         norm: Layer,
         embedding: str = "embed_tokens",
+        *,
+        embedding_gain: float | None = None,
+        logit_cap: float | None = None,
     ) -> None:
+        self.embedding_gain, self.logit_cap = embedding_gain, logit_cap
         self.inventory = inventory = at.inventory
         shape = (config.vocab_size, config.hidden_size)
         self.embedding = (at / embedding).declare("embedding", *shape)
@@ -82,7 +105,8 @@ class Decoder:
         name, shape = f"{self.embedding}.weight", self.inventory.modules[self.embedding].shape
         table = step.weight(name, step.plan.dtype, shape, [name])
         step.note_share(1 / shape[0], table, gathered=True)
-        return table.take(step.ids.reshape(-1))
+        rows = table.take(step.ids.reshape(-1))
+        return rows * self.embedding_gain if self.embedding_gain else rows
 
     def logits(self, x: Tensor) -> Tensor:
         """Of the rows that the step asks for."""
@@ -90,4 +114,4 @@ class Decoder:
         x = self.norm(x.take(step.logit_rows))
         (logits,) = linear(x, [self.head], tied=self.embedding if self.tied else "")
         is_whole = logits.width() == self.inventory.vocab_size
-        return logits if is_whole else all_gather(logits, step.ranks)
+        return soft_cap(logits if is_whole else all_gather(logits, step.ranks), self.logit_cap)

@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Declared, Run, in_runs
+from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Declared, Run, Split, in_runs
 from trtq.core.schema import Count, Positive
-from trtq.graph.ops.experts import routed_experts
+from trtq.graph.ops.experts import Clamped, routed_experts
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 from trtq.models.config import check, one_of
@@ -69,13 +69,13 @@ class SigmoidRouting(Routing):
 class Router:
     """Each token's experts and their shares, by softmax."""
 
-    def __init__(self, at: Scope, width: int, config: Routing) -> None:
+    def __init__(self, at: Scope, width: int, config: Routing, *, bias: bool = False) -> None:
         check(
             config.num_experts_per_tok <= config.experts,
             "a token has more experts (`num_experts_per_tok`) than exist",
         )
         self.config = config
-        self.logits = Linear(at, width, config.experts, WHOLE, kind="router")
+        self.logits = Linear(at, width, config.experts, WHOLE, bias=bias, kind="router")
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return logits.softmax().top(self.config.num_experts_per_tok)
@@ -87,11 +87,28 @@ class Router:
         return chosen, shares * self.config.gain()
 
 
-class SigmoidRouter(Router):
-    """DeepSeek-V3's: a bias steers the choice but not the shares, within the best groups."""
+class BiasedRouter(Router):
+    """By sigmoid. A bias, which `holder` has, steers the choice but not the shares."""
+
+    def __init__(self, at: Scope, width: int, config: Routing, holder: Scope) -> None:
+        super().__init__(at, width, config)
+        self.bias = Parameter(holder / "e_score_correction_bias", config.experts)
+
+    def eligible(self, ranks: Tensor) -> Tensor:
+        return ranks
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid()
+        ranks = self.eligible(scores + self.bias.floats(Step.of(logits)))
+        _, chosen = ranks.top(self.config.num_experts_per_tok)
+        return scores.op("GatherElements", chosen, axis=1), chosen
+
+
+class SigmoidRouter(BiasedRouter):
+    """DeepSeek-V3's, which chooses within the best groups."""
 
     def __init__(self, at: Scope, width: int, config: SigmoidRouting) -> None:
-        super().__init__(at, width, config)
+        super().__init__(at, width, config, at)
         self.groups, self.kept = config.n_group or 1, config.topk_group or config.n_group or 1
         size, rest = divmod(config.experts, self.groups)
         check(
@@ -100,11 +117,8 @@ class SigmoidRouter(Router):
             and self.kept * size >= config.num_experts_per_tok,
             "`n_group` and `topk_group` do not fit `n_routed_experts` and `num_experts_per_tok`",
         )
-        self.bias = Parameter(at / "e_score_correction_bias", config.experts)
 
-    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        step, scores = Step.of(logits), logits.sigmoid()
-        ranks = scores + self.bias.floats(step)
+    def eligible(self, ranks: Tensor) -> Tensor:
         if self.kept < self.groups:
             grouped = ranks.reshape(-1, self.groups, ranks.width() // self.groups)
             _, best = grouped.top(min(2, grouped.width()))[0].sum(-1).top(self.kept)
@@ -112,14 +126,14 @@ class SigmoidRouter(Router):
             ranks = (
                 grouped.like(-1e30).where(is_best.sum(-1, keep=True).equals(0), grouped).flatten()
             )
-        _, chosen = ranks.top(self.config.num_experts_per_tok)
-        return scores.op("GatherElements", chosen, axis=1), chosen
+        return ranks
 
 
 class Experts:
     """Stored one by one, or as one 3-D tensor for each projection.
 
-    `names` are those of one expert's gate, up and down projections.
+    `names` are those of one expert's gate, up and down projections. A 3-D tensor is `transposed`
+    if it is [experts, inputs, outputs].
     """
 
     def __init__(
@@ -127,28 +141,28 @@ class Experts:
         at: Scope,
         width: int,
         config: Routing,
-        activation: str,
+        activation: str | Clamped,
         *,
         gated: bool,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        transposed: bool = False,
     ) -> None:
         self.name, self.count, self.activation = at.name, config.experts, activation
         inner, inventory = config.moe_intermediate_size, at.inventory
         inventory.experts_a_token = config.num_experts_per_tok
-        if (at / "down_proj").is_stored():
-            up = at / ("gate_up_proj" if gated else "up_proj")
+        in_pairs = isinstance(activation, Clamped)
+        if in_pairs or (at / "down_proj").is_stored():
+            runs = [Run(inner, 2)] if in_pairs else [Run(inner)] * (1 + gated)
+
+            def bank(name: str, split: Split, *shape: int) -> str:
+                return (at / name).declare(
+                    "expert", self.count, *shape, split=split, group=at.name, transposed=transposed
+                )
+
+            up = "gate_up_proj" if gated else "up_proj"
             self.banks = {
-                "up": up.declare(
-                    "expert",
-                    self.count,
-                    2 * inner if gated else inner,
-                    width,
-                    split=in_runs(Run(inner), Run(inner)) if gated else BY_OUTPUT,
-                    group=at.name,
-                ),
-                "down": (at / "down_proj").declare(
-                    "expert", self.count, width, inner, split=BY_INPUT, group=at.name
-                ),
+                "up": bank(up, in_runs(*runs), (1 + gated) * inner, width),
+                "down": bank("down_proj", BY_INPUT, width, inner),
             }
             return
         check(len(inventory.modules) < MAX_MODULES, f"it implies over {MAX_MODULES:,} modules")
@@ -157,16 +171,19 @@ class Experts:
         self.banks = {
             role: f"{at.name}.{{}}.{leaves[role]}" for role in shapes if gated or role != "gate"
         }
-        for role, bank in self.banks.items():
+        for role, pattern in self.banks.items():
             split = BY_INPUT if role == "down" else BY_OUTPUT
             name, shape = f"{at.role}.*.{leaves[role]}", shapes[role]
             for expert in range(self.count):
-                inventory.modules[bank.format(expert)] = Declared(
+                inventory.modules[pattern.format(expert)] = Declared(
                     "expert", shape, at.layer, name, split, (), at.name, expert
                 )
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return routed_experts(self.name, x, chosen, shares, self.banks, self.count, self.activation)
+    def __call__(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, up_bias: Tensor | None = None
+    ) -> Tensor:
+        given = self.banks, self.count, self.activation, up_bias
+        return routed_experts(self.name, x, chosen, shares, *given)
 
 
 class SparseMLP:

@@ -11,7 +11,7 @@ from trtq.core.schema import parse
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 from trtq.models.config import check, one_of
-from trtq.models.rope_keys import TYPES, Parameters, RotaryConfig, type_of
+from trtq.models.rope_keys import TYPES, Parameters, RopeByKind, RotaryConfig, type_of
 
 
 def read_parameters(config: RotaryConfig, stated: dict[str, Any] | None = None) -> Parameters:
@@ -42,15 +42,28 @@ def read_parameters(config: RotaryConfig, stated: dict[str, Any] | None = None) 
             original,
             f"{kind} RoPE needs `original_max_position_embeddings` or `max_position_embeddings`",
         )
-    needed = {"default": [], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+    needed = {
+        "default": [],
+        "proportional": [],
+        "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+    }
     for key in needed.get(kind, ["factor"]):
         check(getattr(parameters, key), f"a `rope_type` of {kind} needs `{key}`")
     if kind == "llama3":
         check(
-            (parameters.high_freq_factor or 0) > (parameters.low_freq_factor or 0),
-            "llama3 RoPE needs `high_freq_factor` above `low_freq_factor`",
+            (parameters.high_freq_factor or 0) >= (parameters.low_freq_factor or 0),
+            "llama3 RoPE needs `high_freq_factor` no lower than `low_freq_factor`",
         )
     return parameters
+
+
+def parameters_for(config: RopeByKind, kind: str) -> Parameters:
+    stated = config.rope_sets().get(f"rope_parameters.{kind}.")
+    check(
+        stated and stated.get("rope_theta"), f"`rope_parameters` has no `{kind}` with `rope_theta`"
+    )
+    outside = dict.fromkeys(("partial_rotary_factor", "original_max_position_embeddings"))
+    return read_parameters(config.model_copy(update=outside), dict(stated or {}))
 
 
 def yarn_gain(factor: float | None, strength: float = 1.0) -> float:
@@ -74,6 +87,8 @@ class Rope:
 
     @property
     def width(self) -> int:
+        if self.parameters.rope_type == "proportional":  # some of its pairs stand still instead
+            return self.head_width
         return int(self.head_width * self.parameters.partial_rotary_factor)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -97,10 +112,12 @@ class Rope:
         pairs = np.arange(self.width // 2)
         base: Array = p.rope_theta ** (-2.0 * pairs / self.width)
         context = p.original_max_position_embeddings or 1
-        slowed: Array | float = float(p.rope_type == "linear")
-        if p.rope_type == "llama3" and p.low_freq_factor and p.high_freq_factor:
+        slowed: Array | float = float(p.rope_type in ("linear", "proportional"))
+        if p.rope_type == "proportional":
+            base[int(p.partial_rotary_factor * self.width // 2) :] = 0
+        elif p.rope_type == "llama3" and p.low_freq_factor and p.high_freq_factor:
             turns = context * base / math.tau
-            slowed = (p.high_freq_factor - turns) / (p.high_freq_factor - p.low_freq_factor)
+            slowed = (p.high_freq_factor - turns) / (p.high_freq_factor - p.low_freq_factor or 1e-9)
         elif p.rope_type == "yarn":
             # The pairs that turn `beta` times over the original context.
             first, last = (

@@ -55,7 +55,8 @@ class Scope:
 
     def is_stored(self) -> bool:
         """Whether the checkpoint has this tensor, or this module's weight."""
-        return any(self.name + leaf in self.stored for leaf in ("", ".weight", ".weight_packed"))
+        leaves = ("", ".weight", ".weight_packed", "_blocks")
+        return any(self.name + leaf in self.stored for leaf in leaves)
 
     def stored_as(self, *spellings: str) -> str:
         """The child's name that the checkpoint uses, else the first."""
@@ -76,9 +77,12 @@ class Scope:
         split: Split = WHOLE,
         fuses: tuple[Projection, ...] = (),
         group: str | None = None,
+        transposed: bool = False,
     ) -> str:
         """Declare the module that is here, and return its name."""
-        declared = Declared(kind, shape, self.layer, self.role, split, fuses, group)
+        declared = Declared(
+            kind, shape, self.layer, self.role, split, fuses, group, None, transposed
+        )
         self.inventory.modules[self.name] = declared
         return self.name
 

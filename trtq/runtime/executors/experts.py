@@ -16,7 +16,7 @@ from onnx import helper
 from onnx.reference.op_run import OpRun
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.checkpoint.views import WeightView, weight_array
+from trtq.checkpoint.views import expert_array
 from trtq.core.contract import Weight
 from trtq.core.dtypes import DTYPES, Array
 from trtq.formats import format_with
@@ -56,6 +56,7 @@ def by_expert(
     for node in filter(is_experts, result.graph.node):
         inputs = dict(zip(roles[node.op_type], node.input, strict=True))
         banks = {role: weights[name] for role, name in inputs.items() if name in weights}
+        banks.pop("up_bias", None)
         if sum(math.prod(bank.shape) for bank in banks.values()) <= above:
             continue
         small = {role: name for role, name in inputs.items() if role not in banks}
@@ -120,22 +121,29 @@ class _Layer:
     def run(self, *arrays: Array) -> Array:
         given = dict(zip(self._roles, arrays, strict=True))
         x, chosen = given["x"].astype(np.float32), given["chosen"]
-        activate = _ACTIVATIONS[self._attributes["activation"]]
         total = np.zeros_like(x)
         for expert in map(int, np.unique(chosen[chosen >= 0])):  # -1 is no expert
             tokens, places = np.nonzero(chosen == expert)
             project = functools.partial(self._project, given, expert)
             up = project("up", x[tokens])
-            if "gate" in self._banks:
-                hidden = activate(project("gate", x[tokens])) * up
-            elif up.shape[1] == self._banks["down"].shape[-1]:
-                hidden = activate(up)
-            else:
-                gate, up = np.split(up, 2, axis=1)
-                hidden = activate(gate) * up
+            if "up_bias" in given:
+                up += given["up_bias"][expert].astype(np.float32)
+            hidden = self._activated(
+                project("gate", x[tokens]) if "gate" in self._banks else None, up
+            )
             shares = given["shares"][tokens, places, None]
             total[tokens] += project("down", self._rounded(hidden)) * shares
         return total.astype(given["x"].dtype)
+
+    def _activated(self, gate: Array | None, up: Array) -> Array:
+        if (activation := self._attributes["activation"]) == b"clamped":
+            alpha, limit = self._attributes["alpha"], self._attributes["limit"]
+            gate, up = np.minimum(up[:, ::2], limit), np.clip(up[:, 1::2], -limit, limit)
+            clamped: Array = gate / (1 + np.exp(-alpha * gate)) * (up + 1)
+            return clamped
+        if gate is None and up.shape[1] > self._banks["down"].shape[-1]:
+            gate, up = np.split(up, 2, axis=1)
+        return _ACTIVATIONS[activation](up) if gate is None else _ACTIVATIONS[activation](gate) * up
 
     def _rounded(self, values: Array) -> Array:
         return values.astype(self._narrow, copy=False).astype(np.float32, copy=False)
@@ -158,25 +166,10 @@ class _Layer:
 
     def _unpack(self, role: str, expert: int) -> Array:
         codes, scales = self._banks[role], self._banks.get(f"{role}_scales")
-        values = _widened(self._read(codes, expert))
+        values = _widened(expert_array(codes, expert, self._tensors))
         if scales and (format_ := format_with(codes.dtype, scales.dtype)):
-            factors = format_.scale_values(self._read(scales, expert))
+            factors = format_.scale_values(expert_array(scales, expert, self._tensors))
             for axis, name in enumerate(("rows", "columns")):
                 factors = np.repeat(factors, self._attributes[f"{role}_block_{name}"], axis)
             values *= factors[: values.shape[0], : values.shape[1]]  # a last block may be partial
         return values
-
-    def _read(self, bank: Weight, expert: int) -> Array:
-        shape = bank.shape[1:]
-        if not bank.experts:  # one tensor holds them all
-            stored = self._tensors.table[bank.tensors[0]].shape
-            view = WeightView.whole(bank.tensors[0], stored)._replace(
-                rows=range(expert, expert + 1)
-            )
-            values = view.read(self._tensors).reshape(1, *stored[1:])
-            for cut in filter(None, bank.cuts):
-                values = cut.take(values)
-            return values.astype(DTYPES[bank.dtype].numpy).reshape(shape)
-        names = [name.replace("{}", str(expert)) for name in bank.tensors]
-        one = bank.model_copy(update={"tensors": names, "experts": 0, "shape": shape})
-        return weight_array(one, self._tensors)

@@ -40,12 +40,13 @@ def floor_of(decode: StepGraph, load: Load, floor: Tally | None = None) -> Tally
     for same in _by_content(decode.contract.weights):
         operation = EXPERTS if len(same[0].shape) == 3 else LINEAR
         floor.move(operation, WEIGHTS, same[0].size * _share_read(same, tokens))
+    readers = {name: call for call in decode.calls.values() for name in call.roles.values()}
     for pool in decode.contract.pools:
         each = load.rows * len(pool.inputs) * byte_size(pool.dtype, pool.row)
         if pool.role == "state":
             floor.move(RECURRENCES, STATE, 2 * each)
         else:
-            rows = kept_tokens(pool, load.context) + kept_tokens(pool, load.tokens)
+            rows = readers[pool.inputs[0]].cached_keys_read(load) + kept_tokens(pool, load.tokens)
             floor.move(ATTENTION, CACHE, rows * each)
 
     planned = {product.weight: product.planned for product in decode.contract.products}
@@ -57,7 +58,7 @@ def floor_of(decode: StepGraph, load: Load, floor: Tally | None = None) -> Tally
         floor.compute(EXPERTS if len(first.shape) == 3 else LINEAR, planned[first.name], flops)
     for call in decode.calls.values():
         floor.compute(RECURRENCES, "float32", recurrence_flops(call, decode.smallest, load))
-        if call.op == "PagedAttention":
+        if "k_pool" in call.roles:
             floor.compute(ATTENTION, decode.contract.dtype, _attention_flops(decode, call, load))
     return floor
 
@@ -95,8 +96,10 @@ def _weights_of_the_head(graph: StepGraph) -> set[str]:
 
 
 def _attention_flops(decode: StepGraph, call: Call, load: Load) -> int:
-    *_, heads, width = call.given("q", decode.smallest).shape
-    widths = heads * (width + call.given("v", decode.smallest).shape[-1])
+    heads, widths = (
+        call.given("q", decode.smallest).shape[-2],
+        call.flops_a_key(decode.smallest) // 2,
+    )
     if call.node.attribute("latent") and not load.context:
         # With nothing cached, the weight that decoding absorbs into the queries and results
         # can expand each token's latent for the same FLOPs, which makes the heads narrower.
@@ -107,4 +110,4 @@ def _attention_flops(decode: StepGraph, call: Call, load: Load) -> int:
             if name.startswith(f"{call.node.name}.") and weight.share < 1
         ]
         widths = min(widths, max(absorbed, default=widths))
-    return 2 * widths * load.keys_seen(call.node.attribute("window"))
+    return 2 * widths * load.keys_seen_by(call.node)

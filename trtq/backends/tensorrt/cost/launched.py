@@ -3,7 +3,7 @@
 import math
 
 from trtq.backends.tensorrt.cost.arithmetic import Arithmetic
-from trtq.backends.tensorrt.cost.floor import distinct_share, kept_tokens
+from trtq.backends.tensorrt.cost.floor import distinct_share
 from trtq.backends.tensorrt.cost.fusion import fuse
 from trtq.backends.tensorrt.cost.shapes import Node, Shapes
 from trtq.backends.tensorrt.cost.step_graph import Call, Load, StepGraph
@@ -56,17 +56,14 @@ class LaunchedStep:
                 elif pool is None:
                     tally.move(operation, graph.source(name), shapes[name].bytes)
                 elif pool.role == "kv_cache":  # only each row's own tokens are read
-                    cached = load.rows * kept_tokens(pool, load.context)
+                    cached = load.rows * call.cached_keys_read(load)
                     tally.move(operation, CACHE, cached * byte_size(pool.dtype, pool.row))
         for name in call.roles.values():
             if launches and (pool := graph.pools.get(name)) and pool.role == "state":
                 tally.move(operation, STATE, 2 * load.rows * byte_size(pool.dtype, pool.row))
-        if call.op == "PagedAttention":
-            q, y = call.given("q", shapes), shapes[call.node.outputs[0]]
-            apart = lengths.get("q_latent", [0])[-1]
-            widths = q.shape[-2] * (apart + q.shape[-1] + y.shape[-1])
-            seen = load.keys_seen(call.node.attribute("window"))
-            tally.compute(ATTENTION, q.dtype, 2 * widths * seen)
+        if each := call.flops_a_key(shapes):
+            dtype = call.given("q", shapes).dtype
+            tally.compute(ATTENTION, dtype, each * load.keys_seen_by(call.node))
 
     def _add_weight(self, tally: Tally, call: Call, name: str, shapes: Shapes) -> None:
         """A launch that takes a weight reads it, or the experts of it that some token chose."""

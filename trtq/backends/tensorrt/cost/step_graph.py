@@ -35,6 +35,8 @@ _SELECTIONS = frozenset({"Gather", "GatherND", "Slice"})
 _OPERATIONS = {
     "RoutedExperts": EXPERTS,
     "PagedAttention": ATTENTION,
+    "KeyIndexer": ATTENTION,
+    "SparseAttention": ATTENTION,
     "WeightOnlyLinear": LINEAR,
     "CausalConv1d": RECURRENCES,
     "Mamba2Scan": RECURRENCES,
@@ -57,6 +59,14 @@ class Load(NamedTuple):
         total = (rising * (rising + 1) - self.context * (self.context + 1)) // 2
         return self.rows * (total + (end - rising) * (window or 0))
 
+    def keys_seen_by(self, attention: Node) -> int:
+        is_sparse = attention.kind.startswith("SparseAttention")
+        window = attention.attribute("top_k" if is_sparse else "window")
+        if not attention.attribute("chunked"):
+            return self.keys_seen(window)
+        positions = range(self.context, self.context + self.tokens)
+        return self.rows * sum(position % window + 1 for position in positions)
+
 
 class Call(NamedTuple):
     """A fused op in a graph."""
@@ -67,6 +77,28 @@ class Call(NamedTuple):
 
     def given(self, role: str, shapes: Shapes) -> Shaped:
         return shapes[self.roles[role]]
+
+    def cached_keys_read(self, load: Load) -> int:
+        """Of one row. A sliding layer keeps only what a later token can see."""
+        if self.op == "SparseAttention":
+            return min(load.context, load.tokens * self.node.attribute("top_k"))
+        if not (window := self.node.attribute("window")):
+            return load.context
+        return (
+            load.context % window
+            if self.node.attribute("chunked")
+            else min(load.context, window - 1)
+        )
+
+    def flops_a_key(self, shapes: Shapes) -> int:
+        """For one token's heads, if it is an attention op or an indexer."""
+        if "k_pool" not in self.roles:
+            return 0
+        *_, heads, width = self.given("q", shapes).shape
+        more = (
+            self.given(role, shapes).shape[-1] for role in ("q_latent", "v") if role in self.roles
+        )
+        return 2 * heads * (width + sum(more))
 
 
 class StepGraph:

@@ -1,0 +1,115 @@
+"""Sparse attention: an indexer picks each query's keys, and latent attention reads only those."""
+
+from trtq.core.contract import PAGE_SIZE
+from trtq.core.declarations import Cache
+from trtq.formats.fp8 import dequantize
+from trtq.graph.ops.pages import HIDDEN, after, as_cached, cache_inputs, with_past
+from trtq.graph.step import Step
+from trtq.graph.tensor import Tensor, concat
+
+_LOWEST = -3e38
+
+
+def pick_keys(cache: Cache, q: Tensor, k: Tensor, weights: Tensor, top_k: int) -> Tensor:
+    """[batch, tokens, top_k]: the positions of each query's best keys, in any order, and then -1.
+
+    A key's score is the sum over the heads of `weights`, [tokens, heads], times relu(q . k).
+    """
+    step = Step.of(q)
+    step.needs_format_2 = True
+    inputs = {"q": step.by_row(q), "weights": step.by_row(weights), **cache_inputs(cache, k=k)}
+    return step.fused("KeyIndexer", cache.name, _pick, inputs, top_k=top_k)[0]
+
+
+def sparse_attention(
+    picked: Tensor,
+    cache: Cache,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    q_latent: Tensor | None = None,
+) -> Tensor:
+    """As `paged_attention` on a latent cache."""
+    step = Step.of(q)
+    inputs = {"q": step.by_row(q), **cache_inputs(cache, k=k, v=v)}
+    inputs |= {"picked": picked, "q_latent": q_latent}
+    (result,) = step.fused(
+        "SparseAttention", cache.name, _attend, inputs, scale=scale, top_k=picked.width()
+    )
+    return result.reshape(-1, q.width(1), v.width(2))
+
+
+def _pick(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_pool: Tensor,
+    table: Tensor,
+    starts: Tensor,
+    k_scale: Tensor | None = None,
+    *,
+    top_k: int,
+) -> list[Tensor]:
+    columns, width = table.size(1), q.width()
+    assert isinstance(columns, Tensor)
+    keys = with_past(k, k_pool, k_scale, after(q, table)).reshape(0, 0, width)
+    by_head = (q.reshape(0, -1, width) @ keys.permute(0, 2, 1)).op("Relu").float()
+    by_head = by_head.reshape(q.size(0), q.size(1), q.width(2), keys.size(1))
+    # TopK takes a fixed count, so there must always be that many to take.
+    scores = (by_head * weights.unsqueeze(3)).sum(2).pad(-1, top_k)
+
+    slots, start = columns.to("int32") * PAGE_SIZE, starts.reshape(-1, 1, 1)
+    index = scores.arange(2)
+    is_own = (slots <= index) & (index - slots <= q.arange(1).unsqueeze(1))
+    best, places = scores.where(is_own.op("Or", index < start), _LOWEST).top(top_k)
+    positions = (places - slots + start).where(slots <= places, places)
+    picked = positions.like(-1).where(best <= _LOWEST, positions)
+    return [picked.reshape(q.size(0), q.size(1), top_k)]
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_pool: Tensor,
+    v_pool: Tensor,
+    table: Tensor,
+    starts: Tensor,
+    picked: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_latent: Tensor | None = None,
+    *,
+    scale: float,
+    top_k: int,
+) -> list[Tensor]:
+    start, tokens = starts.reshape(-1, 1, 1), q.size(1)
+    tokens = tokens if isinstance(tokens, int) else tokens.to("int32")
+    position = picked.at_least(0)
+    is_cached = position < start
+    slot = position.where(is_cached, 0)
+    column = slot / PAGE_SIZE
+    page = table.op("GatherElements", column.reshape(0, -1), axis=1).reshape(0, -1, top_k)
+    entry = (page - column) * PAGE_SIZE + slot
+    own = (position - start).at_least(0) + (q.arange(0) * tokens).reshape(-1, 1, 1)
+
+    def gathered(new: Tensor, pool: Tensor, pool_scale: Tensor | None) -> Tensor:
+        """[batch, tokens, top_k, width]."""
+        rows = pool.reshape(-1, pool.width())
+        past = (dequantize(rows, pool_scale, q.dtype) if pool_scale else rows).take(entry)
+        fresh = as_cached(new, pool_scale).reshape(-1, new.width()).take(own)
+        return past.to(q.dtype).where(is_cached.unsqueeze(3), fresh)
+
+    latents = gathered(v, v_pool, v_scale)
+    if q_latent:
+        q = concat([q_latent.permute(1, 2, 0, 3), q], -1)
+    plain, rotary = (
+        (part @ keys.permute(0, 1, 3, 2)).float()
+        for part, keys in zip(
+            q.split(v.width(), k.width()), (latents, gathered(k, k_pool, k_scale)), strict=True
+        )
+    )
+    scores = plain.like(HIDDEN).where((picked < 0).unsqueeze(2), (plain + rotary) * scale)
+    mixed = scores.softmax().to(q.dtype) @ latents
+    return [mixed.reshape(q.size(0), q.size(1), q.width(2), v.width())]
