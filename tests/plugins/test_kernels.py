@@ -98,6 +98,20 @@ def test_every_fp4_code_times_every_finite_scale_is_exact(dtype):
     assert torch.equal(kernel(case)["y"].double(), expected(case)["y"])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "powers"),
+    [(torch.bfloat16, (-40, 24)), (torch.float32, (-40, 24)), (torch.float16, (-9, 8))],
+    ids=str,
+)
+def test_every_fp4_code_times_every_documented_mxfp4_scale_is_exact(dtype, powers):
+    scales = (torch.arange(powers[0], powers[1] + 1) + 127).to(torch.uint8)[:, None]
+    case = every_fp4_product(dtype=dtype)
+    codes = case.inputs["codes"][: len(scales)].repeat(1, 2)
+    case.inputs |= {"x": torch.eye(32).to(dtype), "codes": codes, "scales": scales}
+    case.attributes["block_columns"] = 32
+    assert torch.equal(kernel(case)["y"].double(), expected(case)["y"])
+
+
 @pytest.mark.parametrize("sm", [100, 120])
 @pytest.mark.parametrize("name", [name for name in SMALL if "fp4 inputs" in name])
 def test_nvfp4_inputs_on_fp4_tensor_cores_match_the_formula(name, sm):

@@ -18,6 +18,12 @@ def is_fp4(format_: str) -> bool:
 
 
 @triton.constexpr_function
+def fp4_gain(format_: str, bfloat: bool) -> float:
+    """MXFP4 leaves more, because gpt-oss has scales above 448 and bfloat16 has room for them."""
+    return FP4_GAIN.value * (2**16 if bfloat and format_ == MXFP4.value else 1)
+
+
+@triton.constexpr_function
 def float_type(name: str) -> tl.dtype:
     return getattr(tl, name)
 
@@ -63,7 +69,7 @@ def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> 
 
 @triton.jit
 def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """As float32 multipliers. `unpack_fp4` is exact up to 448, and in float16 from 2**-9 on."""
+    """As float32 multipliers. In float16, `unpack_fp4` is exact for those from 2**-9 to 448."""
     if FORMAT == MXFP4:
         return (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -75,7 +81,7 @@ def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def unpack_fp4(
     words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, BFLOAT: tl.constexpr
 ) -> tl.tensor:
-    """[rows, columns / 8] words times [rows, blocks] scales, over FP4_GAIN.
+    """[rows, columns / 8] words times [rows, blocks] scales, over `fp4_gain`.
 
     A code times a scale has six significant bits, so the result is exact in either 16-bit type.
     The scale takes as much of the missing exponent as it can hold without overflow.
@@ -86,7 +92,8 @@ def unpack_fp4(
     COLUMNS: tl.constexpr = words.shape[1] * 8
     bits = tl.join(even, odd).reshape(scales.shape[0], scales.shape[1], COLUMNS // scales.shape[1])
     if BFLOAT:
-        raised = (_block_scales(scales, FORMAT) * 2.0**119).to(tl.bfloat16)
+        RAISE: tl.constexpr = 2.0**126 / fp4_gain(FORMAT, True)
+        raised = (_block_scales(scales, FORMAT) * RAISE).to(tl.bfloat16)
     else:
         raised = (_block_scales(scales, FORMAT) * 2.0**7).to(tl.float16)
     values = bits.to(raised.dtype, bitcast=True) * raised[:, :, None]

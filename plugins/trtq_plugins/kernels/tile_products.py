@@ -13,6 +13,7 @@ from trtq_plugins.kernels.formats import (
     NVFP4,
     SCALED_FP8,
     dot,
+    fp4_gain,
     is_fp4,
     load_rows,
     load_to_widen,
@@ -144,6 +145,8 @@ def _unpacked_product(
 ) -> tl.tensor:
     """The inputs are not quantized, so the weight is brought to their type."""
     FP4: tl.constexpr = is_fp4(FORMAT)
+    DTYPE: tl.constexpr = inputs.dtype.element_ty
+    WIDE: tl.constexpr = tl.float16 != DTYPE if FORMAT == MXFP4 else tl.bfloat16 == DTYPE
     total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
     for index in range(first, last):
         x = load_rows(inputs, index * STEP, COLUMNS, STEP)
@@ -151,9 +154,6 @@ def _unpacked_product(
             words = load_rows(starts, index * (STEP // 8), COLUMNS // 8, STEP // 8)  # bulk
             blocks = load_rows(
                 scales, index * (STEP // BLOCK_COLUMNS), ACROSS, STEP // BLOCK_COLUMNS
-            )
-            WIDE: tl.constexpr = (
-                x.dtype != tl.float16 if FORMAT == MXFP4 else x.dtype == tl.bfloat16
             )
             weight = unpack_fp4(words, blocks, FORMAT, WIDE)
             total += dot(weight.to(x.dtype), x.T)
@@ -169,7 +169,7 @@ def _unpacked_product(
                 weight = weight.to(tl.float32) * tl.load(scales[:, None] + block[None, :])
                 total += dot(weight.to(x.dtype), x.T)
     if FP4:
-        total *= FP4_GAIN
+        total *= fp4_gain(FORMAT, WIDE)
     elif ACROSS == 1:
         total *= _gains(scales, None, 0)
     return total
