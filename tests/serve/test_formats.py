@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from support import producers
 
 from trtq.runtime.tokenizer import Tokenizer
+from trtq.serve.openai.bodies import ChatBody
+from trtq.serve.openai.chat import chat
 from trtq.serve.openai.formats import ReplyParser
-from trtq.serve.protocol import Form
+from trtq.serve.protocol import Description, Form
 from trtq.serve.syntax import DSML, syntax_of
 from trtq.serve.triton.grammar import Grammars
 
@@ -230,6 +232,17 @@ def test_a_calls_id_has_the_form_that_its_template_needs():
 
     assert ids("kimi", KIMI) == ["functions.weather:7", "functions.now:7"]
     assert [len(each) for each in set(ids("mistral", MISTRAL))] == [9, 9]
+
+
+def test_gpt_oss_is_given_back_the_reasoning_before_its_call(monkeypatch):
+    monkeypatch.setattr("trtq.serve.openai.chat.Answer", lambda body, ask, *_: ask)
+    call = {"id": "a", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    turn = {"role": "assistant", "content": None, "reasoning": THOUGHT, "tool_calls": [call]}
+    body = ChatBody(model="m", messages=[turn, turn | {"content": SAID}])
+    text = TEMPLATES["harmony"]
+    model = Description(chat_template=text, tool_template=text, generation_config={}, longest=9)
+    (prompt,) = chat(body, [], "m", model).prompts
+    assert [message.get("thinking") for message in prompt.messages] == [THOUGHT, None]
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["special", "spelled out"])

@@ -38,8 +38,11 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
     form = _form(body, style)
     most = body.max_completion_tokens or body.max_tokens or of.longest
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    messages = body.messages
+    if syntax_of(template).style == "harmony":
+        messages = [_with_thinking(message) for message in messages]
     ask = Ask(
-        prompts=[Chat(messages=body.messages, tools=tools, variables=_variables(body, template))],
+        prompts=[Chat(messages=messages, tools=tools, variables=_variables(body, template))],
         n=body.n,
         sampling=sampling(body, of.generation_config, most, logprobs),
         form=form,
@@ -53,6 +56,14 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
 def _given(mapping: Json) -> Json:
     """A template would show a null, or take it for a value."""
     return {key: value for key, value in mapping.items() if value is not None}
+
+
+def _with_thinking(message: Json) -> Json:
+    """gpt-oss's template takes the reasoning before a call as `thinking`, and never with text."""
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if reasoning and message.get("tool_calls") and not message.get("content"):
+        return {"thinking": reasoning} | _given(message)
+    return message
 
 
 @cache  # a server has two templates at most
