@@ -288,7 +288,10 @@ def test_the_usual_keys_of_publishers_are_known(family, planned):
     "folder", [*shared("configs/*"), *shared("models/*"), *shared("checkpoints/*")]
 )
 def test_no_published_config_has_a_finding_about_its_keys(folder):
-    assert about_keys(trtq.plan(folder)) == {}
+    found = about_keys(trtq.plan(folder))
+    if "mistral3" in folder.name:  # where trtq parts from transformers on purpose
+        assert "attention scores by 2.21" in found.pop("key-disputed")
+    assert found == {}
 
 
 @pytest.mark.hub

@@ -62,7 +62,8 @@ def test_a_published_config_gives_a_plan_or_a_named_refusal(folder):
     assert errors.keys() <= {"architecture-unsupported", "format-unsupported"}
     assert bool(errors) == bool(re.search("v4|minimax-m3|gptq|moonshot", folder.name)), errors
     assert errors or quantized(plan)
-    assert not {"key-unknown", "key-disputed"} & findings(plan, "warning").keys()
+    about_keys = {"key-unknown", "key-disputed"} & findings(plan, "warning").keys()
+    assert about_keys == ({"key-disputed"} if "mistral3" in folder.name else set())  # its YaRN
     assert plan["quantization"]["weights"] in cli("plan", folder, status=int(bool(errors))).stdout
 
 

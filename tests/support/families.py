@@ -172,7 +172,7 @@ FAMILIES = {
         | {"shared_expert_intermediate_size": 48, "mlp_only_layers": [1], "rope_parameters": ...},
     ),
     "ministral3": ("ministral3", {"rope_parameters": _TEMPERED}),
-    "mistral4": ("mistral4", _LATENT | {"rope_parameters": _TEMPERED}),
+    "mistral4": ("mistral4", _LATENT | {"rope_parameters": _TEMPERED | {"mscale_all_dim": 0.0}}),
     "gemma4": ("gemma4_text", _GEMMA4),
     "gemma4-moe": (
         "gemma4_text",

@@ -120,7 +120,7 @@ OPTIONS = {
     "glm4_moe_lite": _LATENT | {"mlp_layer_types": ["sparse"]},
     "mimo_v2_flash": _MIMO,
     "ministral3": {"rope_parameters": _TEMPERED},
-    "mistral4": _LATENT | {"n_group": 1, "rope_parameters": _TEMPERED},
+    "mistral4": _LATENT | {"n_group": 1, "rope_parameters": _TEMPERED | {"mscale_all_dim": 0.0}},
     "mixtral": _MIXTRAL | {"sliding_window": 5},
     "minimax_m2": _MIXTRAL,
     "glm4_moe": _GROUPED | {"first_k_dense_replace": 0, "use_qk_norm": True},

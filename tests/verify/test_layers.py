@@ -73,6 +73,19 @@ def test_nemotrons_clamp_is_named_and_not_tolerated(tmp_path, lowered, monkeypat
     assert checked(bundle).status == "failed"
 
 
+def test_mistral_4_has_no_gain_on_its_scores_and_says_so(tmp_path, lowered, monkeypatch):
+    from trtq.verify.transformers_model import TransformersModel
+
+    rope = families.FAMILIES["mistral4"][1]["rope_parameters"] | {"mscale_all_dim": 1.0}
+    model = families.model("mistral4", num_hidden_layers=1, rope_parameters=rope)
+    with pytest.warns(UserWarning, match=r"key-disputed.*mscale_all_dim.*by 1\.3"):
+        bundle = lowered(producers.save(model, tmp_path / "model"))
+    check = checked(bundle)
+    assert check.status == "passed" and "attention scores by 1.3," in check.detail
+    monkeypatch.setattr(TransformersModel, "_lift_mistrals_gain", lambda self: None)
+    assert checked(bundle).status == "failed"
+
+
 @pytest.mark.filterwarnings("ignore:key-disputed")
 def test_a_key_that_transformers_reads_otherwise_is_named(fp8_llama, copy_of, lowered):
     with editing_json((folder := copy_of(fp8_llama)) / "config.json") as config:

@@ -59,6 +59,13 @@ class DeepseekConfig(RotaryConfig, SigmoidRouting):
     def latent_rope(self) -> Parameters:
         return read_parameters(self)
 
+    def score_gain(self) -> float:
+        """What scaled RoPE multiplies every attention score by."""
+        rope = self.latent_rope()
+        if rope.rope_type == "default" or not rope.mscale_all_dim:
+            return 1.0
+        return yarn_gain(rope.factor, rope.mscale_all_dim) ** 2
+
     def dense_in_transformers(self) -> int | None:
         """How many dense layers transformers starts with, unless it reads `mlp_layer_types`."""
         return self.first_k_dense_replace
@@ -115,9 +122,7 @@ class LatentAttention:
         rope = config.latent_rope()
         self.rope = Rope(rope, rotary, interleaved=config.rope_interleave)
         check(self.rope.width == rotary, "this architecture has no `partial_rotary_factor`")
-        self.scale = (plain + rotary) ** -0.5
-        if rope.rope_type != "default" and rope.mscale_all_dim:
-            self.scale *= yarn_gain(rope.factor, rope.mscale_all_dim) ** 2
+        self.scale = (plain + rotary) ** -0.5 * config.score_gain()
 
     def project(self, x: Tensor) -> list[Tensor]:
         """The queries before `on_q`, and the latent with the rotary key."""

@@ -1,12 +1,14 @@
 """Mistral 3 and 4, text only: Mistral, Ministral or DeepSeek-V3, with queries that grow far in."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from trtq.core.findings import Finding
 from trtq.core.schema import Count, Positive, parse
 from trtq.graph.tensor import Layer
 from trtq.models import deepseek, llama
 from trtq.models.config import DraftLayers, Index, check
-from trtq.models.keys import Section, Values, words
+from trtq.models.keys import Document, Section, Values, disputed, words
 from trtq.models.layers.attention import Temperature
 from trtq.models.layers.decoder import Decoder
 from trtq.models.layers.experts import Router
@@ -92,6 +94,21 @@ class Mistral4Config(TemperedConfig, deepseek.DeepseekConfig):
             "`qk_nope_head_dim`",
         )
         return rope.model_copy(update={"partial_rotary_factor": 1.0})
+
+    def score_gain(self) -> float:
+        """Mistral sets `mscale_all_dim` only so that it cancels `mscale`."""
+        return 1.0
+
+    def disputes(self, document: Document, path: str) -> Iterator[Finding]:
+        yield from super().disputes(document, path)
+        if (theirs := super().score_gain()) != 1:
+            (where,) = self.rope_sets()
+            yield disputed(
+                f"{path}{where}mscale_all_dim",
+                self.latent_rope().mscale_all_dim,
+                f"transformers multiplies the attention scores by {theirs:.3g} for it. trtq leaves "
+                "them as they are, like the loaders of Mistral's own format.",
+            )
 
     def router(self, at: Scope, width: int) -> Router:
         check(

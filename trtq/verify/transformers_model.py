@@ -99,6 +99,7 @@ class TransformersModel:
         if len(model.layers) != len(source.decoder.layers):
             raise Unavailable(f"reads {len(model.layers)} layers from config.json")
         self._lift_nemotrons_clamp()
+        self._lift_mistrals_gain()
 
     def _lift_nemotrons_clamp(self) -> None:
         """transformers clamps to `time_step_min`, which only says how the model was initialized."""
@@ -112,6 +113,17 @@ class TransformersModel:
             )
         for mixer in mixers:
             mixer.time_step_limit = limit
+
+    def _lift_mistrals_gain(self) -> None:
+        """transformers reads `mscale_all_dim` as DeepSeek means it."""
+        mixers = [m for m in self._model.modules() if type(m).__name__ == "Mistral4Attention"]
+        if mixers and (gain := mixers[0].scaling / mixers[0].qk_head_dim ** -0.5) != 1:
+            self.known_differences.append(
+                f"a known difference was set aside: transformers multiplies the attention scores "
+                f"by {gain:.3g}, and was given 1, as in Mistral's own format"
+            )
+        for mixer in mixers:
+            mixer.scaling = mixer.qk_head_dim**-0.5
 
     def kind_of(self, layer: int) -> object:
         kinds = getattr(self._config, "layer_types", None)
