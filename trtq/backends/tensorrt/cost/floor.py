@@ -46,8 +46,9 @@ def floor_of(decode: StepGraph, load: Load, floor: Tally | None = None) -> Tally
         if pool.role == "state":
             floor.move(RECURRENCES, STATE, 2 * each)
         else:
-            rows = readers[pool.inputs[0]].cached_keys_read(load) + kept_tokens(pool, load.tokens)
-            floor.move(ATTENTION, CACHE, rows * each)
+            reader = readers.get(pool.inputs[0])
+            read = reader.cached_keys_read(load) if reader else kept_tokens(pool, load.context)
+            floor.move(ATTENTION, CACHE, (read + kept_tokens(pool, load.tokens)) * each)
 
     planned = {product.weight: product.planned for product in decode.contract.products}
     head = _weights_of_the_head(decode)
