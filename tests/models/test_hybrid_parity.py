@@ -40,6 +40,21 @@ def test_an_fp8_kv_cache_can_be_forced(name, tmp_path):
     assert 1e-3 < np.median(errors) < 0.1
 
 
+def test_a_tiny_latent_loses_no_more_in_an_fp8_cache_than_a_usual_one(tmp_path):
+    def error(factor):
+        model = families.model("glm", torch.float32)
+        with torch.no_grad():
+            for layer in model.model.layers:
+                layer.self_attn.kv_a_layernorm.weight.mul_(factor)
+                layer.self_attn.kv_b_proj.weight.div_(factor)
+        folder = producers.save(model, tmp_path / f"model {factor}")
+        with pytest.warns(UserWarning, match="kv-scales-missing"):
+            bundle = on_cpu(folder, tmp_path / "bundle", {"kv_cache": "fp8"})
+        return np.median(np.abs(bundle.logits(TOKENS) - producers.logits(model)))
+
+    assert error(2**-9) < 1.1 * error(1)
+
+
 @pytest.mark.parametrize("name", ["nemotron", "qwen3_5_moe"])
 def test_experts_that_are_stored_as_one_tensor_match(name, tmp_path):
     model = families.model(name, torch.float32)

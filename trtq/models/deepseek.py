@@ -117,7 +117,10 @@ class LatentAttention:
             "absorbed", heads * (plain + config.v_head_dim), rank, split=BY_OUTPUT
         )
         self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, BY_INPUT, bias=bias)
-        self.cache = at.cache(Cache(at.name, (1, rotary), (1, rank), latent=True, picked=picked))
+        gains = f"{self.kv_norm.name}.weight"
+        self.cache = at.cache(
+            Cache(at.name, (1, rotary), (1, rank), latent=True, norm=gains, picked=picked)
+        )
 
         rope = config.latent_rope()
         self.rope = Rope(rope, rotary, interleaved=config.rope_interleave)

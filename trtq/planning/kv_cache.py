@@ -6,6 +6,7 @@ from trtq.checkpoint.scheme import Scheme
 from trtq.checkpoint.stored import read_scale
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.declarations import Cache, Inventory
+from trtq.core.dtypes import UNQUANTIZED
 from trtq.core.findings import Findings
 from trtq.formats.stored import UNREAD
 from trtq.planning.plan import KvPlan
@@ -41,6 +42,15 @@ def _why_not_plain(
             if scale and 1 < heads == math.prod(tensors.table[scale].shape):
                 return f"{scale} has a scale for each head"
     return None
+
+
+def _latent_scale(cache: Cache, tensors: Tensors) -> float:
+    """A norm with tiny weights would leave its latent among FP8's subnormals, at scale 1."""
+    info = tensors.table.get(cache.norm or "")
+    if not (cache.norm and info and tensors.folder and info.dtype in UNQUANTIZED and info.size):
+        return 1.0
+    largest = float(abs(tensors.array(cache.norm).astype("float32")).max())
+    return 2.0 ** math.ceil(math.log2(largest)) if 2.0**-64 < largest < 1 else 1.0
 
 
 def plan_kv_cache(
@@ -97,7 +107,9 @@ def plan_kv_cache(
         with findings.catching():
             value = read_scale(tensors, name) if name else 1.0
             # A producer calibrates on expanded keys and values, which says nothing of the latent.
-            return (max(value, 1.0) if part == "k" else 1.0) if cache.latent else value
+            if cache.latent:
+                return max(value, 1.0) if part == "k" else _latent_scale(cache, tensors)
+            return value
         return UNREAD
 
     attending = [cache for cache in caches if not cache.index_heads]
@@ -106,11 +118,13 @@ def plan_kv_cache(
         for cache in attending
         if cache.latent or any((cache.name, part) not in found for part in "kv")
     ]
+    scales = {cache.name: (scale(cache, "k"), scale(cache, "v")) for cache in caches}
     if unscaled:
+        is_any_small = any(cache.latent and scales[cache.name][1] < 1 for cache in caches)
+        smaller = ", or less for a latent whose norm makes it small" if is_any_small else ""
         findings.add(
             "kv-scales-missing",
             f"The KV cache is FP8, but {len(unscaled)} of {len(attending)} attention layers, such "
-            f"as {unscaled[0]}, store no scale for what they cache and get scale 1.0.",
+            f"as {unscaled[0]}, store no scale for what they cache and get scale 1.0{smaller}.",
         )
-    scales = {cache.name: (scale(cache, "k"), scale(cache, "v")) for cache in caches}
     return KvPlan("fp8", reason, scales)

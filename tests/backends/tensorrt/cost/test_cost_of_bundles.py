@@ -113,6 +113,19 @@ def test_plugins_are_modelled_with_no_engine(with_plugins):
     assert "A prompt of 100 tokens, in one step (a model from the graph" in text
 
 
+def test_sparse_attention_reads_only_the_picked_keys_and_its_indexer_all(tmp_path):
+    config = LATENT_EXPERTS | {"model_type": "deepseek_v32", "n_group": 1, "topk_group": 1}
+    config |= {"index_topk": 10, "index_n_heads": 3, "index_head_dim": 16}
+    step = cli_json("inspect", lowered(config, tmp_path), "--batch", 2, "--context", 50)[
+        "decode_step"
+    ]
+    cache = named(step["sources"])["KV cache"]
+    assert cache["bytes"] == 2 * 2 * (10 * 80 + 50 * 32)  # layers and rows, of latents and of keys
+    assert cache["floor_bytes"] == 2 * 2 * (11 * 80 + 51 * 32)
+    attention = named(step["operations"])["attention"]
+    assert attention["flops"] == attention["floor_flops"] == 2 * 2 * 2 * (4 * 72 * 10 + 3 * 16 * 51)
+
+
 def test_a_plugin_reads_and_writes_its_state_once(tmp_path):
     step = cli_json("inspect", lowered(RECURRENT, tmp_path), "--batch", 4)["decode_step"]
     scan, convolution = 6 * 16 * 8, 3 * (6 * 16 + 2 * 3 * 8)
