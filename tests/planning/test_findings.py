@@ -343,11 +343,15 @@ def test_fp8_is_refused_for_a_gpu_without_it(fp8_llama):
 @pytest.mark.parametrize(
     ("code", "change", "words"),
     [
-        ("architecture-unsupported", {"model_type": "gemma4"}, "'gemma4'.*llama.*nemotron_h"),
+        (
+            "architecture-unsupported",
+            {"model_type": "deepseek_v4"},
+            "'deepseek_v4'.*llama.*nemotron_h",
+        ),
         (
             "option-unsupported",
             {"rope_parameters": {"rope_type": "longrope"}},
-            "'longrope'.*default, linear, llama3, yarn",
+            "'longrope'.*default, linear, proportional, llama3, yarn",
         ),
         ("option-unsupported", {"hidden_act": "gelu"}, "'gelu'.*silu"),
         ("config-invalid", {"num_key_value_heads": 3}, "4 attention heads cannot share 3"),

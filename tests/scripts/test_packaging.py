@@ -146,6 +146,6 @@ def test_the_tests_and_scripts_import_only_what_is_declared():
 
 
 def test_an_import_that_only_another_package_brings_is_reported(tmp_path):
-    source = "import numpy, yaml\ndef late():\n    from scipy.linalg import svd\n"
+    source = "import numpy, yaml\ndef late():\n    from sympy.abc import x\n"
     (tmp_path / "planted.py").write_text(source)
-    assert undeclared_imports([tmp_path], EXTRAS) == ["scipy"]
+    assert undeclared_imports([tmp_path], EXTRAS) == ["sympy"]

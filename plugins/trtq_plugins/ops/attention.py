@@ -156,7 +156,8 @@ def paged_attention(
     turns = in_turn(batch, [limit for limit, _ in bands])
     row_tiles = [when * ceil(group, rows) for (_, rows), when in zip(bands, turns, strict=True)]
     splits = size(wanted).over(sum(row_tiles[1:], row_tiles[0]) * batch * kv_heads)
-    splits = splits.at_most((table.size(1) * page).over(LEAST_KEYS)).at_most(MOST_SPLITS)
+    least = LEAST_KEYS // 2 if window and value >= 256 else LEAST_KEYS  # a window has few keys
+    splits = splits.at_most((table.size(1) * page).over(least)).at_most(MOST_SPLITS)
     parts, logs, merge = split_results(y, (batch + ceil(wanted, kv_heads)) * heads, splits)
     launches = [
         attend(count * splits, rows, k=k, v=v, parts=parts, logs=logs, splits=splits)
