@@ -2,7 +2,7 @@
 
     python scripts/split_check.py [--only TEXT]
 
-It needs the `dev` extra and no GPU, and takes about half an hour of one core. The ranks run the
+It needs the `dev` extra and no GPU, and takes about an hour of one core. The ranks run the
 graphs in float32 and talk over gloo. It exits with 1 if any logit is off by more than 1e-4.
 """
 
