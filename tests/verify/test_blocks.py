@@ -154,10 +154,7 @@ KERNEL_FAULTS = {
         "column, mixed, wanted & (splits == 1)",
         "column, mixed / 2, wanted & (splits == 1)",
     ),
-    "sparse": (
-        "column, mixed, wanted & (splits == 1)",
-        "column, mixed / 2, wanted & (splits == 1)",
-    ),
+    "sparse": ("(mixed, highest, total), y", "(mixed / 2, highest, total), y"),
     "products": ("row[:, None], total, wanted)", "row[:, None], total / 2, wanted)"),
     "chunks": ("tl.store(places, state, held)", "tl.store(places, state * 0, held)"),
     "recurrences": ("tl.store(places, state, held)", "tl.store(places, state * 0, held)"),

@@ -84,6 +84,29 @@ def _scaled(part: tl.tensor, scale: tl.tensor, largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def store_results(
+    running: tl.tuple,  # whose sums are divided by their totals already
+    y: tl.tensor,
+    parts: tl.tensor,
+    logs: tl.tensor,
+    place: tl.tensor,
+    column: tl.tensor,
+    real: tl.tensor,  # the rows that exist
+    wanted: tl.tensor,  # and their columns that do
+    split: tl.tensor,
+    splits: tl.tensor,
+    VALUE: tl.constexpr,
+) -> None:
+    """The result itself, or one split's part of it, as `merge` reads that."""
+    mixed, highest, total = running
+    tl.store(y + place[:, None] * VALUE + column, mixed, wanted & (splits == 1))
+    if parts is not None:
+        place = place * splits + split
+        tl.store(parts + place[:, None] * VALUE + column, mixed, wanted & (splits > 1))
+        tl.store(logs + place, highest + tl.log2(total), real & (splits > 1))
+
+
+@triton.jit
 def load_queries(
     starts: tl.tensor,
     second_starts: tl.tensor,
@@ -263,11 +286,9 @@ def attend(
     wanted = real[:, None] & (column < SUMMED)
     if HALVED:
         column += half * SUMMED
-    tl.store(y + place[:, None] * VALUE + column, mixed, wanted & (splits == 1))
-    if parts is not None:
-        place = place * splits + split
-        tl.store(parts + place[:, None] * VALUE + column, mixed, wanted & (splits > 1))
-        tl.store(logs + place, highest + tl.log2(total), real & (splits > 1))
+    store_results(
+        (mixed, highest, total), y, parts, logs, place, column, real, wanted, split, splits, VALUE
+    )
 
 
 @triton.jit

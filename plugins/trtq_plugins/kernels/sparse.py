@@ -6,7 +6,7 @@ A step's own keys come in the type of the cache, so one load takes a key from ei
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.attention import LOWEST, absorb, load_queries
+from trtq_plugins.kernels.attention import LOWEST, absorb, load_queries, store_results
 from trtq_plugins.kernels.formats import cover, dot, load_rows, load_to_widen
 from trtq_plugins.kernels.tile_products import widen
 
@@ -184,10 +184,8 @@ def attend_picked(
     mixed, highest, total = running
     total = tl.maximum(total, 1e-30)  # a split may have seen no key
     mixed *= ((1.0 if v_scale is None else tl.load(v_scale)) / total)[:, None]
-    column = tl.arange(0, cover(VALUE))[None, :]
-    wanted = (row < HEADS)[:, None] & (column < VALUE)
-    tl.store(y + place[:, None] * VALUE + column, mixed, wanted & (splits == 1))
-    if parts is not None:
-        place = place * splits + split
-        tl.store(parts + place[:, None] * VALUE + column, mixed, wanted & (splits > 1))
-        tl.store(logs + place, highest + tl.log2(total), (row < HEADS) & (splits > 1))
+    column, real = tl.arange(0, cover(VALUE))[None, :], row < HEADS
+    wanted = real[:, None] & (column < VALUE)
+    store_results(
+        (mixed, highest, total), y, parts, logs, place, column, real, wanted, split, splits, VALUE
+    )
