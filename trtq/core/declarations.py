@@ -83,9 +83,7 @@ class Cache:
     chunked: bool = False  # a query sees no further back than the last multiple of `window`
     norm: str | None = None  # the tensor that a latent was multiplied by, once it was normalized
     picked: int | None = None  # how many keys a query reads, if an indexer picks them
-    index_heads: int = (
-        0  # that score each key, if it is an indexer's own cache, which has no values
-    )
+    index_heads: int = 0  # that score each key, in an indexer's cache, which has no values
 
 
 @dataclass(frozen=True)

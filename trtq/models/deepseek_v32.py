@@ -79,11 +79,8 @@ class Indexer:
     """Every tensor rank has all of it, so that they pick the same keys."""
 
     def __init__(self, at: Scope, config: Config, attention: deepseek.LatentAttention) -> None:
-        heads, self.width, rotary = (
-            config.index_n_heads,
-            config.index_head_dim,
-            attention.rope.width,
-        )
+        heads, self.width = config.index_n_heads, config.index_head_dim
+        rotary = attention.rope.width
         check(rotary <= self.width, "`index_head_dim` is below `qk_rope_head_dim`")
         self.attention, self.top_k = attention, config.index_topk
         self.wq_b = Linear(at / "wq_b", config.q_lora_rank, heads * self.width, WHOLE)

@@ -24,10 +24,8 @@ def _norm(at: Scope, config: Config, width: int | None = None) -> RMSNorm:
 
 def _attention(at: Scope, config: Config, kind: str) -> Attention:
     own, is_sliding = config.heads(at.layer or 0, kind), kind == "sliding_attention"
-    kv, rope = (
-        (own.num_key_value_heads, own.head_dim),
-        Rope(parameters_for(config, kind), own.head_dim),
-    )
+    kv = own.num_key_value_heads, own.head_dim
+    rope = Rope(parameters_for(config, kind), own.head_dim)
     check(rope.width == own.head_dim, "`partial_rotary_factor` needs the `rope_type` proportional")
     return Attention(
         at,

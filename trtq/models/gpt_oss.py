@@ -83,11 +83,8 @@ def _attention(at: Scope, config: Config, window: int | None) -> Layer:
 
 class MoE:
     def __init__(self, at: Scope, config: Config) -> None:
-        width, self.inner, self.at = (
-            config.hidden_size,
-            config.moe_intermediate_size,
-            at / "experts",
-        )
+        width, self.inner = config.hidden_size, config.moe_intermediate_size
+        self.at = at / "experts"
         self.router = Router(at / "router", width, config, bias=True)
         activation = Clamped(config.swiglu_alpha, config.swiglu_limit)
         self.experts = Experts(self.at, width, config, activation, gated=True, transposed=True)

@@ -14,7 +14,7 @@ from trtq.models.layers.basic import GatedMLP, RMSNorm
 from trtq.models.layers.decoder import Block, Decoder, transformer_layer
 from trtq.models.layers.rope import Rope, read_parameters
 from trtq.models.layers.scope import Scope
-from trtq.models.rope_keys import RotaryConfig
+from trtq.models.rope_keys import ATTENTION_KINDS, RotaryConfig
 
 
 class Config(RotaryConfig):
@@ -50,7 +50,7 @@ class MistralConfig(Config):
     def windows(self) -> list[int | None]:
         layers = self.num_hidden_layers
         kinds = self.layer_types or ["sliding_attention"] * layers
-        kinds = per_layer("layer_types", kinds, layers, ("full_attention", "sliding_attention"))
+        kinds = per_layer("layer_types", kinds, layers, ATTENTION_KINDS)
         return [self.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 

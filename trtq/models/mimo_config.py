@@ -9,9 +9,8 @@ from trtq.models.config import TOWERS, Layers, check, per_layer
 from trtq.models.keys import Document, Values, disputed, words
 from trtq.models.layers.experts import SigmoidRouting
 from trtq.models.layers.rope import read_parameters
-from trtq.models.rope_keys import Parameters, RotaryConfig, type_of
+from trtq.models.rope_keys import ATTENTION_KINDS, Parameters, RotaryConfig, type_of
 
-_ATTENTION_TYPES = ("full_attention", "sliding_attention")
 _MLP_TYPES = ("dense", "sparse")
 _NOT_READ_BY_TRANSFORMERS = words("""
     layernorm_epsilon hybrid_layer_pattern moe_layer_freq
@@ -79,7 +78,7 @@ class Config(RotaryConfig, SigmoidRouting):
         return self.swa_num_key_value_heads or self.num_key_value_heads
 
     def sliding(self) -> list[bool]:
-        return self._flags("layer_types", "hybrid_layer_pattern", _ATTENTION_TYPES)
+        return self._flags("layer_types", "hybrid_layer_pattern", ATTENTION_KINDS)
 
     def sparse(self) -> list[bool]:
         return self._flags("mlp_layer_types", "moe_layer_freq", _MLP_TYPES)
@@ -109,7 +108,7 @@ class Config(RotaryConfig, SigmoidRouting):
         )
 
     def rope(self, sliding: bool) -> Parameters:
-        stated, kind = self.stated_rope(), _ATTENTION_TYPES[sliding]
+        stated, kind = self.stated_rope(), ATTENTION_KINDS[sliding]
         if self._has_rope_by_layer():
             check(isinstance(stated.get(kind), dict), f"`rope_parameters` has no `{kind}`")
             stated = stated[kind]
@@ -120,7 +119,7 @@ class Config(RotaryConfig, SigmoidRouting):
         return read_parameters(self, stated)
 
     def _has_rope_by_layer(self) -> bool:
-        return any(isinstance(self.stated_rope().get(kind), dict) for kind in _ATTENTION_TYPES)
+        return any(isinstance(self.stated_rope().get(kind), dict) for kind in ATTENTION_KINDS)
 
     def rope_sets(self) -> dict[str, Document]:
         sets = super().rope_sets()
@@ -137,7 +136,7 @@ class Config(RotaryConfig, SigmoidRouting):
                 yield disputed(key, document[key], reading)
         if self._has_rope_by_layer():
             for key, value in self.stated_rope().items():
-                if key not in _ATTENTION_TYPES and value is not None:
+                if key not in ATTENTION_KINDS and value is not None:
                     reading = "trtq reads only the parameters of each layer type beside it."
                     yield disputed(f"rope_parameters.{key}", value, reading)
 

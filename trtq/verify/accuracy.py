@@ -73,7 +73,7 @@ def compare(
 ) -> Accuracy:
     assert ours.tokenizer is not None
     tokens = tokens_of(ours.tokenizer, samples, most)
-    _require_comparable(ours, theirs, samples, tokens)
+    _require_comparable(ours, theirs, tokens)
     # Some models read nothing well unless it follows their start token, so each window has it.
     start = tokens[:1] if tokens[:1] == ours.tokenizer.encode("")[:1] else []
     longest = min(side.runner.pools.longest for side in (ours, theirs))
@@ -85,9 +85,7 @@ def compare(
     return summarize(np.concatenate(measured))
 
 
-def _require_comparable(
-    ours: Side, theirs: Side, samples: Sequence[Prompt], tokens: list[int]
-) -> None:
+def _require_comparable(ours: Side, theirs: Side, tokens: list[int]) -> None:
     sizes = [side.runner.contract.vocab_size for side in (ours, theirs)]
     remedy = "Give --against the model that the bundle was made from, or another bundle of it."
     if sizes[0] != sizes[1]:

@@ -29,9 +29,7 @@ class Passage(NamedTuple):
     """What a trace shows of one block, or of the head."""
 
     part: Part
-    hidden: (
-        Array  # its input in float32, for the tokens that it has results for, as `Part` takes it
-    )
+    hidden: Array  # what `Part` takes, in float32, for the tokens that it has results for
     seen: Seen
     sequences: list[Runs]
     groups: dict[str, Array]

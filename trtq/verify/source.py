@@ -34,9 +34,7 @@ class Part(NamedTuple):
     modules: dict[str, ModulePlan]
     is_head: bool = False
     kept: float = 1.0  # the share of the stream that it adds to
-    lender: str | None = (
-        None  # an earlier block, whose input `apply` takes after its own in each row
-    )
+    lender: str | None = None  # an earlier block, whose input follows its own in each row
 
 
 def _has_samples(digest: str, descriptor: int) -> bool:

@@ -38,8 +38,8 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
     form = _form(body, style)
     most = body.max_completion_tokens or body.max_tokens or of.longest
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    messages = body.messages
-    if syntax_of(template).style == "harmony":
+    messages, syntax = body.messages, syntax_of(template)
+    if syntax.style == "harmony":
         messages = [_with_thinking(message) for message in messages]
     ask = Ask(
         prompts=[Chat(messages=messages, tools=tools, variables=_variables(body, template))],
@@ -49,7 +49,7 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
         stream=body.stream,
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    syntax = syntax_of(template)._replace(style=style)
+    syntax = syntax._replace(style=style)
     return Answer(body, ask, model, kind, lambda: _Message(body, tools, syntax, form is not None))
 
 

@@ -97,10 +97,8 @@ def _weights_of_the_head(graph: StepGraph) -> set[str]:
 
 
 def _attention_flops(decode: StepGraph, call: Call, load: Load) -> int:
-    heads, widths = (
-        call.given("q", decode.smallest).shape[-2],
-        call.flops_a_key(decode.smallest) // 2,
-    )
+    heads = call.given("q", decode.smallest).shape[-2]
+    widths = call.flops_a_key(decode.smallest) // 2
     if call.node.attribute("latent") and not load.context:
         # With nothing cached, the weight that decoding absorbs into the queries and results
         # can expand each token's latent for the same FLOPs, which makes the heads narrower.
