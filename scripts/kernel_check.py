@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
 from support.gpu.isolated import Result
-from support.kernels.cases import REFERENCE, SMALL
+from support.kernels.cases import REFERENCE, SMALL, STORES
 from support.kernels.checks import Device, check_full_size, check_small
 
 
@@ -28,7 +28,8 @@ def main() -> int:
         return 3
     print(f"{torch.cuda.get_device_name()}; torch {torch.__version__}")
     major, minor = torch.cuda.get_device_capability()
-    checks = dict.fromkeys(SMALL, check_small) | dict.fromkeys(REFERENCE, check_full_size)
+    checks = dict.fromkeys(SMALL | STORES, check_small)
+    checks |= dict.fromkeys(REFERENCE, check_full_size)
     statuses = set()
     for name in (name for name in checks if only in name):
         try:

@@ -31,6 +31,7 @@ ELEMENTS = {
     "fp4": Element(4, "i32", "INT32"),  # eight to a word
     "uint8": Element(8, "u8", "FP8"),  # TensorRT gives no layer but a cast its own UINT8
     "int32": Element(32, "i32", "INT32"),
+    "int64": Element(64, "i64", "INT64"),
 }
 BITS = {name: element.bits for name, element in ELEMENTS.items()}
 _OPERATORS: dict[str, Callable[[int, int], int]] = {

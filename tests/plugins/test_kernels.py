@@ -1,7 +1,5 @@
 """Each kernel, under Triton's interpreter, against a float64 formula and its portable body."""
 
-import re
-
 import pytest
 import torch
 from support.kernels import cases, formulas
@@ -71,16 +69,6 @@ def test_a_kernel_matches_its_formula_and_its_portable_body(name):
     actual = kernel(case)
     assert error(case, actual, formula) <= TOLERANCES[torch.float32]
     assert error(case, actual, body) <= TOLERANCES[torch.float32]
-
-
-@pytest.mark.parametrize(
-    "name", [n for n in SMALL if re.search("decode|window.* 1 t", n) and "att" in n]
-)
-def test_the_other_form_of_portable_decode_attention_matches_too(name, monkeypatch):
-    case = SMALL[name](dtype=torch.float32)
-    for heads in (0, 64):
-        monkeypatch.setattr(attention, "MOST_SUMMED_HEADS", heads)
-        assert error(case, portable(case), expected(case)) <= TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

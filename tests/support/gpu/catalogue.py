@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.gpu.cases import MAIN_CASES, OTHER_CASES, ModelCase
 from support.gpu.isolated import Check
-from support.kernels.cases import REFERENCE, SMALL
+from support.kernels.cases import REFERENCE, SMALL, STORES
 from support.kernels.checks import Device
 from support.kernels.tuning import CASES, Tuning
 
@@ -41,7 +41,7 @@ class Catalogue:
         yield from self._splits(MAIN_CASES[:1])
         yield from self._engines(MAIN_CASES[1:])
         yield from self._on_built("runtime on", "support.gpu.runtime:check_runtime", MAIN_CASES)
-        for name in SMALL:
+        for name in SMALL | STORES:
             yield self._check(f"kernel: {name}", "support.kernels.checks:check_small", name)
         yield from self._plugins(OTHER_CASES)
         yield from self._engines(OTHER_CASES)

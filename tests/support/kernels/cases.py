@@ -10,6 +10,7 @@ from torch import Tensor
 
 from support.kernels.formulas import BY_TOKEN
 from trtq_plugins.ops import program_for
+from trtq_plugins.ops.pages import with_store
 from trtq_plugins.program import Buffer, Program
 from trtq_plugins.tiles import Tiles, tiles_for
 
@@ -17,6 +18,7 @@ FP8, PAGE = torch.float8_e4m3fn, 32
 DTYPES = {
     **{"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16},
     **{"fp8": FP8, "fp4": torch.uint8, "uint8": torch.uint8, "int32": torch.int32},
+    "int64": torch.int64,
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "uint8"}
 _BY_TOKEN = (*BY_TOKEN, "weights", "picked")
@@ -48,9 +50,11 @@ class Case:
 
     def program(self, tiles: Tiles | None = None, most_tokens: int = 0) -> Program:
         """By default with an H100's tiles, for an engine whose largest step is this one."""
-        inputs = [Buffer.input(role, *self.typed(role)) for role in self.inputs]
+        roles = [role for role in self.inputs if role != "slot_mapping"]
+        inputs = [Buffer.input(role, *self.typed(role)) for role in roles]
         most_tokens = most_tokens or len(next(iter(self.inputs.values())))
-        return program_for(self.op, inputs, self.attributes, most_tokens, tiles or tiles_for(90))
+        program = program_for(self.op, inputs, self.attributes, most_tokens, tiles or tiles_for(90))
+        return with_store(program) if "slot_mapping" in self.inputs else program
 
 
 def _normal(dtype: torch.dtype, *shape: int, spread: float = 1.0) -> Tensor:
@@ -224,6 +228,14 @@ def sparse(
     return Case("SparseAttention", inputs, attributes, prefill=tokens > 1)
 
 
+def storing(make: Callable[..., Case], *sizes: Any, **options: Any) -> Case:
+    """The op also writes its rows, to slots that it may have read."""
+    case = make(*sizes, **options)
+    slots = torch.randperm(len(case.inputs["k_pool"]) * PAGE)
+    case.inputs["slot_mapping"] = slots[: case.inputs["k"].shape[:2].numel()].clone()
+    return case
+
+
 def _recurrent(
     op: str, lengths: Sequence[int], state: Sequence[int], make: Callable[..., dict[str, Tensor]]
 ) -> Case:
@@ -393,6 +405,16 @@ SMALL: dict[str, Make] = {
     "delta decode": partial(delta, _ONES, 6, 2, 40, 24),
     "delta ragged, keys alike": partial(delta, _RAGGED, 4, 2, 40, 24),
     "delta, several chunks": partial(delta, _LONG, 2, 1, 40, 40),
+}
+
+STORES: dict[str, Make] = {
+    "store after attention, decode": partial(storing, attention, (40, 0), 1, (6, 2), (48, 32)),
+    "store after attention, a ring": partial(
+        storing, attention, (70, 3), 9, (2, 1), (24, 24), window=20, fp8=False
+    ),
+    "store after attention, long rows": partial(storing, attention, (5,), 2, (5, 5), (256, 136)),
+    "store after the indexer": partial(storing, indexer, (30, 0), 3, 4, 24, 4),
+    "store after sparse attention": partial(storing, sparse, (30, 0), 1, 3, (16, 48), 4),
 }
 
 _STATIC: dict[str, Any] = {"fp8_input": "static"}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from support.gpu.isolated import Result
 from support.kernels import formulas
-from support.kernels.cases import DTYPES, REFERENCE, SMALL, Case
+from support.kernels.cases import DTYPES, REFERENCE, SMALL, STORES, Case
 from support.kernels.timing import Timer, bytes_moved, copy_bandwidth, gpu_seconds, in_pytorch
 from trtq_plugins.cubin import Cubin
 from trtq_plugins.plugin import Plugin
@@ -86,6 +86,12 @@ def expected(case: Case) -> dict[str, Tensor]:
     return {"y": formulas.compute(case.op, case.inputs | case.attributes | state)} | state
 
 
+def expected_pools(case: Case) -> dict[str, Tensor]:
+    """The bytes of each pool of pages that the case writes."""
+    parts = [part for part in "kv" if {part, "slot_mapping"} <= case.inputs.keys()]
+    return {f"{part}_pool": formulas.stored(case.inputs, part) for part in parts}
+
+
 def error(case: Case, actual: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
     """The largest difference, over the largest value. Padding may hold anything finite."""
     if case.op == "KeyIndexer":  # the share of the keys that only one side picks, in whatever order
@@ -117,11 +123,13 @@ def compare(case: Case, y: Tensor, exact: dict[str, Tensor]) -> tuple[bool, floa
 
 
 def _launch(name: str, case: Case, device: Device) -> tuple[Result, Callable[[], None]]:
-    exact = expected(case)
+    exact, pools = expected(case), expected_pools(case)
     enqueue, y = bind(device.load(case.program(device.tiles)), case)
     enqueue()
     passed, found = compare(case, y, exact)
-    return Result(name, "passed" if passed else "failed", f"error {found:.1e}"), enqueue
+    wrong = [n for n in pools if not torch.equal(case.inputs[n].view(torch.uint8), pools[n])]
+    detail = "; ".join([f"error {found:.1e}", *(f"{pool} is wrong" for pool in wrong)])
+    return Result(name, "passed" if passed and not wrong else "failed", detail), enqueue
 
 
 def check_small(device: Device, name: str) -> Iterator[Result]:
@@ -130,7 +138,7 @@ def check_small(device: Device, name: str) -> Iterator[Result]:
         for label, dtype in DTYPES.items():
             if dtype in TOLERANCES:
                 torch.manual_seed(0)
-                yield _launch(label, SMALL[name](dtype=dtype), device)[0]
+                yield _launch(label, (SMALL | STORES)[name](dtype=dtype), device)[0]
 
 
 def _without_data(name: str) -> Case:

@@ -111,6 +111,16 @@ def _history(given: dict[str, Any], part: str, row: int, past: Tensor, window: i
     return torch.cat([cached, through_fp8(given[part][row], cache_scale)])
 
 
+def stored(given: dict[str, Tensor], part: str) -> Tensor:
+    """The bytes of the pool of `k` or `v`, once the step's rows are in it."""
+    pool, rows, scale = given[f"{part}_pool"], given[part], given.get(f"{part}_scale")
+    if scale is not None:
+        rows = (rows.float() / scale).clamp(-448, 448).to(pool.dtype)
+    slots = pool.view(torch.uint8).flatten(0, 1).clone()
+    slots[given["slot_mapping"]] = rows.view(torch.uint8).flatten(0, 1)
+    return slots.unflatten(0, pool.shape[:2])
+
+
 def key_indexer(q: Tensor, weights: Tensor, starts: Tensor, top_k: int, **given: Any) -> Tensor:
     rows = []
     for row, start in enumerate(starts.tolist()):
