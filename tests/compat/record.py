@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import typer.main
-from support import families, producers
+from support import families, producers, split
 from support.helpers import build, cli_json
 
 import trtq
@@ -117,8 +117,8 @@ def _build_bundles(models, bundles):
         producers.random_model("llama", num_hidden_layers=1), models / "llama"
     )
     build(llama, bundles / "engines", precision=wide)
-    split = h100 | {"backend": "tensorrt-llm", "tensor_parallel": 2}
-    build(llama, bundles / "tensorrt-llm", "lower", target=split, precision=wide)
+    export = h100 | {"backend": "tensorrt-llm", "tensor_parallel": 2}
+    build(llama, bundles / "tensorrt-llm", "lower", target=export, precision=wide)
 
     layers = {"layers_block_type": ["linear_attention", "moe", "full_attention"]}
     mamba = producers.quantize(
@@ -130,13 +130,26 @@ def _build_bundles(models, bundles):
     layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
     delta = producers.save(families.model("qwen3_5", **layers), models / "qwen3_5")
     build(delta, bundles / "plugins-delta", "compile", target=h100, precision=wide)
+    one = {"num_hidden_layers": 1, "first_k_dense_replace": 1}
+    sparse = producers.save(families.model("deepseek_v32", **one), models / "sparse")
+    build(sparse, bundles / "plugins-sparse", "compile", target=h100, precision=wide)
+
+    two = split.model("nemotron", layers_block_type=["linear_attention", "full_attention"])
+    two = producers.save(two, models / "split")
+    build(two, bundles / "split", target=split.target(2, 2), precision=wide)
+    moe = families.model("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[])
+    limits = {"max_batch_size": 32, "max_seq_len": 64}
+    build(
+        producers.save(moe, models / "moe"), bundles / "large-batch", limits=limits, precision=wide
+    )
 
 
 def _programs(bundle):
     """Each plugin's op and program, as an engine would hold them."""
+    manifest = bundle.manifest
     for phase in PHASES:
         graph = onnx.load(bundle.folder / graph_path(phase))
-        for node in with_plugins(graph, bundle.manifest.contract, phase)[0].graph.node:
+        for node in with_plugins(graph, manifest.contract, phase, manifest.target.sm)[0].graph.node:
             if node.domain == "trtq":
                 yield {"op": node.op_type} | {a.name: a.s.decode() for a in node.attribute}
 
@@ -156,7 +169,7 @@ def record(out, scratch):
             "tokens": TOKENS,
             "prompt": PROMPT,
             "text": model.generate(PROMPT, max_tokens=6),
-            "plugins": list(_programs(bundle)) if bundle.manifest.target.has_plugins else [],
+            "plugins": list(_programs(bundle)) if folder.name.startswith("plugins") else [],
         }
         (expected / f"{folder.name}.json").write_text(json.dumps(facts))
     out.mkdir()
@@ -169,5 +182,4 @@ def record(out, scratch):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["TRTQ_CACHE"] = f"{temporary}/cache"
-        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # f58c3ac's cubins name their source folder
         record(Path(sys.argv[1]), Path(temporary))

@@ -3,6 +3,7 @@
 import json
 import re
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,16 @@ from support.helpers import cli, cli_json, contents, editing_json
 from support.serving import http, post, served, tritonserver
 
 import trtq
+from trtq.bundle.store import Bundle
+from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.runner import Row, Runner
 from trtq_plugins import registry
 
 pytestmark = pytest.mark.xdist_group("compat")
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
-WITH_PLUGINS = ["plugins-mamba", "plugins-delta"]
-BUNDLES = ["engines", *WITH_PLUGINS, "tensorrt-llm"]
+FORMAT_1 = ["engines", "plugins-mamba", "plugins-delta", "tensorrt-llm"]
+BUNDLES = {"f58c3ac": FORMAT_1, "a19bb08": [*FORMAT_1, "plugins-sparse", "split", "large-batch"]}
+WITH_ENGINES = ("engines", "split", "large-batch")
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -41,9 +46,11 @@ def expected(stored, name):
 def assert_same_results(bundle, stored, name):
     model, facts = trtq.load(bundle, "reference"), expected(stored, name)
     logits = np.load(stored / "expected" / f"{name}.npy")
-    for chunk in (None, 7, 1):
-        np.testing.assert_allclose(model.logits(facts["tokens"], chunk=chunk), logits, atol=1e-4)
-    assert model.generate(facts["prompt"], max_tokens=6) == facts["text"]
+    with closing(model._session.runner.executor):
+        for chunk in (None, 7, 1):
+            actual = model.logits(facts["tokens"], chunk=chunk)
+            np.testing.assert_allclose(actual, logits, atol=1e-4)
+        assert model.generate(facts["prompt"], max_tokens=6) == facts["text"]
 
 
 def lost(release, stored, scratch):
@@ -54,12 +61,20 @@ def lost(release, stored, scratch):
 
 def test_the_stored_bundles_are_small_and_name_no_folder_of_their_builder(release, stored):
     assert (release / "bundles.tar.xz").stat().st_size < 2 * 10**6
-    assert sorted(path.name for path in (stored / "bundles").iterdir()) == sorted(BUNDLES)
+    assert sorted(path.name for path in (stored / "bundles").iterdir()) == sorted(
+        BUNDLES[release.name]
+    )
     paths = re.compile(rb"/(tmp|home|root|work)/|site-packages")
     assert [name for name, data in contents(stored).items() if paths.search(data)] == []
 
 
-@pytest.mark.parametrize("name", BUNDLES)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in RELEASES for name in BUNDLES[release.name]],
+    indirect=["release"],
+    ids=lambda value: getattr(value, "name", value),
+    scope="module",
+)
 def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
     bundle = stored / "bundles" / name
     before = contents(bundle)
@@ -67,8 +82,22 @@ def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
     assert name in cli("inspect", bundle).stdout
     checks = {check["name"]: check["status"] for check in cli_json("verify", bundle)["checks"]}
     assert checks["files"] == checks["graph"] == "passed"
-    assert checks["audit"] == ("passed" if name == "engines" else "not run")
+    assert checks["audit"] == ("passed" if name in WITH_ENGINES else "not run")
     assert contents(bundle) == before
+
+
+@pytest.mark.parametrize("release", [RELEASES[0].with_name("a19bb08")], indirect=True, ids=[""])
+def test_a_stored_bundle_decodes_a_large_batch_with_its_third_graph(stored):
+    bundle, tokens = Bundle.open(stored / "bundles" / "large-batch"), record.TOKENS
+    contract = bundle.manifest.contract
+    assert contract.decode_phase(20) == "batch_decode"
+    runner = Runner(contract, ReferenceExecutor(bundle), 20)
+    leases = [runner.pools.reserve(3) for _ in range(20)]
+    for token, logits in zip(
+        tokens[:3], np.load(stored / "expected/large-batch.npy"), strict=False
+    ):
+        actual = runner.step([Row(lease, [token]) for lease in leases])
+        np.testing.assert_allclose(actual, np.tile(logits, (20, 1)), atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:weight-only-on-target")
@@ -78,11 +107,11 @@ def test_a_stored_bundle_is_rebuilt_in_place(stored, name, copy_of):
     assert_same_results(bundle, stored, name)
 
 
-def test_stored_plugins_are_created_from_the_fields_that_an_engine_holds(stored):
+def test_stored_plugins_are_created_from_the_fields_that_an_engine_holds(release, stored):
     registry.register.cache_clear()
     registry.register(trt)
     ops = set()
-    for name in WITH_PLUGINS:
+    for name in (name for name in BUNDLES[release.name] if name.startswith("plugins")):
         kernels = stored / "bundles" / name / "kernels"
         cubins = {path.stem: path.read_bytes() for path in kernels.glob("*.cubin")}
         data = cubins | {path.name: path.read_bytes() for path in kernels.glob("*.json")}
@@ -101,7 +130,7 @@ def test_stored_plugins_are_created_from_the_fields_that_an_engine_holds(stored)
             used |= {kernel: cubin.image for kernel, cubin in plugin.plugin.cubins.items()}
             ops.add(plugin.plugin_name)
         assert used == cubins
-    assert len(ops) == 6
+    assert len(ops) == (8 if "plugins-sparse" in BUNDLES[release.name] else 6)
 
 
 def test_a_stored_bundle_answers_on_triton_and_on_openais_routes(stored):
