@@ -33,6 +33,11 @@ class Tiles:
         return self.sm in (100, 103, 110)
 
     @property
+    def must_unfold_fp8_sums(self) -> bool:
+        """Its FP8 sums are short, and by default Triton folds a float32 addition into them."""
+        return self.sm == 89
+
+    @property
     def least_fp4_rows(self) -> int:
         """Of a tile that Triton puts on FP4 tensor cores. 0 where it puts none, as on sm_121."""
         return 128 if self.has_tensor_memory else 16 if self.sm == 120 else 0

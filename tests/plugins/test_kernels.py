@@ -1,5 +1,8 @@
 """Each kernel, under Triton's interpreter, against a float64 formula and its portable body."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from support.kernels import cases, formulas
@@ -190,6 +193,58 @@ def test_an_expert_that_a_broken_router_names_spoils_no_other_token():
     formula = {"y": expected(case)["y"][1:]}
     case.inputs["chosen"][0] = torch.tensor([2**30, -(2**30)])
     assert error(case, {"y": kernel(case)["y"][1:]}, formula) <= TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("experts_count", [3, 64], ids=["a row an expert", "a row a choice"])
+@pytest.mark.parametrize("named", [[0, 0], [0, 2**30]], ids=["twice", "unknown"])
+def test_a_broken_routers_token_is_nan_and_no_token_sums_stale_scratch(named, experts_count):
+    kinds = {"up": "fp8", "down": "fp8"}
+    case = experts(kinds, 5, experts_count, 2, 32, 32, dtype=torch.float32)
+    case.inputs["chosen"][:] = torch.tensor([1, 0])
+    formula = {"y": expected(case)["y"][1:]}
+    case.inputs["chosen"][0] = torch.tensor(named)
+    plugin, y = interpreted(case.program()), torch.zeros(5, 32)
+    tensors = case.inputs | {"y": y}
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    stale = torch.ones(plugin.scratch(shapes)[1] // 4)  # finite, as an earlier step leaves it
+    plugin.launch(shapes, {n: t.data_ptr() for n, t in tensors.items()}, stale.data_ptr(), 0)
+    assert error(case, {"y": y[1:]}, formula) <= TOLERANCES[torch.float32]
+    assert y[0].isnan().all()
+
+
+PADDED = {
+    "attention": partial(cases.attention, (40, 0, 3), 9, (2, 1), (24, 40)),
+    "attention, 16-bit": partial(cases.attention, (40, 0, 3), 9, (2, 2), (16, 16), fp8=False),
+    "attention, latent": partial(cases.attention, (40, 0, 3), 9, (2, 1), (8, 32), latent=True),
+    "indexer": partial(cases.indexer, (40, 0, 3), 5, 2, 16, 4),
+    "sparse": partial(cases.sparse, (40, 0, 3), 5, 2, (8, 32), 4),
+    "conv1d": partial(cases.conv, "16-bit", (9, 3, 0), 32, 4),
+    "scan": partial(cases.scan, (70, 3, 0), 2, 1, 16, 8),
+    "delta": partial(cases.delta, (70, 3, 0), 2, 1, 16, 8),
+}
+
+
+@pytest.mark.parametrize("filler", [torch.inf, torch.nan])
+@pytest.mark.parametrize("name", PADDED)
+def test_whatever_padding_holds_reaches_no_real_token_and_no_state(name, filler):
+    clean = PADDED[name](dtype=torch.bfloat16)
+    spoiled = copy.deepcopy(clean)
+    tokens = next(iter(clean.inputs.values())).shape[1]
+    lengths = clean.inputs.get("lengths", torch.tensor([tokens, 3, 0]))
+    is_real = torch.arange(tokens) < lengths[:, None]
+    for role in spoiled.inputs.keys() & {*formulas.BY_TOKEN, "weights"}:
+        spoiled.inputs[role][~is_real] = filler
+    wanted, actual = kernel(clean), kernel(spoiled)
+    assert torch.equal(actual["y"][is_real], wanted["y"][is_real])
+    assert "pool" not in wanted or torch.equal(actual["pool"], wanted["pool"])
+
+
+@pytest.mark.parametrize("name", [name for name in PADDED if "attention" in name])
+def test_a_real_tokens_nan_value_reaches_just_the_tokens_that_see_it(name):
+    case = PADDED[name](dtype=torch.bfloat16)
+    case.inputs["v"][0, 4, :, -1] = torch.nan
+    is_spoiled = kernel(case)["y"].isnan().flatten(2).any(2)
+    assert is_spoiled.nonzero().tolist() == [[0, token] for token in range(4, 9)]
 
 
 def test_a_small_decay_after_a_huge_one_is_not_lost():

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import cover, dot, load_rows, load_to_widen, quantize, to_fp8
+from trtq_plugins.kernels.formats import (
+    cover,
+    dot,
+    floats,
+    load_rows,
+    load_to_widen,
+    quantize,
+    to_fp8,
+)
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of hidden keys makes no NaN
@@ -141,6 +149,14 @@ def load_queries(
 
 
 @triton.jit
+def store_rounded(places: tl.tensor, rows: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """Keys or values, through FP8 if the cache has a `scale`."""
+    if scale is not None:
+        rows = quantize(rows, tl.load(scale))
+    tl.store(places, rows.to(places.dtype.element_ty), mask)
+
+
+@triton.jit
 def round_keys(
     k: tl.tensor,
     v: tl.tensor,
@@ -153,14 +169,25 @@ def round_keys(
     VALUE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A step's keys and values as FP8 codes, perhaps in the wider type of a product."""
-    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    keys, values = index < rows * KEY, index < rows * VALUE
-    codes = quantize(tl.load(k + index, keys, 0.0), tl.load(k_scale))
-    tl.store(k_codes + index, codes.to(k_codes.dtype.element_ty), keys)
+    """A step's keys and values as the cache will hold them, perhaps in a product's wider type.
+
+    A hidden key's value is still multiplied by zero, so a NaN in padding would reach real tokens.
+    It is therefore moved from the value to the key, whose scores are selected by the mask.
+    """
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    key = tl.arange(0, cover(KEY))[None, :]
+    has_key = (row < rows) & (key < KEY)
+    keys = floats(k + row * KEY + key, has_key)
     if v is not None:
-        codes = quantize(tl.load(v + index, values, 0.0), tl.load(v_scale))
-        tl.store(v_codes + index, codes.to(v_codes.dtype.element_ty), values)
+        value = tl.arange(0, cover(VALUE))[None, :]
+        has_value = (row < rows) & (value < VALUE)
+        values = floats(v + row * VALUE + value, has_value)
+        # FP8 saturates, so there an infinity becomes a number.
+        is_number = tl.abs(values) < float("inf") if v_scale is None else values == values
+        values = tl.where(is_number, values, 0.0)
+        store_rounded(v_codes + row * VALUE + value, values, v_scale, has_value)
+        keys = tl.where(tl.min(is_number.to(tl.int32), 1)[:, None] == 1, keys, float("nan"))
+    store_rounded(k_codes + row * KEY + key, keys, k_scale, has_key)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ does no more than that needs. A `results` kernel then computes all the chunks si
 
 Products keep 16 bits or more. In a 16-bit model a float32 operand is split into two bfloat16
 *terms*, whose sum it is. In a float32 model each operand is its own single term.
+
+Padding may hold anything, and zero times an infinity is NaN. So it is masked where it is loaded.
 """
 
 import triton
@@ -129,7 +131,7 @@ def _chunk(
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     CHUNK: tl.constexpr,
-    REPEAT: tl.constexpr = False,  # past the end, rows are the last token's, and need no mask
+    last: tl.tensor = None,  # past this token, rows are its own, and need no mask
 ) -> tl.tuple:
     """For this program's sequence and head: a chunk's tokens, and their rows by head and by group.
 
@@ -137,7 +139,7 @@ def _chunk(
     """
     head, sequence = tl.program_id(1), tl.program_id(2)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    row = sequence * tokens + (tl.minimum(token, tokens - 1) if REPEAT else token)
+    row = sequence * tokens + (token if last is None else tl.minimum(token, last))
     place = (sequence * tl.cdiv(tokens, CHUNK) + chunk) * HEADS + head
     return token, row * HEADS + head, row * GROUPS + head // (HEADS // GROUPS), place
 
@@ -165,6 +167,7 @@ def scan_weights(
 def scan_carry(
     x: tl.tensor,
     b: tl.tensor,
+    lengths: tl.tensor,
     weights: tl.tensor,
     kept: tl.tensor,
     pool: tl.tensor,
@@ -183,9 +186,11 @@ def scan_carry(
     slot = tl.load(slots + tl.program_id(2)).to(tl.int64) * HEADS + tl.program_id(1)
     places = pool + (slot * WIDTH + value[None, :]) * SIZE + key[:, None]
     held = (key < SIZE)[:, None] & (value < WIDTH)[None, :]
-    state = floats(places, held)
+    state, length = floats(places, held), tl.load(lengths + tl.program_id(2))
     for chunk in range(tl.cdiv(tokens, CHUNK)):
-        _, own, shared, place = _chunk(chunk, tokens, HEADS, GROUPS, CHUNK, True)
+        _, own, shared, place = _chunk(
+            chunk, tokens, HEADS, GROUPS, CHUNK, tl.maximum(length - 1, 0)
+        )
         start = states + place.to(tl.int64) * (SIZE * WIDTH)
         tl.store(start + (key[:, None] * WIDTH + value[None, :]), state, held)
         inputs = load_rows(x + own * WIDTH, tl.program_id(0) * TILE, WIDTH, TILE).to(tl.float32)
@@ -194,7 +199,7 @@ def scan_carry(
         state = state * tl.load(kept + place) + _narrow_times(
             _transposed(writes), _terms(inputs, x)
         )
-    tl.store(places, state, held)
+    tl.store(places, state, held & (length > 0))  # with no real token, it has read padding
 
 
 @triton.jit
@@ -245,10 +250,11 @@ def scan_results(
     token, own, shared, place = _chunk(tl.program_id(0) // ACROSS, tokens, HEADS, GROUPS, CHUNK)
     value, real = tl.program_id(0) % ACROSS * TILE + tl.arange(0, TILE), token < tokens
     state = states + place.to(tl.int64) * (SIZE * WIDTH)
-    scores, earlier = _read_state(c, b, state, shared, real, value, x, WIDTH, SIZE)
-    step = floats(dt + own, token < tl.load(lengths + tl.program_id(2)))
+    unpadded = token < tl.load(lengths + tl.program_id(2))
+    scores, earlier = _read_state(c, b, state, shared, unpadded, value, x, WIDTH, SIZE)
+    step = floats(dt + own, unpadded)
     between, from_start = _decays_within(step * tl.load(a + tl.program_id(1)))
-    inputs = _terms(_rows(x, own, real, value, WIDTH), x)
+    inputs = _terms(_rows(x, own, unpadded, value, WIDTH), x)
     result = earlier * from_start[:, None]
     result += _times(_terms(scores * between * step[None, :], x), inputs)
     _store_terms(y, own, real, value, WIDTH, (result,))
@@ -291,15 +297,15 @@ def delta_mixing(
     """
     token, own, shared, place = _chunk(tl.program_id(0), tokens, HEADS, GROUPS, CHUNK)
     real, column = token < tokens, tl.arange(0, CHUNK)
+    unpadded = token < tl.load(lengths + tl.program_id(2))
     is_first = tl.program_id(1) % (HEADS // GROUPS) == 0  # of the heads that share these keys
     STEP: tl.constexpr = min(cover(SIZE), 32)
     overlaps = tl.zeros((CHUNK, CHUNK), tl.float32)
     for first in range(0, SIZE, STEP):
         key = first + tl.arange(0, STEP)
-        keys = _terms(_rows(k, shared, real, key, SIZE).to(tl.float32), v)
+        keys = _terms(_rows(k, shared, unpadded, key, SIZE).to(tl.float32), v)
         _store_terms(k_terms, shared, real & is_first, key, SIZE, keys)
         overlaps = _times(keys, _transposed(keys), overlaps)
-    unpadded = token < tl.load(lengths + tl.program_id(2))
     share, logs = floats(beta + own, unpadded), floats(g + own, unpadded)
     from_start, to_end = _decays_to_ends(logs)
     tl.store(weights + place * (2 * CHUNK) + column, from_start)
@@ -312,6 +318,7 @@ def delta_mixing(
 @triton.jit
 def delta_carry(
     v: tl.tensor,
+    lengths: tl.tensor,
     k_terms: tl.tensor,
     mixing: tl.tensor,
     weights: tl.tensor,
@@ -333,14 +340,14 @@ def delta_carry(
     within = key[:, None] * WIDTH + value[None, :]
     places, column = pool + slot * (SIZE * WIDTH) + within, tl.arange(0, CHUNK)
     held = (key < SIZE)[:, None] & (value < WIDTH)[None, :]
-    state = floats(places, held)
+    state, length = floats(places, held), tl.load(lengths + tl.program_id(2))
     for chunk in range(tl.cdiv(tokens, CHUNK)):
         token, own, shared, place = _chunk(chunk, tokens, HEADS, GROUPS, CHUNK)
         real, decays = token < tokens, weights + place * (2 * CHUNK) + column
         tl.store(states + place.to(tl.int64) * (SIZE * WIDTH) + within, state, held)
         keys = _load_terms(k_terms, shared, real, key, SIZE)
         recalled = _times(keys, _terms(state, v)) * tl.load(decays)[:, None]
-        missed = _rows(v, own, real, value, WIDTH).to(tl.float32) - recalled
+        missed = _rows(v, own, token < length, value, WIDTH).to(tl.float32) - recalled
         updates = _times(_load_terms(mixing, own, real, column, CHUNK), _terms(missed, v))
         _store_terms(y, own, real, value, WIDTH, (updates,))
         lasting = _terms(updates * tl.load(decays + CHUNK)[:, None], v)
@@ -369,8 +376,9 @@ def delta_results(
     token, own, shared, place = _chunk(tl.program_id(0) // ACROSS, tokens, HEADS, GROUPS, CHUNK)
     value, real = tl.program_id(0) % ACROSS * TILE + tl.arange(0, TILE), token < tokens
     state = states + place.to(tl.int64) * (SIZE * WIDTH)
-    scores, earlier = _read_state(q, k, state, shared, real, value, v, WIDTH, SIZE)
-    logs = floats(g + own, token < tl.load(lengths + tl.program_id(2)))
+    unpadded = token < tl.load(lengths + tl.program_id(2))
+    scores, earlier = _read_state(q, k, state, shared, unpadded, value, v, WIDTH, SIZE)
+    logs = floats(g + own, unpadded)
     between, from_start = _decays_within(logs)
     updates = _terms(_rows(y, own, real, value, WIDTH), v)
     result = earlier * from_start[:, None] + _times(_terms(scores * between, v), updates)

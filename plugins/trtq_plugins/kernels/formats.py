@@ -10,6 +10,7 @@ NVFP4 = tl.constexpr("fp4/fp8")
 MXFP4 = tl.constexpr("fp4/uint8")
 SCALED_FP8 = tl.constexpr("fp8/float32")
 FP4_GAIN = tl.constexpr(128.0)  # what `unpack_fp4` leaves its values to be multiplied by
+TO_FP8 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")  # the high byte's comes first
 
 
 @triton.constexpr_function
@@ -49,7 +50,8 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
-    return tl.clamp(x, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL).to(tl.float8e4nv)
+    """From float32. It saturates, and keeps a NaN. On sm_89 a cast rounds to float16 first."""
+    return tl.inline_asm_elementwise(TO_FP8, "=h,r,r", [x], tl.float8e4nv, True, 2)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import quantize
+from trtq_plugins.kernels.attention import store_rounded
 
 
 @triton.jit
@@ -17,9 +17,7 @@ def _store_row(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     row = tl.load(new + token * ROW + column, column < ROW, 0.0)
-    if scale is not None:
-        row = quantize(row, tl.load(scale))
-    tl.store(pool + slot * ROW + column, row, column < ROW)
+    store_rounded(pool + slot * ROW + column, row, scale, column < ROW)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.formats import float_type, floats, quantize
+from trtq_plugins.kernels.formats import cover, float_type, floats, quantize
 from trtq_plugins.kernels.tile_products import product
 
 
@@ -25,6 +25,7 @@ def linear(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    UNFOLD: tl.constexpr,  # see `Tiles.must_unfold_fp8_sums`
 ) -> None:
     token = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -36,7 +37,7 @@ def linear(
     tl.assume(first < last)  # ptxas serializes the products of a loop that might be skipped
     total = product(
         x, x_scales, inputs, codes, scales, 0, rows, first, last,
-        FORMAT, 0, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP, False,
+        FORMAT, 0, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP, False, UNFOLD,
     )  # fmt: skip
     total *= tl.load(scale + rows)[:, None] if SCALE_EACH_ROW else tl.load(scale)
     places = (split * tokens + token)[None, :] * ROWS + row[:, None]
@@ -54,6 +55,30 @@ def add_parts(parts: tl.tensor, y: tl.tensor, count: tl.tensor, PARTS: tl.conste
 
 
 @triton.jit
+def add_experts(
+    parts: tl.tensor,  # [PARTS, tokens, WIDTH]
+    chosen: tl.tensor,
+    y: tl.tensor,
+    PARTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program adds one token's parts. If `route` dropped one, it is stale, and y gets NaN."""
+    token, column = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512)
+    rank = tl.arange(0, cover(PARTS, 2))
+    expert = tl.load(chosen + token * PARTS + rank, rank < PARTS, 0)
+    uses = tl.sum(((expert[:, None] == expert[None, :]) & (rank < PARTS)[None, :]).to(tl.int32), 1)
+    is_dropped = ((uses > 1) | (expert < 0) | (expert >= EXPERTS)) & (rank < PARTS)
+    is_whole = tl.max(is_dropped.to(tl.int32)) == 0
+    total = tl.zeros((512,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += floats(
+            parts + (part * tl.num_programs(0) + token) * WIDTH + column, column < WIDTH
+        )
+    tl.store(y + token * WIDTH + column, tl.where(is_whole, total, float("nan")), column < WIDTH)
+
+
+@triton.jit
 def route(
     chosen: tl.tensor,
     routes: tl.tensor,
@@ -65,22 +90,26 @@ def route(
     """Each row of `routes` gets an expert, a count, and the places in `chosen` that name it.
 
     With fewer places than experts there is a row for each place, and only an expert's first counts.
+    A router that met a NaN may name an unknown expert, or one expert twice for a token. Only a
+    token's first use of a known expert is routed, so a row always has room for all the tokens.
     """
     group, pairs = tl.program_id(0), tokens * TOP_K
     routes += group * (tokens + 2)
     expert = tl.load(chosen + group) if pairs < EXPERTS else group
     count, earliest = 0, pairs
-    for start in range(0, pairs, TILE):
-        pair = start + tl.arange(0, TILE)
-        hit = (tl.load(chosen + pair, pair < pairs, 0) == expert) & (pair < pairs)
-        place = count + tl.cumsum(hit.to(tl.int32), 0) - 1
-        tl.store(routes + 2 + place, pair, hit & (place < tokens))
+    rank = tl.arange(0, cover(TOP_K, 1))[None, :]
+    for start in range(0, tokens, TILE):
+        pair = (start + tl.arange(0, TILE))[:, None] * TOP_K + rank
+        real = (pair < pairs) & (rank < TOP_K)
+        first = tl.min(tl.where(real & (tl.load(chosen + pair, real, 0) == expert), pair, pairs), 1)
+        hit = first < pairs
+        tl.store(routes + 1 + count + tl.cumsum(hit.to(tl.int32), 0), first, hit)
         count += tl.sum(hit.to(tl.int32))
-        earliest = tl.minimum(earliest, tl.min(tl.where(hit, pair, pairs)))
+        earliest = tl.minimum(earliest, tl.min(first))
     repeated = (pairs < EXPERTS) & (earliest != group)
-    unknown = (expert < 0) | (expert >= EXPERTS)  # as a router that met a NaN may give
+    unknown = (expert < 0) | (expert >= EXPERTS)
     tl.store(routes, expert)
-    tl.store(routes + 1, tl.where(repeated | unknown, 0, tl.minimum(count, tokens)))
+    tl.store(routes + 1, tl.where(repeated | unknown, 0, count))
 
 
 @triton.jit
@@ -104,10 +133,11 @@ def _expert_product(
     SHARING: tl.constexpr,
     STEP: tl.constexpr,
     FP4_CORES: tl.constexpr,
+    UNFOLD: tl.constexpr,
 ) -> tl.tensor:
     total = product(
         x, x_scales, pair // SHARING, codes, scales, expert, rows, 0, (COLUMNS + STEP - 1) // STEP,
-        FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP, FP4_CORES,
+        FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, STEP, FP4_CORES, UNFOLD,
     )  # fmt: skip
     gain = tl.load(scale + expert)
     if input_scale is not None:
@@ -171,6 +201,7 @@ def experts(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     FP4_CORES: tl.constexpr,  # the target has them for a tile of so many rows
+    UNFOLD: tl.constexpr,  # see `Tiles.must_unfold_fp8_sums`
 ) -> None:
     """Up: [tokens, COLUMNS] to [tokens * TOP_K, OUTPUTS], activated.
 
@@ -191,7 +222,8 @@ def experts(
         pair = tl.load(routes + 2 + tl.minimum(index, count - 1))
         total = _expert_product(
             x, x_scales, pair, codes, scales, scale, input_scale, bias, expert, rows,
-            FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP, FP4_CORES,
+            FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP,
+            FP4_CORES, UNFOLD,
         )  # fmt: skip
         if shares is not None:
             total *= tl.load(shares + pair)[None, :]
@@ -201,7 +233,7 @@ def experts(
                 gate_x, gate_x_scales, pair, gate_codes, gate_scales, gate_scale,
                 gate_input_scale, gate_bias, expert, rows - GATE_SKIPPED,
                 GATE_FORMAT, GATE_SKIPPED, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS,
-                GATE_SHARING, GATE_STEP, FP4_CORES,
+                GATE_SHARING, GATE_STEP, FP4_CORES, UNFOLD,
             )  # fmt: skip
             if IN_PAIRS:
                 gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)

@@ -95,6 +95,7 @@ def _fp8_product(
     BLOCK_COLUMNS: tl.constexpr,
     ACROSS: tl.constexpr,
     STEP: tl.constexpr,
+    UNFOLD: tl.constexpr,
 ) -> tl.tensor:
     """Both operands are FP8. Each may have a scale for each of a row's ACROSS blocks."""
     tl.static_assert(ACROSS == 1 or BLOCK_COLUMNS % STEP == 0, "a step would cross FP8 blocks")
@@ -106,10 +107,10 @@ def _fp8_product(
     for index in range(first, last):
         x = load_rows(inputs, index * STEP, COLUMNS, STEP)
         weight = load_rows(starts, index * STEP, COLUMNS, STEP)  # bulk
-        if ACROSS == 1:
-            # Hopper keeps about 14 bits of an FP8 sum, so each step's is added in float32. Triton
-            # leaves this addition apart only there. With `max_num_imprecise_acc` in its place,
-            # ptxas may serialize the products.
+        # Ada and Hopper keep about 14 bits of an FP8 sum, so each step's is added in float32.
+        if ACROSS == 1 and UNFOLD:
+            total += tl.dot(weight, x.T, max_num_imprecise_acc=STEP)
+        elif ACROSS == 1:  # with that argument, ptxas may serialize Hopper's products
             total += tl.dot(weight, x.T)
         else:
             gains = _gains(scales, input_scales, index * STEP // BLOCK_COLUMNS)
@@ -194,6 +195,7 @@ def product(
     BLOCK_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     FP4_CORES: tl.constexpr,
+    UNFOLD: tl.constexpr,
 ) -> tl.tensor:
     """[rows, tokens] in float32, over steps `first` to `last`, before the global scales."""
     FP4: tl.constexpr = is_fp4(FORMAT)
@@ -216,7 +218,7 @@ def product(
     elif x.dtype.element_ty == tl.float8e4nv:
         return _fp8_product(
             x + tokens * COLUMNS, x_scales, starts, scales, first, last,
-            COLUMNS, BLOCK_COLUMNS, ACROSS, STEP,
+            COLUMNS, BLOCK_COLUMNS, ACROSS, STEP, UNFOLD,
         )  # fmt: skip
     else:
         return _unpacked_product(

@@ -41,25 +41,24 @@ def tile_for(
 
 
 def round_keys(dtype: str, new: Mapping[str, Buffer], given: Mapping[str, Any]) -> Rounded:
-    """The step's own `k` and any `v`, as an FP8 cache will hold them, in buffers of `dtype`."""
-    if "k_scale" not in given:
-        return Rounded(dict(new), [], [])
+    """The step's own `k` and any `v`, as the cache will hold them, in buffers of `dtype`."""
     codes = {part: Buffer(f"{part}_codes", dtype, rows.shape) for part, rows in new.items()}
     k, v = new["k"], new.get("v")
     rows = k.size(0) * k.size(1) * k.width(2)
+    tile = max(1, 1024 // cover(max(part.width() for part in new.values())))
     rounding = launch(
         "attention.round_keys",
-        [(rows * max(part.width() for part in new.values())).over(1024)],
+        [rows.over(tile)],
         k=k,
         v=v,
-        k_scale=given["k_scale"],
+        k_scale=given.get("k_scale"),
         v_scale=given.get("v_scale"),
         k_codes=codes["k"],
         v_codes=codes.get("v"),
         rows=rows,
         KEY=k.width(),
         VALUE=v.width() if v else 0,
-        TILE=1024,
+        TILE=tile,
     )
     return Rounded(codes, [rounding], list(codes.values()))
 
@@ -142,7 +141,8 @@ def paged_attention(
     if not decoding:
         # Many tiles read each of the step's own keys. FP8 becomes float16 in one instruction, so
         # that is the type of the cached keys' products.
-        own = round_keys("float32" if k.dtype == "float32" else "float16", {"k": k, "v": v}, given)
+        dtype = "float16" if "k_scale" in given and k.dtype != "float32" else k.dtype
+        own = round_keys(dtype, {"k": k, "v": v}, given)
         programs = (tokens * group).over(tile.rows)
         whole = attend(programs, tile.rows, **own.rows, parts=None, logs=None, splits=1)
         return Program(y, [*own.launches, whole], own.scratch)

@@ -38,7 +38,7 @@ def _most_tokens(tile: Tile, x: Buffer) -> int:
     return max(_FEW_TOKENS, tile.tokens * 16 // BITS[x.dtype])
 
 
-def _add_parts(parts: Buffer, y: Buffer, when: Size | int = 1) -> Launch:
+def _add_parts(parts: Buffer, y: Buffer, when: Size) -> Launch:
     count = y.size(0) * y.width()
     grid = [count.over(512) * when]
     return launch("products.add_parts", grid, parts=parts, y=y, count=count, PARTS=parts.width(0))
@@ -120,6 +120,7 @@ def weight_only_linear(
             TILE_TOKENS=band.tokens,
             TILE_ROWS=tile.rows,
             STEP=step,
+            UNFOLD=tiles.must_unfold_fp8_sums,
         )
         launches.append(product)
         if out is not y:
@@ -233,7 +234,7 @@ def routed_experts(
         tokens=tokens,
         TOP_K=top_k,
         EXPERTS=count,
-        TILE=cover(most_tokens * top_k, 128, 1024),
+        TILE=cover(most_tokens, 16, max(16, 2048 // cover(top_k, 1))),
     )
     launches, scratch = [route], [routes, hidden, parts]
 
@@ -279,6 +280,7 @@ def routed_experts(
                 TILE_TOKENS=tile.tokens or _FEW_TOKENS,
                 TILE_ROWS=tile.rows,
                 FP4_CORES="fp4" in types and 0 < tiles.least_fp4_rows <= tile.rows,
+                UNFOLD=tiles.must_unfold_fp8_sums,
             )
             launches.append(multiply)
 
@@ -288,4 +290,14 @@ def routed_experts(
         gate_rows = up_rows if is_alike else input_of(gate, "gate", Rows(x, top_k))
     product(up, up_rows, gate_rows, hidden)
     product(down, input_of(down, "down", Rows(hidden, 1)), None, parts)
-    return Program(y, [*launches, _add_parts(parts, y)], scratch)
+    add = launch(
+        "products.add_experts",
+        [tokens, ceil(y.width(), 512)],
+        parts=parts,
+        chosen=chosen,
+        y=y,
+        PARTS=top_k,
+        EXPERTS=count,
+        WIDTH=y.width(),
+    )
+    return Program(y, [*launches, add], scratch)

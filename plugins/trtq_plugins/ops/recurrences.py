@@ -113,7 +113,9 @@ def mamba2_scan(*, most_tokens: int, tiles: Tiles, **given: Any) -> Program:
     carry, results = tiles.kernels["scan_carry"], tiles.kernels["scan_results"]
     launches = [
         chunks.prepare("scan_weights", 1, **_among(given, "dt a lengths"), weights=weights),
-        chunks.carry("scan_carry", carry, **_among(given, "x b pool slots"), weights=weights),
+        chunks.carry(
+            "scan_carry", carry, **_among(given, "x b lengths pool slots"), weights=weights
+        ),
         chunks.results("scan_results", results, **_among(given, "x dt b c a lengths")),
     ]
     return Program(chunks.y, launches, [weights, chunks.kept, chunks.states])
@@ -134,7 +136,9 @@ def gated_delta_rule(*, most_tokens: int, tiles: Tiles, levels: int = 0, **given
     carry, results = tiles.kernels["delta_carry"], tiles.kernels["delta_results"]
     launches = [
         chunks.prepare("delta_mixing", 4, **inputs, **made, SIZE=k.width()),
-        chunks.carry("delta_carry", carry, **_among(given, "v pool slots"), **made, y=chunks.y),
+        chunks.carry(
+            "delta_carry", carry, **_among(given, "v lengths pool slots"), **made, y=chunks.y
+        ),
         chunks.results("delta_results", results, **_among(given, "v q k g lengths")),
     ]
     return Program(chunks.y, launches, [*made.values(), chunks.kept, chunks.states])

@@ -2,12 +2,24 @@
 
 from typing import Any
 
-from trtq_plugins.ops.attention import LEAST_KEYS, MOST_SPLITS, round_keys, split_results, tile_for
+from trtq_plugins.ops.attention import (
+    LEAST_KEYS,
+    MOST_SPLITS,
+    Rounded,
+    round_keys,
+    split_results,
+    tile_for,
+)
 from trtq_plugins.ops.sizes import ceil, cover
 from trtq_plugins.program import Buffer, Launch, Program, launch, size
 from trtq_plugins.tiles import Tiles
 
 _QUERY_VALUES = 128 * 128  # that one program of the indexer holds, in 16 bits
+
+
+def _like_the_cache(pool: Buffer, new: dict[str, Buffer], given: dict[str, Any]) -> Rounded:
+    """No real token picks padding, so the rows of a 16-bit cache need no launch."""
+    return round_keys(pool.dtype, new, given) if "k_scale" in given else Rounded(new, [], [])
 
 
 def key_indexer(
@@ -25,7 +37,7 @@ def key_indexer(
     y = Buffer("y", "int32", [*q.shape[:2], top_k])
     keys = table.size(1) * k_pool.width(1) + tokens
     scores = Buffer("scores", "float32", [batch, tokens, keys])
-    own = round_keys(k_pool.dtype, {"k": k}, given)
+    own = _like_the_cache(k_pool, {"k": k}, given)
     each = cover(heads) * cover(q.width()) * (4 if q.dtype == "float32" else 1)
     together = 1 if decoding else max(1, min(4, _QUERY_VALUES // each))
     span = 256 if decoding else 2048  # one query needs short spans to fill the card
@@ -65,7 +77,7 @@ def sparse_attention(
 ) -> Program:
     batch, tokens, heads, value = q.size(0), q.size(1), q.width(2), v.width()
     y = Buffer("y", q.dtype, [*q.shape[:3], value])
-    own = round_keys(k_pool.dtype, {"k": k, "v": v}, given)
+    own = _like_the_cache(k_pool, {"k": k, "v": v}, given)
     # No two tokens share their keys, so prefill has the tiles of decode too.
     tile = tile_for(tiles, value + k.width(), value, q.dtype, latent=True, decoding=True)
     rows = cover(heads, 16, min(tile.rows, 32))

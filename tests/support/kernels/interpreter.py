@@ -2,11 +2,12 @@
 
 TRITON_INTERPRET=1 must be set before triton is imported. The interpreter holds bfloat16 and FP8 as
 integers, and converts and multiplies them wrongly. Those three operations are done here with
-ml_dtypes, and so is `tl.dot_scaled`, which it lacks.
+ml_dtypes, and so are `tl.dot_scaled` and the one line of inline PTX, which it lacks.
 """
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -18,6 +19,7 @@ from triton.runtime import interpreter
 from support.kernels.cases import DTYPES
 from trtq_plugins.compiler import function_of
 from trtq_plugins.cubin import Cubin
+from trtq_plugins.kernels.formats import TO_FP8
 from trtq_plugins.plugin import Launcher, Plugin
 from trtq_plugins.program import Kernel, Program
 
@@ -71,6 +73,12 @@ def _dot_scaled(
     return _handle(values(a.data, a_scales) @ values(b.data.T, b_scales).T + total.data, tl.float32)
 
 
+def _inline_asm(builder: Any, text: str, constraints: str, values: Any, *rest: Any) -> Any:
+    assert text == TO_FP8.value and values[0].dtype.scalar == tl.float32
+    codes = _handle(values[0].data.clip(-448, 448), tl.float8e4nv)
+    return SimpleNamespace(get_result=lambda position: codes)
+
+
 def _binary(builder: Any, a: Any, b: Any, op: Any) -> Any:
     if a.dtype.scalar.name in _NARROW:
         return _handle(op(_values(a), _values(b)), a.dtype.scalar)
@@ -79,7 +87,7 @@ def _binary(builder: Any, a: Any, b: Any, op: Any) -> Any:
 
 _Builder.cast_impl = _Builder.create_fp_to_fp = _cast
 _Builder.create_dot, _Builder.binary_op = _dot, _binary
-_Builder.create_dot_scaled = _dot_scaled
+_Builder.create_dot_scaled, _Builder.create_inline_asm = _dot_scaled, _inline_asm
 
 
 # Each call of a device function would patch the language anew, which takes most of the time.
