@@ -6,6 +6,7 @@ prompt nor a slow client holds up decoding.
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ from trtq.serve.triton.worker import Worker
 from trtq.util.messages import brief
 
 _POLL_SECONDS = 0.05  # for cancelled requests, and between updates of the metrics
+# A step gives up the GIL at each launch, and then waits this long for it if another thread is busy.
+_SWITCH_SECONDS = 0.0002
 
 
 def _open_session(folder: str) -> Session:
@@ -60,6 +63,7 @@ def _open_session(folder: str) -> Session:
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             self._session = _open_session(args["model_repository"])
         except TrtqError as error:

@@ -33,6 +33,13 @@ _WHEEL_PYTHONS = ((3, 11), (3, 12))
 _OTHER_WAYS = "put `tritonserver` on PATH, or use the Dockerfile's `serve` target."
 _KEY_HEADER = "triton-grpc-protocol-key"
 _GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
+# The model's tensors are all in host memory, and it opens its GPUs itself. By default Triton takes
+# a pool and a CUDA context on every GPU that it sees. It ignores the sizes of GPUs that it lacks.
+_WITHOUT_GPU_MEMORY = (
+    "--pinned-memory-pool-byte-size=0",
+    *(f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(16)),
+    "--enable-peer-access=false",
+)
 _LOOPBACK = "127.0.0.1"
 _REAP_SECONDS = 10  # even on a busy machine, a Triton that is well collects a child sooner
 _STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metrics Service")
@@ -142,6 +149,7 @@ def serving(
         (folder / "models" / name).symlink_to(bundle.resolve())
         command += [
             *("--model-repository=models", "--exit-timeout-secs=5"),
+            *_WITHOUT_GPU_MEMORY,
             f"--backend-config=python,shm-region-prefix-name={folder.name}-",
             *(f"--grpc-address={bracketed(host)}", f"--grpc-port={port}"),
             *(f"--http-address={_LOOPBACK}", f"--http-port={http}"),
