@@ -3,11 +3,10 @@
 import os
 from typing import NamedTuple
 
-from trtq import __version__
 from trtq.bundle.layout import PLAN, REPORT, TRITON_CONFIG
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
-from trtq.util.cache import key_of
+from trtq.util.cache import key_of, source_key
 from trtq.util.messages import brief
 
 LOOPBACK = "127.0.0.1"
@@ -64,4 +63,4 @@ def identity(bundle: Bundle) -> str:
     """Equal for two hosts only if their ranks compute the same model, with the same code."""
     manifest = bundle.manifest
     files = {n: f for n, f in manifest.files.items() if n not in (PLAN, REPORT, TRITON_CONFIG)}
-    return key_of(__version__, manifest.contract, sorted(files.items()))
+    return key_of(source_key("trtq", "trtq_plugins"), manifest.contract, sorted(files.items()))
