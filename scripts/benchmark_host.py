@@ -155,17 +155,17 @@ def shapes(rows: int) -> Iterator[str]:
         keys = sum(s.batch * s.tokens * (32 * s.pages + s.tokens) for s in steps)
         return sum(s.batch * s.tokens for s in steps), keys
 
-    served = served_shapes(contract, contract.max_seq_len, plugins=False)
+    served = served_shapes(contract, contract.max_seq_len, "portable")
     for phase, is_decode in (("prefill", False), ("decode", True)):
         steps = [shape for shape in exact if (shape.tokens == 1) == is_decode]
-        run = [padded(shape, contract, plugins=False) for shape in steps]
+        run = [padded(shape, contract, "portable") for shape in steps]
         more, keys = (a / b - 1 for a, b in zip(work(run), work(steps), strict=True))
         yield (
             f"tensorrt-rtx {phase}, up to {rows} prompts a step: {len(set(steps)):,} shapes become "
             f"{len(set(run))}, of {sum((s.tokens == 1) == is_decode for s in served)} warmed up; "
             f"padding adds {more:.1%} to the tokens and {keys:.1%} to attention"
         )
-    yield f"tensorrt decode: {len(served_shapes(contract, 32768, plugins=True))} CUDA graphs"
+    yield f"tensorrt decode: {len(served_shapes(contract, 32768, 'plugins'))} CUDA graphs"
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from trtq.core.contract import Phase
 from trtq.graph.inline import inline_bodies
 from trtq.runtime.executors.evaluator import TRT_FP4DynamicQuantize
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.runner import Row, Runner
 
 CONTEXT = 64
@@ -52,5 +52,5 @@ def tokens_per_second(bundle: Bundle, executor: Executor, steps: int) -> float:
 
 def measure(bundle: Bundle) -> Iterator[str]:
     plain = tokens_per_second(bundle, PlainExecutor(bundle), 5)
-    ours = tokens_per_second(bundle, ReferenceExecutor(bundle), 30)
+    ours = tokens_per_second(bundle, reference_executor(bundle), 30)
     yield f"reference executor {ours:.2f} tokens/s, plain {plain:.2f}: {ours / plain:.1f}x"

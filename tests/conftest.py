@@ -28,6 +28,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["TRTQ_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # All workers share Triton's own, or each test with an empty cache would compile its kernels.
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["TRITON_CACHE_DIR"] = str(shared / "triton")
 
 
 @pytest.fixture
@@ -72,6 +76,21 @@ def nvfp4_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fp8_bundle(fp8_llama, tmp_path_factory):
     return helpers.build(fp8_llama, tmp_path_factory.mktemp("bundles") / "llama")
+
+
+@pytest.fixture(scope="session")
+def portable_bundle(fp8_llama, tmp_path_factory):
+    """It has a whole engine for each phase."""
+    folder = tmp_path_factory.mktemp("bundles") / "llama"
+    return helpers.build(fp8_llama, folder, target=helpers.PORTABLE)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Ask for it after any bundle, because the builder must not take it for a GPU."""
+    from support import stand_in
+
+    return stand_in.install(monkeypatch)
 
 
 @pytest.fixture

@@ -7,4 +7,4 @@ from trtq.api import Model, build, load, plan
 from trtq.errors import TrtqError
 
 __all__ = ["Model", "TrtqError", "build", "load", "plan"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

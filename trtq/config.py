@@ -94,6 +94,7 @@ class TargetSection(Section):
     backend: Annotated[Literal["auto", "tensorrt-rtx", "tensorrt", "tensorrt-llm"], AnyCase] = (
         "auto"
     )
+    kernels: Annotated[Literal["auto", "plugins", "segments", "portable"], AnyCase] = "auto"
     version: Annotated[Text, AfterValidator(_version)] | None = None
     tensor_parallel: ParallelSize = 1
     expert_parallel: ParallelSize = 1

@@ -1,4 +1,7 @@
-"""The one error that users are meant to see."""
+"""The one error that users are meant to see, and the kinds of it that trtq acts on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class TrtqError(Exception):
@@ -6,4 +9,19 @@ class TrtqError(Exception):
 
 
 class NoRoomError(TrtqError):
-    """Too little memory is free."""
+    """Too little memory or disk is free."""
+
+
+class KernelsError(TrtqError):
+    """The chosen `target.kernels` does not work on the target, and another one may."""
+
+
+@contextmanager
+def as_kernels_error() -> Iterator[None]:
+    """A failure in this block is that of the kind of kernels, unless it is for lack of room."""
+    try:
+        yield
+    except NoRoomError:
+        raise
+    except TrtqError as error:
+        raise KernelsError(str(error)) from None

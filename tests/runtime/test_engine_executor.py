@@ -1,25 +1,14 @@
-"""trtq's side of running an engine, and of judging the result.
+"""trtq's side of running engines and kernels, on the stand-in of `support.stand_in`."""
 
-No engine runs here. A STAND-IN takes the place of TensorRT's runtime: it checks each call against
-the inputs and profile in the real builder's report, reads and writes the bound addresses, and
-computes with the CPU evaluator. It proves the bindings, and nothing about TensorRT or a GPU.
-"""
-
-import copy
-import ctypes
-import functools
 import gc
 import itertools
-import re
 import sys
 import weakref
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import pytest
 import torch
+from support import stand_in as stand_ins
 from support.gpu.runtime import check_runtime, time_warm_up
 from support.helpers import cli_json
 from support.idle_runtime import request
@@ -27,182 +16,39 @@ from support.kernels.checks import Device
 
 import trtq
 from trtq.backends.interface import Backend
-from trtq.backends.tensorrt.builder import cache_budget
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.core.dtypes import byte_size, from_bytes
 from trtq.core.gpus import Gpu
-from trtq.runtime import pools, sampling
-from trtq.runtime.executors import availability, engine
-from trtq.runtime.executors.evaluator import Constants, Evaluator
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime import pools, sampling, session
+from trtq.runtime.executors import engine
+from trtq.runtime.executors.reference import reference_executor
+from trtq.runtime.first_use.check import checked_executor
 from trtq.runtime.runner import Row, Runner
 from trtq.runtime.session import Session
-from trtq.util.cache import cache_folder
 from trtq.verify import checks as verify
 
-DTYPES = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
-IO = re.compile(
-    r"Name: (\S+), IOMode: (\w+), DataType: (\w+), Dimensions: (\S+),"
-    r"(?:.*MinShape: (\S+),.*MaxShape: (\S+),)?"
-)
-
-
-class StandInKernels:
-    """A runtime cache. It holds the shapes that have been run."""
-
-    def __init__(self):
-        self.shapes = set()
-
-    def serialize(self):
-        return memoryview("\n".join(["whole", *sorted(self.shapes)]).encode())
-
-    def deserialize(self, data):
-        if is_valid := data.startswith(b"whole"):
-            self.shapes |= set(data.decode().splitlines()[1:])
-        return is_valid
-
-
-class StandInEngine:
-    """An engine, and when copied, a context."""
-
-    device_memory_size_v2 = 1024
-
-    def __init__(self, report, graph, state):
-        self.io = {
-            name: (
-                mode,
-                DTYPES[dtype],
-                *([int(n) for n in re.findall(r"-?\d+", s)] for s in shapes),
-            )
-            for name, mode, dtype, *shapes in IO.findall(report)
-        }
-        self.num_io_tensors = len(self.io)
-        self.program = Evaluator(onnx.load(graph), {}, Constants(0), "as_typed")
-        self.kind = "twin" if "hidden.0" in self.io else "shipped"
-        self.shapes, self.addresses = {name: io[2] for name, io in self.io.items()}, {}
-        self.state = state
-
-    def create_runtime_config(self):
-        config = SimpleNamespace(
-            set_execution_context_allocation_strategy=lambda strategy: None,
-            create_runtime_cache=StandInKernels,
-            set_runtime_cache=lambda cache: setattr(config, "kernels", cache),
-            dynamic_shapes_kernel_specialization_strategy="lazy",
-            kernels=StandInKernels(),
-        )
-        return config
-
-    def create_execution_context(self, config):
-        context = copy.copy(self)
-        context.shapes, context.addresses = dict(self.shapes), {}
-        context.config = config
-        return context
-
-    def get_tensor_name(self, index):
-        return list(self.io)[index]
-
-    def get_tensor_profile_shape(self, name, profile):
-        least, greatest = self.io[name][3:]
-        return [least, least, [min(greatest[0], self.state.most_pages), *greatest[1:]]]
-
-    def set_device_memory(self, address, size):
-        assert size >= self.device_memory_size_v2
-
-    def set_communicator(self, communicator):
-        self.state.communicators.append(communicator)
-        return True
-
-    def set_input_shape(self, name, shape):
-        self.shapes[name] = shape
-        return all(low <= n <= high for n, low, high in zip(shape, *self.io[name][3:], strict=True))
-
-    def set_tensor_address(self, name, address):
-        self.addresses[name] = address
-        return True
-
-    def get_tensor_shape(self, name):
-        rows = np.prod(self.shapes["logit_rows" if name == "logits" else "input_ids"])
-        return [rows if n < 0 else n for n in self.io[name][2]]
-
-    def memory(self, name, shape):
-        dtype = self.io[name][1]
-        raw = (ctypes.c_uint8 * int(byte_size(dtype, shape))).from_address(self.addresses[name])
-        return from_bytes(np.frombuffer(raw, np.uint8), dtype, shape)
-
-    def execute_async_v3(self, stream):
-        if self.state.capturing is not None:
-            self.state.capturing.replay = functools.partial(self.execute_async_v3, stream)
-            return True
-        shape = str([self.shapes[name] for name in ("input_ids", "page_table", "logit_rows")])
-        if shape not in self.config.kernels.shapes:
-            self.config.kernels.shapes.add(shape)
-            self.state.compiled.append(self.config.dynamic_shapes_kernel_specialization_strategy)
-        if self.state.is_idle:
-            return True
-        feeds = {name: self.memory(name, self.shapes[name]) for name in self.program.inputs}
-        spoil = self.state.spoil.get(self.kind, lambda feeds: feeds)
-        for name, value in self.program.run(spoil(feeds)).items():
-            self.memory(name, value.shape)[:] = value
-        return True
+pytestmark = pytest.mark.xdist_group("engine executor")
 
 
 @pytest.fixture
-def stand_in(fp8_bundle, monkeypatch):
-    """Returns a namespace whose `spoil` may change what a `twin` or `shipped` engine is given."""
-    state = SimpleNamespace(spoil={}, capturing=None, graphs=0, most_pages=2**31)
-    state.compiled, state.is_idle = [], False  # how each new shape was compiled
-    state.communicators, state.is_stuck = [], False
-
-    def deserialize(data):
-        """The engine's bytes say only which report and graph it was built with."""
-        for phase in ("prefill", "decode"):
-            if data == (engine := fp8_bundle / "engines" / f"{phase}.engine").read_bytes():
-                report = engine.with_suffix(".layers.txt").read_text()
-                return StandInEngine(report, fp8_bundle / "graphs" / f"{phase}.onnx", state)
-        twin = next(
-            p.parent for p in cache_folder().glob("twin/*/engine") if p.read_bytes() == data
-        )
-        return StandInEngine((twin / "layers.txt").read_text(), next(twin.glob("*.onnx")), state)
-
-    runtime = SimpleNamespace(deserialize_cuda_engine=deserialize)
-    library = SimpleNamespace(
-        Logger=type("Logger", (int,), {"WARNING": 2}),
-        Runtime=lambda logger: runtime,
-        ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
-        CudaGraphStrategy=SimpleNamespace(WHOLE_GRAPH_CAPTURE=1),
-        DynamicShapesKernelSpecializationStrategy=SimpleNamespace(EAGER="eager"),
-        __version__="1.0",
-    )
-    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None)
-
-    @contextmanager
-    def capture(graph, **options):
-        state.capturing, state.graphs = graph, state.graphs + 1
-        yield
-        state.capturing = None
-
-    for name in ("tensorrt_rtx", "tensorrt"):
-        monkeypatch.setitem(sys.modules, name, library)
-    monkeypatch.setattr(engine, "register", lambda trt: None)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", SimpleNamespace)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(engine.EngineExecutor, "device", torch.device("cpu"))
-    monkeypatch.setattr(engine, "free_memory", lambda device: 10**10)
-    event = SimpleNamespace(record=lambda stream: None, synchronize=lambda: None)
-    event.query = lambda: not state.is_stuck
-    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(availability, "why_no_cuda", lambda: None)
-    for module in (gpus, verify):
-        monkeypatch.setattr(module, "local_gpu", lambda: Gpu("a stand-in", 120, 10**10))
-    return state
+def bundles(fp8_bundle, portable_bundle, stand_in, monkeypatch):
+    """By their kernels. The one with `plugins` has the portable engines under that name."""
+    portable = Bundle.open(portable_bundle)
+    renamed = {"backend": "tensorrt", "kernels": "plugins"}
+    target = portable.manifest.target.model_copy(update=renamed)
+    plugins = Bundle(portable_bundle, portable.manifest.model_copy(update={"target": target}))
+    monkeypatch.setattr(Backend, "installed_version", lambda backend: target.version)
+    monkeypatch.setattr(session, "checked_executor", lambda bundle, depth: unchecked(bundle))
+    return {"segments": Bundle.open(fp8_bundle), "portable": portable, "plugins": plugins}
 
 
-def test_every_step_is_bound_within_the_engines_real_profile(fp8_bundle, stand_in):
+def unchecked(bundle, **options):
+    return checked_executor(bundle, "none", **options)
+
+
+def test_every_step_is_bound_within_the_engines_real_profile(bundles, portable_bundle):
     tokens = np.arange(256)
-    model, reference = trtq.load(fp8_bundle), trtq.load(fp8_bundle, "reference")
+    model, reference = trtq.load(portable_bundle), trtq.load(portable_bundle, "reference")
     assert model.executor == "engine"
     for chunk in (None, 85):  # the second ends on a decode step at the last position
         np.testing.assert_array_equal(
@@ -211,23 +57,61 @@ def test_every_step_is_bound_within_the_engines_real_profile(fp8_bundle, stand_i
     assert model.generate("Hi", max_tokens=5) == reference.generate("Hi", max_tokens=5)
 
 
-@pytest.mark.parametrize(("backend", "graphs"), [("tensorrt-rtx", 0), ("tensorrt", 3)])
-def test_decode_steps_are_padded_to_few_shapes_and_replayed(fp8_bundle, stand_in, backend, graphs):
-    manifest = Bundle.open(fp8_bundle).manifest
-    target = manifest.target.model_copy(update={"backend": backend})
-    bundle = Bundle(fp8_bundle, manifest.model_copy(update={"target": target}))
+def ragged_steps(contract, executor):
+    runner = Runner(contract, executor, 4)
+    leases, steps = [runner.pools.reserve(99) for _ in range(4)], []
+    for _ in range(2):
+        steps.append(runner.step([Row(lease, [5, n] * (15 - n)) for n, lease in enumerate(leases)]))
+    for token, batch in enumerate((4, 3, 1, 2, 4, 3, 1)):
+        steps.append(runner.step([Row(lease, [token]) for lease in leases[-batch:]]))
+    return torch.cat(steps)
 
-    def logits(executor):
-        runner = Runner(manifest.contract, executor, 4)
-        leases = [runner.pools.reserve(99) for _ in range(4)]
-        steps = [runner.step([Row(lease, [5] * 30) for lease in leases])]
-        for token, batch in enumerate((4, 3, 1, 2, 4, 3, 1)):
-            steps.append(runner.step([Row(lease, [token]) for lease in leases[-batch:]]))
-        return torch.cat(steps)
 
-    actual, expected = logits(engine.EngineExecutor(bundle)), logits(ReferenceExecutor(bundle))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
-    assert stand_in.graphs == graphs
+@pytest.mark.parametrize(
+    ("kernels", "graphs", "replays"), [("segments", 4, 5), ("portable", 3, 4), ("plugins", 3, 4)]
+)
+def test_steps_are_padded_to_few_shapes_and_replayed(bundles, stand_in, kernels, graphs, replays):
+    bundle = bundles[kernels]
+    contract, executor = bundle.manifest.contract, unchecked(bundle)
+    replayed = ragged_steps(contract, executor)
+    assert (stand_in.graphs, stand_in.replays) == (graphs, replays)
+    if kernels != "segments":  # whose attention is a formula in float64, and rounds otherwise
+        expected = ragged_steps(contract, reference_executor(bundle))
+        np.testing.assert_allclose(replayed, expected, rtol=0, atol=1e-4)
+    # New pools are at other addresses, so the graphs go with the old ones.
+    assert torch.equal(ragged_steps(contract, executor), replayed)
+    executor.use(engine.Replay.UNCAPTURED)
+    assert torch.equal(ragged_steps(contract, executor), replayed)
+    assert stand_in.graphs == 2 * graphs
+
+
+@pytest.mark.parametrize("kernels", ["segments", "plugins"])
+@pytest.mark.parametrize("where", ["here", "on another rank"])
+def test_after_a_failed_capture_all_ranks_run_uncaptured(bundles, stand_in, kernels, where, capsys):
+    bundle = bundles[kernels]
+    expected = ragged_steps(bundle.manifest.contract, unchecked(bundle))
+    stand_in.can_capture, stand_in.replays = where != "here", 0
+    ranks = engine.Ranks(gather=lambda own: [own, own * 0 + (where != "here")])
+    assert torch.equal(
+        ragged_steps(bundle.manifest.contract, unchecked(bundle, ranks=ranks)), expected
+    )
+    assert stand_in.replays == 0 and capsys.readouterr().err.count("without CUDA graphs") == 1
+
+
+def test_the_stand_in_refuses_what_tensorrt_would(bundles, stand_in):
+    executor = unchecked(bundles["segments"])
+    engines = executor.steps.engines
+    context = engines.new_context(path := next(iter(engines.loaded)))
+    for name in engines.names(path):
+        context.point(name, 256)
+    with pytest.raises(trtq.TrtqError, match="could not bind"):
+        context.point(name, 256 + 16)
+    (graph := torch.cuda.CUDAGraph()).capture_begin("thread_local")
+    try:
+        with pytest.raises(trtq.TrtqError, match="could not run"):
+            context.enqueue(0, is_capturing=True)
+    finally:
+        graph.capture_end()
 
 
 def serve_a_few(bundle, state):
@@ -239,15 +123,16 @@ def serve_a_few(bundle, state):
     for length in (1, 7, 40, 130, 250, 3):
         session.batcher.scheduler.add(request([length] * length, 5))
     while not session.batcher.is_idle:
-        session.batcher.step()
+        assert not any(event.error for event in session.batcher.step())
     assert state.graphs == graphs
     return before, state.compiled
 
 
+@pytest.mark.parametrize("kernels", ["segments", "portable"])
 def test_a_server_compiles_every_shape_before_it_is_ready_and_only_once(
-    fp8_bundle, stand_in, empty_cache, monkeypatch
+    bundles, stand_in, kernels, empty_cache, monkeypatch
 ):
-    bundle = Bundle.open(fp8_bundle)
+    bundle = bundles[kernels]
     before, after = serve_a_few(bundle, stand_in)
     assert len(before) > 20 and set(before) == {"eager"} and after == []
     assert serve_a_few(bundle, stand_in) == ([], [])
@@ -262,68 +147,77 @@ def test_a_server_compiles_every_shape_before_it_is_ready_and_only_once(
     assert serve_a_few(bundle, stand_in) == (before, [])
     monkeypatch.setattr(gpus, "local_gpu", lambda: Gpu("another card", 120, 10**10))
     assert serve_a_few(bundle, stand_in) == (before, [])
-    monkeypatch.setenv("TRTQ_CACHE", str(fp8_bundle / "manifest.json"))  # which is no folder
+    monkeypatch.setenv("TRTQ_CACHE", str(bundle.folder / "manifest.json"))  # which is no folder
     assert serve_a_few(bundle, stand_in) == (before, [])
 
 
-def test_kernels_that_were_compiled_along_the_way_are_saved_at_the_end(
-    fp8_bundle, stand_in, empty_cache
+def test_a_slow_warm_up_reports_and_saves_as_it_goes(
+    bundles, stand_in, empty_cache, monkeypatch, capsys
 ):
-    for expected in ({"lazy"}, set()):
+    monkeypatch.setattr(engine, "_PROGRESS_SECONDS", -1)
+    stand_in.is_idle = True
+    runner = Runner(bundles["segments"].manifest.contract, unchecked(bundles["segments"]))
+    runner.logits([1])
+    next(runner.executor.warming_up(256))
+    assert "warmed up 0 of" in capsys.readouterr().err
+    assert b"decode" in next(empty_cache.glob("runtime/*/kernels")).read_bytes()
+
+
+def test_kernels_that_were_compiled_along_the_way_are_saved_at_the_end(
+    bundles, fp8_bundle, stand_in, empty_cache
+):
+    for expected in ({"eager"}, set()):
         stand_in.compiled = []
         trtq.load(fp8_bundle).logits([1, 2, 3], chunk=2)
         gc.collect()
         assert set(stand_in.compiled) == expected
 
 
-def test_a_server_with_plugins_captures_every_decode_shape_before_it_is_ready(
-    fp8_bundle, stand_in, monkeypatch
-):
-    manifest = Bundle.open(fp8_bundle).manifest
-    target = manifest.target.model_copy(update={"backend": "tensorrt"})
-    monkeypatch.setattr(Backend, "installed_version", lambda backend: target.version)
-    monkeypatch.setattr(engine, "_MOST_GRAPHS", 1)
-    serve_a_few(Bundle(fp8_bundle, manifest.model_copy(update={"target": target})), stand_in)
+def test_a_server_with_plugins_captures_every_decode_shape_before_it_is_ready(bundles, stand_in):
+    serve_a_few(bundles["plugins"], stand_in)
     assert stand_in.graphs == 3
 
 
-def a_rank(folder, backend, check=lambda: None):
+@pytest.mark.parametrize("kernels", ["segments", "portable", "plugins"])
+def test_the_largest_step_needs_no_memory_that_the_caches_could_have(
+    bundles, stand_in, kernels, monkeypatch
+):
+    """Only the copy of its logits is new, and that is set aside."""
+    contract, stand_in.is_idle = bundles[kernels].manifest.contract, True
+    runner = Runner(contract, executor := unchecked(bundles[kernels]), 4)
+    assert executor.memory_for_caches() <= 0.9 * (stand_in.free - 4 * 256 * contract.vocab_size)
+    for name in ("empty", "zeros"):
+        monkeypatch.setattr(torch, name, None)
+    rows = [Row(runner.pools.reserve(256), [1] * 256, 64) for _ in range(4)]
+    assert len(runner.step(rows)) == 256
+
+
+def a_rank(bundle, check=lambda: None):
     """Its communicators count how often it has waited for its peers."""
-    manifest = Bundle.open(folder).manifest
-    target = manifest.target.model_copy(update={"backend": backend})
-    bundle = Bundle(folder, manifest.model_copy(update={"target": target}))
-    ranks = engine.Ranks(check, itertools.count().__next__)
-    return Runner(manifest.contract, engine.EngineExecutor(bundle, ranks=ranks))
+    ranks = engine.Ranks(check, communicator=itertools.count().__next__)
+    return Runner(bundle.manifest.contract, unchecked(bundle, ranks=ranks))
 
 
-def test_a_tensor_rank_never_compiles_in_the_background(fp8_bundle, stand_in, empty_cache):
+def test_a_rank_waits_for_its_peers_before_each_context_and_frees_its_graphs(bundles, stand_in):
     stand_in.is_idle = True
-    runner = a_rank(fp8_bundle, "tensorrt-rtx")
+    runner = a_rank(bundles["plugins"])
     runner.logits([1, 2, 3], 2)
-    assert stand_in.compiled == ["eager", "eager"]
-    runner.warm_up()
-    assert stand_in.communicators == [0, 1]
-
-
-def test_a_rank_waits_for_its_peers_before_each_context_and_frees_its_graphs(fp8_bundle, stand_in):
-    stand_in.is_idle = True
-    runner = a_rank(fp8_bundle, "tensorrt")
-    runner.logits([1, 2, 3], 2)
-    assert stand_in.communicators == [0, 1, 2]
-    ((_, context, _),) = runner.executor._graphs.values()
-    context = weakref.ref(context.handle)
+    assert stand_in.communicators == [0, 1]  # no context is made that never runs
+    contexts = [weakref.ref(each.handle) for each in runner.executor.steps.contexts.values()]
     runner.executor.close()
-    assert context() is None
+    gc.collect()
+    assert [context() for context in contexts] == [None, None]
 
 
-@pytest.mark.parametrize("backend", ["tensorrt-rtx", "tensorrt"])
-def test_a_wait_for_the_gpu_ends_when_another_rank_fails(fp8_bundle, stand_in, backend):
+@pytest.mark.parametrize("kernels", ["segments", "plugins"])
+def test_a_wait_for_the_gpu_ends_when_another_rank_fails(bundles, stand_in, kernels):
     def check():
         raise trtq.TrtqError("A rank has ended.")
 
+    runner = a_rank(bundles[kernels], check)
     stand_in.is_idle = stand_in.is_stuck = True
     with pytest.raises(trtq.TrtqError, match="A rank has ended"):
-        a_rank(fp8_bundle, backend, check).logits([1])
+        runner.logits([1])
     assert stand_in.graphs == 0
 
 
@@ -351,54 +245,41 @@ def read_too_early(monkeypatch):
         (read_too_early, ["failed", "failed"]),
     ],
 )
-def test_the_gpu_check_of_the_runtime(fp8_bundle, stand_in, monkeypatch, plant, expected):
+def test_the_gpu_check_of_the_runtime(bundles, fp8_bundle, monkeypatch, plant, expected):
     modes = []
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    monkeypatch.setattr(engine, "served_shapes", lambda *arguments, plugins: [])
+    monkeypatch.setattr(engine, "served_shapes", lambda *arguments: [])
     plant(monkeypatch)
     assert [result.status for result in check_runtime(Device(120), fp8_bundle)] == expected
     assert modes == ["error", "default"]
 
 
 def test_the_gpu_check_times_a_start_with_and_without_saved_kernels(
-    fp8_bundle, stand_in, empty_cache
+    bundles, fp8_bundle, stand_in, empty_cache
 ):
     stand_in.is_idle = True
     (result,) = time_warm_up(Device(120), fp8_bundle)
-    assert result.status == "measured" and len(list(empty_cache.glob("runtime/*/kernels"))) == 2
+    assert result.status == "measured" and len(list(empty_cache.glob("runtime/*/kernels"))) == 1
 
 
 def test_the_real_library_has_the_names_that_the_stand_in_has():
     trt = pytest.importorskip("tensorrt_rtx")
-    config = StandInEngine.create_runtime_config(None)
+    config = stand_ins.runtime_config()
     assert set(vars(config)) - set(dir(trt.IRuntimeConfig)) == {"kernels"}
     assert {"serialize", "deserialize"} <= set(dir(trt.IRuntimeCache))
+    assert {name for name in vars(stand_ins.Context) if name[0] != "_"} <= set(
+        dir(trt.IExecutionContext)
+    )
+    assert {"capture_begin", "capture_end", "replay"} <= set(dir(torch.cuda.CUDAGraph))
     assert "EAGER" in trt.DynamicShapesKernelSpecializationStrategy.__members__
 
 
-def test_pools_stay_within_the_profile_of_engines_from_a_smaller_card(fp8_bundle, stand_in):
-    bundle = Bundle.open(fp8_bundle)
+def test_pools_stay_within_the_profile_of_engines_from_a_smaller_card(bundles, stand_in):
+    bundle = bundles["portable"]
     for stand_in.most_pages, pages in ((2**31, 2 + 4 * 8), (7, 7)):
-        runner = Runner(bundle.manifest.contract, engine.EngineExecutor(bundle), 4)
+        runner = Runner(bundle.manifest.contract, unchecked(bundle), 4)
         assert {len(pool) for pool in runner.pools.feeds.values()} == {pages}
     assert runner.pools.longest == 5 * 32
-
-
-def test_the_builder_is_never_asked_for_pools_larger_than_its_card(fp8_bundle):
-    """At Llama-8B's shapes in FP8, where 64 sequences of 32,768 tokens take 137 GB."""
-    small = Bundle.open(fp8_bundle).manifest.contract
-    pool = small.pools[0].model_copy(update={"row": [8, 128], "inputs": ["cache"] * 64})
-    weight = small.weights[0].model_copy(update={"dtype": "fp8", "shape": [9 * 10**9]})
-    limits = {"max_batch_size": 64, "max_seq_len": 32768}
-    contract = small.model_copy(update={"pools": [pool], "weights": [weight]} | limits)
-
-    def gigabytes(*budget):
-        _, *pages = contract.ranges("decode", *budget)["page_table_pool"]
-        return [round(count * 64 * 32 * 8 * 128 / 1e9, 1) for count in pages]
-
-    assert gigabytes() == [0.1, 137.4]
-    assert gigabytes(cache_budget(contract, 80 * 10**9)) == [0.1, 63.9]
-    assert gigabytes(cache_budget(contract, 8 * 10**9)) == [0.1, 0.8]
 
 
 def test_verify_runs_engines_whose_full_caches_exceed_the_card(fp8_bundle, stand_in):
@@ -406,61 +287,13 @@ def test_verify_runs_engines_whose_full_caches_exceed_the_card(fp8_bundle, stand
     for part, status in (("cache_bytes", "passed"), ("weights_bytes", "not run")):
         memory = manifest.memory.model_copy(update={part: 10**11})
         bundle = Bundle(fp8_bundle, manifest.model_copy(update={"memory": memory}))
-        assert verify.check_engines(bundle, patient=True).status == status
+        assert verify.check_engines(bundle).status == status
 
 
 def test_a_busy_gpu_leaves_the_engines_unchecked(fp8_bundle, stand_in, monkeypatch):
     monkeypatch.setattr(engine, "free_memory", lambda device: 1000)
-    check = verify.check_engines(Bundle.open(fp8_bundle), patient=True)
+    check = verify.check_engines(Bundle.open(fp8_bundle))
     assert check.status == "not run" and "are free" in check.detail
-
-
-def forget_the_cache_when_decoding(feeds):
-    return feeds | {"page_table": feeds["page_table"] * (feeds["input_ids"].shape[1] > 1)}
-
-
-def swap_two_layers_weights(feeds):
-    first, second = (f"model.layers.{n}.mlp.down_proj.weight" for n in (0, 1))
-    return feeds | {first: feeds[second], second: feeds[first]}
-
-
-def round_one_weight_otherwise(feeds):
-    """As another choice of kernel would: a change of the size of one rounding, at the start."""
-    table = feeds["model.embed_tokens.weight"].copy()
-    table.view(np.uint16)[:, ::4] ^= 1
-    return feeds | {"model.embed_tokens.weight": table}
-
-
-def halve_one_mlp(feeds):
-    weight = feeds[name := "model.layers.1.mlp.down_proj.weight"]
-    return feeds | {name: (weight.astype(np.float32) / 2).astype(weight.dtype)}
-
-
-@pytest.mark.parametrize(
-    ("spoil", "ending"),
-    [({}, "bit for bit"), ({"shipped": round_one_weight_otherwise}, "rounding")],
-)
-def test_right_engines_are_tied_to_their_twins(fp8_bundle, stand_in, spoil, ending):
-    stand_in.spoil = spoil
-    check = verify.check_engines(Bundle.open(fp8_bundle), patient=True)
-    assert check.status == "passed" and check.detail.endswith(ending), check.detail
-
-
-@pytest.mark.parametrize("wrong", [("twin", "shipped"), ("shipped",)], ids="+".join)
-@pytest.mark.parametrize(
-    ("spoil", "block"),
-    [
-        (forget_the_cache_when_decoding, "model.layers.0.self_attn"),
-        (swap_two_layers_weights, "model.layers.0.mlp"),
-        (halve_one_mlp, "model.layers.1.mlp"),
-    ],
-)
-def test_a_wrong_engine_is_named_even_if_its_twin_is_right(
-    fp8_bundle, stand_in, wrong, spoil, block
-):
-    stand_in.spoil = dict.fromkeys(wrong, spoil)
-    check = verify.check_engines(Bundle.open(fp8_bundle), patient=True)
-    assert check.status == "failed" and check.detail.startswith(f"{block}: "), check.detail
 
 
 def test_engines_for_another_gpu_or_version_are_refused_naming_both(

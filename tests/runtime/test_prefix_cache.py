@@ -17,7 +17,7 @@ from trtq.bundle.store import Bundle
 from trtq.core.contract import RESERVED, room_for
 from trtq.runtime import pools
 from trtq.runtime.batcher import Batcher
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.orders import Restore
 from trtq.runtime.prefixes import PrefixCache
 from trtq.runtime.runner import Runner
@@ -46,7 +46,7 @@ def built(tmp_path_factory):
             bundle = Bundle.open(
                 build(folder, folder.with_name("bundle"), "lower", precision=EXACT)
             )
-            made[name] = model, bundle.manifest.contract, ReferenceExecutor(bundle)
+            made[name] = model, bundle.manifest.contract, reference_executor(bundle)
         return made[name]
 
     return get

@@ -14,7 +14,7 @@ from support.producers import TOKENS
 import trtq
 from trtq.bundle.store import Bundle
 from trtq.core.gpus import local_gpu
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.runner import Row, Runner
 from trtq.runtime.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ def batched(request, tmp_path_factory):
         build(producers.save(model, folder / "model"), folder / "bundle", "lower", precision=EXACT)
     )
     prompts = [TOKENS[start:] for start in (0, 9, 20)]
-    runner = Runner(bundle.manifest.contract, ReferenceExecutor(bundle), sequences=3)
+    runner = Runner(bundle.manifest.contract, reference_executor(bundle), sequences=3)
     return runner, prompts, [producers.logits(model, prompt) for prompt in prompts]
 
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 EXACT = {"dtype": "float32", "activations": "unquantized", "kv_cache": "unquantized"}
 SMALL = {"max_batch_size": 4, "max_seq_len": 256}
+PORTABLE = {"gpu": "sm_120", "kernels": "portable"}
 PATIENCE = 300  # seconds after which a wait is a hang, however busy the machine is
 
 

@@ -15,7 +15,7 @@ from support.helpers import EXACT, build, editing_json, editing_tensors
 from trtq.bundle.store import Bundle
 from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT
 from trtq.runtime.executors.interface import Executor
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.runner import Runner
 from trtq.util.threads import Workers
 
@@ -119,19 +119,24 @@ def processes(bundle):
 class _Rank(Executor):
     def __init__(self, inner, stage, before, after):
         self._inner, self.stage, self._before, self._after = inner, stage, before, after
+        self.pad, self._received = inner.pad, {}
 
     def run(self, phase, feeds):
-        given = {STAGE_INPUT: self._before.get(timeout=60)} if self._before else {}
+        given = {}
+        if self._before:  # at one address, for CUDA graphs
+            stream = self._before.get(timeout=60)
+            place = self._received.setdefault(stream.shape, torch.empty_like(stream))
+            given[STAGE_INPUT] = place.copy_(stream)
         outputs = self._inner.run(phase, {**feeds, **given})
         if self._after:
-            self._after.put(outputs[STAGE_OUTPUT])
+            self._after.put(outputs[STAGE_OUTPUT].clone())
         return {LOGITS: torch.empty(0)} | outputs
 
 
 class InThreads:
     """A STAND-IN for the ranks' processes, which are slow to start. It proves the graphs."""
 
-    def __init__(self, bundle, executor=ReferenceExecutor):
+    def __init__(self, bundle, executor=reference_executor):
         contract = bundle.manifest.contract
         parallel, given = contract.parallel, {}
         barriers = [threading.Barrier(parallel.tensor) for _ in range(parallel.pipeline)]
@@ -149,7 +154,7 @@ class InThreads:
             links = inboxes.get(rank), inboxes.get(rank - parallel.tensor)
             return Runner(contract, _Rank(inner, parallel.stage_of(rank), *links))
 
-        self._runners = list(map(runner, range(parallel.gpus)))
+        self._runners = Workers(parallel.gpus).map(runner, range(parallel.gpus))
 
     def logits(self, tokens, chunk=None):
         workers = Workers(len(self._runners))

@@ -17,7 +17,7 @@ from support.verifying import faults, judged, source_of
 from trtq.core.contract import PHASES
 from trtq.graph.stream import Stream, is_experts
 from trtq.runtime.executors import reference
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.util.progress import Progress
 from trtq.verify.graphs import check_graphs
 
@@ -28,7 +28,7 @@ EACH_FAMILY = [
 RECURRENT = [param for param in EACH_FAMILY if param.values[0].startswith(("nemotron", "qwen3_5"))]
 
 
-class Twin(ReferenceExecutor):
+class Twin(reference_executor):
     """The graphs that twins are built from, on the CPU. `spoil` may change each step's inputs."""
 
     def __init__(self, bundle, spoil=lambda phase, feeds: feeds, mode="as_typed"):

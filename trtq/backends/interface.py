@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from trtq.bundle.manifest import Check, Engine, Export
+from trtq.bundle.manifest import BuiltCallList, Check, Engine, Export
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig, TargetSection
 from trtq.core.contract import Contract, Phase
 from trtq.core.declarations import Inventory
 from trtq.core.gpus import FP8_SM, SMS, Gpu, gpu_named
-from trtq.core.target import Implementation, Parallel, Target
+from trtq.core.target import Kernels, Parallel, Target
 from trtq.formats.interface import Format
 from trtq.planning.backend import PlanningBackend
 from trtq.planning.convert import Conversion
@@ -51,9 +51,11 @@ class BackendOutput:
     files: dict[str, Path] = field(default_factory=dict)  # by their place in the bundle
     keys: list[str] = field(default_factory=list)  # they change when the files do
     engines: list[Engine] = field(default_factory=list)
+    call_lists: list[BuiltCallList] = field(default_factory=list)
     version: str | None = None  # of the library that built `engines`
     builder_seconds: list[float] = field(default_factory=list)  # for each engine
     audit_faults: list[str] = field(default_factory=list)
+    doubt: str | None = None  # one of those faults that would make the results wrong
     conversions: list[Conversion] = field(default_factory=list)
     export: Export | None = None
     unfinished: str | None = None  # why there are no engines, though they were asked for
@@ -141,19 +143,23 @@ class Backend(PlanningBackend):
     name: ClassVar[str]  # as `target.backend` and pip spell it
     module: ClassVar[str]  # its library in Python
     sms: ClassVar[tuple[int, ...]]
-    first_fp4_sm: ClassVar[int] = FP8_SM  # from which it takes FP4 weights, if only weight-only
-    fused_ops: ClassVar[Implementation]
+    kernels: Kernels | None = None
+    first_fp4_sm = FP8_SM  # from which it takes FP4 weights, if only weight-only
     target_keys: ClassVar[tuple[str, ...]] = ()  # those that it obeys, beside `gpu` and `backend`
     has_own_runtime: ClassVar[bool] = False  # or else trtq's `engine` executor runs its engines
-    captures_decode: ClassVar[bool] = False  # it makes CUDA graphs of decode steps by itself
+    compiles_on_gpu: ClassVar[bool] = False  # its runtime compiles kernels for each new shape
 
-    @property
-    def has_plugins(self) -> bool:
-        return self.fused_ops == "plugin"
+    def with_kernels(self, kernels: Kernels | None) -> "Backend":
+        """None stands for the kind that it had before bundles said which."""
+        return self
+
+    def fallback(self) -> Kernels | None:
+        """The kind of kernels to try if its own do not work."""
+        return None
 
     def target(self, gpu: Gpu, section: TargetSection) -> Target:
         parallel = Parallel(section.tensor_parallel, 1, section.pipeline_parallel)
-        return Target(gpu, self.name, self.fused_ops, parallel=parallel)
+        return Target(gpu, self.name, self.kernels, parallel=parallel)
 
     def chosen_for(self, gpu: Gpu, section: TargetSection) -> PlanningBackend:
         from trtq.backends.registry import backend_for  # it imports every backend, and so this file
@@ -170,7 +176,7 @@ class Backend(PlanningBackend):
                 return (
                     f"{self.name} cannot build {format_.name.upper()} for sm_{gpu.sm}, even "
                     "weight-only. It builds for sm_120 and sm_121; for sm_89 and sm_90, "
-                    "`target.backend: tensorrt` builds it weight-only."
+                    "`target.kernels: segments` builds it weight-only."
                 )
         return None
 

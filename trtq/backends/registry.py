@@ -11,7 +11,7 @@ from trtq.core.target import Target
 from trtq.errors import TrtqError
 from trtq.util.messages import brief
 
-_RTX, _FULL, _LLM = TensorRtRtx(), TensorRt(), TensorRtLlm()
+_RTX, _FULL, _LLM = TensorRtRtx("segments"), TensorRt("plugins"), TensorRtLlm()
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (_RTX, _FULL, _LLM)}
 
 
@@ -19,7 +19,7 @@ def backend_of(bundle: Bundle) -> Backend:
     name = bundle.manifest.target.backend
     if name not in BACKENDS:
         raise TrtqError(f"{bundle.folder} is for the backend {brief(name)}. Upgrade trtq.")
-    return BACKENDS[name]
+    return BACKENDS[name].with_kernels(bundle.manifest.target.kernels)
 
 
 def refuse_unused_keys(section: TargetSection) -> None:
@@ -45,11 +45,13 @@ def choose_target(section: TargetSection) -> tuple[Backend, Target]:
 
 
 def backend_for(gpu: Gpu, section: TargetSection) -> Backend:
-    if section.backend != "auto":
-        return BACKENDS[section.backend]
-    if gpu.sm not in _RTX.sms or not _FULL.why_no_build(_FULL.target(gpu, section)):
-        return _FULL
-    return _RTX
+    backend = BACKENDS.get(section.backend)
+    if backend is None:
+        needs_full = gpu.sm not in _RTX.sms or section.kernels == "plugins"
+        backend = (
+            _FULL if needs_full or not _FULL.why_no_build(_FULL.target(gpu, section)) else _RTX
+        )
+    return backend if section.kernels == "auto" else backend.with_kernels(section.kernels)
 
 
 def why_no_backend_runs(gpu: Gpu) -> str | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from trtq import __version__
 from trtq.backends.interface import BackendOutput, BuildJob
+from trtq.backends.registry import backend_of
 from trtq.building.lower import Lowered
 from trtq.building.overview import Overview
 from trtq.building.plan import Planned
@@ -12,7 +13,7 @@ from trtq.building.provenance import with_tools
 from trtq.building.sources import source_bundle
 from trtq.bundle.accuracy import Accuracy, Quantized
 from trtq.bundle.layout import CHECKPOINT, PLAN
-from trtq.bundle.manifest import BuiltFor, Check, Engine, GpuMemory, Manifest, Provenance, format_of
+from trtq.bundle.manifest import FORMAT_VERSION, BuiltFor, Check, GpuMemory, Manifest, Provenance
 from trtq.bundle.store import Bundle
 from trtq.config import BuildConfig, PrecisionSection
 from trtq.core.contract import Contract
@@ -26,6 +27,7 @@ class Contents(NamedTuple):
     manifest: Manifest  # still without its files and its verification
     sources: dict[str, Path]  # by their place in the bundle
     overview: Overview
+    doubt: str | None  # a fault for which it may be kept only if it passes the check on a GPU
 
 
 class Cost(NamedTuple):
@@ -41,6 +43,7 @@ def inherited_cost(source: Bundle | None, config: BuildConfig, target: Target) -
         return Cost()
     before = source.manifest
     is_same = (before.target.sm, before.target.backend) == (target.gpu.sm, target.backend)
+    is_same &= backend_of(source).kernels == target.kernels
     precision = PrecisionSection.model_validate(before.config.get("precision", {}))
     is_same &= precision.model_dump() == config.precision.model_dump()
     return Cost(before.quantized, before.accuracy if is_same else None)
@@ -66,7 +69,7 @@ def gather(
     manifest = _manifest(job, planned.overview, lowered, built, with_tools(origin, job, built))
     if any(cost):
         manifest = manifest.model_copy(update=cost._asdict() | {"key": key_of(manifest.key, cost)})
-    return Contents(manifest, sources, planned.overview)
+    return Contents(manifest, sources, planned.overview, built.doubt)
 
 
 def _manifest(
@@ -81,7 +84,7 @@ def _manifest(
     verifies = "verify" in job.stages.wanted and job.target.is_local
     assert plan.architecture and plan.layers
     return Manifest(
-        format_version=format_of(job.contract),
+        format_version=FORMAT_VERSION,
         trtq_version=__version__,
         key=key_of(job.key, built.keys, verifies, job.config.audit, plan.findings, provenance),
         model=source.manifest.model if source else job.config.name,
@@ -89,12 +92,19 @@ def _manifest(
         layers=plan.layers,
         config=config,
         provenance=provenance,
-        target=BuiltFor(gpu=gpu_name, sm=gpu.sm, backend=job.target.backend, version=built.version),
-        memory=_gpu_memory(plan.memory, lowered.contract, built.engines),
+        target=BuiltFor(
+            gpu=gpu_name,
+            sm=gpu.sm,
+            backend=job.target.backend,
+            version=built.version,
+            kernels=job.target.kernels,
+        ),
+        memory=_gpu_memory(plan.memory, lowered.contract, built, job.target),
         verification=Check(
             name="engine", status="not run", detail="--until left out the verify stage"
         ),
         engines=built.engines,
+        call_lists=built.call_lists,
         audit_faults=built.audit_faults,
         conversions=lowered.conversions + built.conversions,
         tensorrt_llm=built.export,
@@ -103,18 +113,29 @@ def _manifest(
     )
 
 
-def _gpu_memory(planned: Memory, contract: Contract, engines: list[Engine]) -> GpuMemory:
+def _gpu_memory(
+    planned: Memory, contract: Contract, built: BackendOutput, target: Target
+) -> GpuMemory:
     """Of the fullest GPU."""
     ranks = planned.ranks or [Rank(0, planned.weights_bytes or 0, planned.cache_bytes or 0, 0)]
 
     def held_by(rank: Rank) -> GpuMemory:
-        own = [engine for engine in engines if rank.rank in engine.ranks]
-        weights = rank.weights_bytes
-        if own:
-            inputs = (w for w in contract.of_rank(rank.rank).weights if not w.embedded)
-            weights = sum({w.content: w.size for w in inputs}.values()) + sum(e.bytes for e in own)
-        # The engines never run at once, so they share their scratch.
-        scratch = max((engine.scratch_bytes for engine in own), default=None)
-        return GpuMemory(weights_bytes=weights, cache_bytes=rank.cache_bytes, scratch_bytes=scratch)
+        engines = [engine for engine in built.engines if rank.rank in engine.ranks]
+        if not engines:
+            return GpuMemory(
+                weights_bytes=rank.weights_bytes, cache_bytes=rank.cache_bytes, scratch_bytes=None
+            )
+        own = contract.of_rank(rank.rank)
+        lists = [calls for calls in built.call_lists if rank.rank in calls.ranks]
+        weights = sum({w.content: w.size for w in own.weights if not w.embedded}.values())
+        outputs = sum(own.output_bytes(target.kernels).values())
+        return GpuMemory(
+            weights_bytes=weights + sum(engine.bytes for engine in engines),
+            cache_bytes=rank.cache_bytes,
+            # Steps never run at once, so they share their scratch and their buffers.
+            scratch_bytes=max(step.scratch_bytes for step in (*engines, *lists))
+            + max((calls.buffer_bytes for calls in lists), default=outputs)
+            + own.kept_logits_bytes,
+        )
 
     return max(map(held_by, ranks), key=lambda memory: memory.total)

@@ -1,17 +1,17 @@
-"""The `lower` stage: a check of the scales, any converted weights, and a graph for each phase."""
+"""The `lower` stage: a check of the scales, any converted weights, and each phase's graph."""
 
 import json
 from pathlib import Path
 from typing import NamedTuple
 
 from trtq.building.plan import Planned
-from trtq.bundle.layout import BY_RANK, graph_name, graph_path
+from trtq.bundle.layout import DERIVED, GRAPHS, call_list_name, graph_name, segment_name
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.writer import Entry, write_tensors
 from trtq.config import LimitsSection
 from trtq.core.contract import Contract
 from trtq.core.target import Parallel
-from trtq.graph.lowering import lower
+from trtq.graph.lowering import Graphs, lower
 from trtq.planning.convert import CONVERTED, Conversion, convert
 from trtq.planning.scan import check_values
 from trtq.util.collector import collector_paused
@@ -26,13 +26,24 @@ class Lowered(NamedTuple):
 
     def files(self) -> dict[str, Path]:
         """By their place in the bundle."""
-        graphs = {
-            graph_path(phase, own.stage): self.folder / graph_name(phase, own.stage)
-            for own in self.contract.of_each_stage()
-            for phase in own.phases
+        graphs = sorted([*self.folder.rglob("*.onnx"), *self.folder.glob("*.calls.json")])
+        tensors = (self.folder / name for name in (CONVERTED, DERIVED))
+        return {f"{GRAPHS}/{path.relative_to(self.folder)}": path for path in graphs} | {
+            path.name: path for path in tensors if path.exists()
         }
-        tensors = (self.folder / name for name in (CONVERTED, BY_RANK))
-        return graphs | {path.name: path for path in tensors if path.exists()}
+
+
+def _write(graphs: Graphs, out: Path) -> None:
+    models = {segment_name(name): segment for name, segment in graphs.segments.items()}
+    for stage, own in enumerate(graphs.contract.of_each_stage()):
+        models |= {graph_name(phase, own.stage): m for phase, m in graphs.by_stage[stage].items()}
+        for phase, calls in graphs.call_lists[stage].items():
+            (out / call_list_name(phase, own.stage)).write_text(calls.model_dump_json())
+    for name, model in models.items():
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_bytes(model.SerializeToString(deterministic=True))
+    write_tensors(out / DERIVED, (Entry.of(n, "float32", x) for n, x in graphs.derived.items()))
+    (out / "contract.json").write_text(graphs.contract.model_dump_json())
 
 
 def lower_stage(
@@ -50,13 +61,7 @@ def lower_stage(
             plan, tensors, conversions = convert(plan, checkpoint.tensors, out)
             graphs = lower(model, model.inventory, plan, tensors, limits, parallel)
         (out / "conversions.json").write_text(json.dumps([c.model_dump() for c in conversions]))
-        for own, by_phase in zip(graphs.contract.of_each_stage(), graphs.by_stage, strict=True):
-            for phase, graph in by_phase.items():
-                data = graph.SerializeToString(deterministic=True)
-                (out / graph_name(phase, own.stage)).write_bytes(data)
-        if tables := graphs.by_rank.items():
-            write_tensors(out / BY_RANK, (Entry.of(n, "float32", table) for n, table in tables))
-        (out / "contract.json").write_text(graphs.contract.model_dump_json())
+        _write(graphs, out)
 
     folder = stages.cached("lower", planned.key, make)
     conversions = json.loads((folder / "conversions.json").read_bytes())

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trtq.backends.registry import backend_of
 from trtq.building.contents import Contents
 from trtq.building.output import check_output, replacing
 from trtq.building.readers import Readers
@@ -13,7 +14,7 @@ from trtq.bundle.store import Bundle
 from trtq.bundle.triton_config import write_model
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.checkpoint.text_files import why_no_text
-from trtq.errors import TrtqError
+from trtq.errors import KernelsError, TrtqError
 from trtq.util.digests import carrying_digest, full_digests
 from trtq.util.files import (
     copy_file,
@@ -25,7 +26,7 @@ from trtq.util.files import (
 )
 from trtq.util.progress import Update, silent
 from trtq.util.stages import Stage, StageLog
-from trtq.verify.checks import check_engines
+from trtq.verify.on_first_use import check_in_child
 
 _TEXT_FILES = ("generation_config.json", *TOKENIZER_FILES)
 
@@ -91,14 +92,17 @@ def package_stage(
     return bundle
 
 
-def _verified(bundle: Bundle) -> Check:
-    check = check_engines(bundle, patient=False)
-    if check.status == "failed":
-        raise TrtqError(
-            f"The engines disagree with the reference executor, so no bundle was written: "
-            f"{check.detail}. To keep them for study, use --until build."
-        )
-    return check
+def _verified(bundle: Bundle, update: Update) -> Check:
+    """The child that checks it, and any other ranks, open it from its folder."""
+    (bundle.folder / MANIFEST).write_text(bundle.manifest.model_dump_json())
+    try:
+        return check_in_child(bundle, backend_of(bundle).why_not_runnable(bundle), update)
+    except KernelsError as error:
+        raise KernelsError(
+            f"{error}\nNo bundle was written. To keep one for study, use --until build."
+        ) from None
+    finally:
+        (bundle.folder / MANIFEST).unlink()
 
 
 def _is_up_to_date(bundle: Bundle, manifest: Manifest) -> bool:
@@ -115,7 +119,7 @@ def _write(
     output: Path, contents: Contents, stages: StageLog, update: Update
 ) -> tuple[Bundle, list[str]]:
     """The bundle, and the new names of any files of the user's that made way for its own."""
-    manifest, sources, overview = contents
+    manifest, sources, overview, doubt = contents
     check_output(output)
     readers = Readers.of(output)
     with replacing(output) as staging:
@@ -125,8 +129,14 @@ def _write(
         manifest = manifest.model_copy(update={"files": files})
         update("verifying", 0, 0)
         if "verify" in stages.wanted:
-            check = _verified(Bundle(staging, manifest))
+            check = _verified(Bundle(staging, manifest), update)
             manifest = manifest.model_copy(update={"verification": check})
+        if doubt and manifest.verification.status != "passed":
+            raise KernelsError(
+                f"The audit found a fault that would make the results wrong: {doubt}. `audit: warn` "
+                "keeps such a bundle only if it passes its check on the GPU, which was not run: "
+                f"{manifest.verification.detail}."
+            )
         (staging / REPORT).write_bytes(render(overview, Bundle(staging, manifest)))
         manifest = manifest.model_copy(update={"files": files | _describe(staging, [REPORT])})
         for path in staging.rglob("*"):

@@ -25,7 +25,7 @@ from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig
 from trtq.core.findings import Finding, in_order
 from trtq.core.target import Parallel
-from trtq.errors import TrtqError
+from trtq.errors import KernelsError, TrtqError
 from trtq.util.cache import holding
 from trtq.util.progress import Progress
 from trtq.util.stages import Stage, StageLog
@@ -56,7 +56,7 @@ def run(config: BuildConfig, until: str = "package", progress: Progress | None =
             if "lower" in stages.wanted:
                 stack.enter_context(held(output, stages.progress))
             try:
-                return _run(config, output, stages)
+                return _run_falling_back(config, output, stages)
             except (TrtqError, OSError):
                 stages.check_inputs()  # a checkpoint that changed is the likelier cause
                 raise
@@ -68,7 +68,28 @@ def run(config: BuildConfig, until: str = "package", progress: Progress | None =
         ) from None
 
 
-def _run(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
+def _run_falling_back(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
+    """With `kernels: auto`, a kind of kernels that does not work gives way to the next."""
+    is_auto, fallbacks = config.target.kernels == "auto", list[Finding]()
+    while True:
+        try:
+            return _run(config, output, stages, fallbacks)
+        except KernelsError as error:
+            stages.check_inputs()
+            backend = choose_target(config.target)[0]
+            if not (other := backend.fallback()):
+                raise
+            if not is_auto:
+                raise KernelsError(f"{error}\n`target.kernels: {other}` may work.") from None
+            cause = " ".join(str(error).splitlines()[:2])
+            message = f"It has `kernels: {other}`, because `{backend.kernels}` failed. {cause}"
+            fallbacks.append(Finding("kernels-fallback", message))
+            target = config.target.model_copy(update={"backend": backend.name, "kernels": other})
+            config = config.model_copy(update={"target": target})
+            stages.entries.clear()
+
+
+def _run(config: BuildConfig, output: Path, stages: StageLog, fallbacks: list[Finding]) -> Outcome:
     backend, target = choose_target(config.target)
     if "lower" in stages.wanted:
         check_output(output)
@@ -96,7 +117,7 @@ def _run(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
     if "plan" not in stages.wanted:
         return Outcome(stages.entries, findings, cost.accuracy)
     checkpoint, planned = pinned.checkpoint, plan_stage(pinned, config, target, stages)
-    findings = in_order([*planned.overview.findings, *findings])
+    findings = in_order([*planned.overview.findings, *findings, *fallbacks])
     planned = planned._replace(overview=planned.overview.model_copy(update={"findings": findings}))
     if "lower" not in stages.wanted:
         return Outcome(stages.entries, findings, cost.accuracy)

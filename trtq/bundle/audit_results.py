@@ -36,7 +36,7 @@ class RoleAudit(NamedTuple):
 
 def _audited(manifest: Manifest, product: Product) -> ModuleAudit:
     results: dict[Phase, Built] = {}  # of the ranks' engines, any that departs from the plan
-    for engine in manifest.engines:
+    for engine in manifest.steps:
         if (built := engine.built.get(product.node)) and not (
             engine.phase in results and product.accepts(built.precision, engine.phase)
         ):

@@ -1,20 +1,16 @@
 """manifest.json: what a bundle holds, and how it was built."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from trtq.bundle.accuracy import Accuracy, Quantized
+from trtq.core.calls import Call
 from trtq.core.contract import Contract, Phase
 from trtq.core.schema import Schema
+from trtq.core.target import Kernels
 from trtq.planning.convert import Conversion
 
-FORMAT_VERSION = 2  # the newest that this release reads
-
-
-def format_of(contract: Contract) -> int:
-    """The oldest format that can hold the bundle, so that as many releases as possible run it."""
-    is_split = contract.parallel.gpus > 1
-    return 2 if contract.batch_decode_above or is_split or contract.needs_format_2 else 1
-
+FORMAT_VERSION = 3
 
 Verdict = Literal["passed", "failed", "not run"]
 
@@ -33,10 +29,12 @@ class File(Schema):
     full_digest: str | None = None  # of every byte of a shard; the first release recorded none
 
 
-class Engine(Schema):
+class BuiltStep(Schema):
+    """What runs one phase on some ranks: a whole engine, or a call list."""
+
     phase: Phase
     path: str
-    bytes: int
+    bytes: int  # of its engines
     scratch_bytes: int
     kernels: int  # launched by one step
     built: dict[str, Built]
@@ -44,11 +42,24 @@ class Engine(Schema):
     collectives: int = 0  # among its kernels
 
 
+class BuiltCallList(BuiltStep):
+    buffer_bytes: int
+
+
+class Engine(BuiltStep):
+    """That of a segment has no `built`, because its call list has that for each use."""
+
+    segment: str | None = None
+    constants: list[str] = []  # noqa: RUF012  # the weights that a segment's engine holds
+    uses: int = 1  # in a step of one rank of each pipeline stage
+
+
 class BuiltFor(Schema):
     gpu: str
     sm: int
     backend: str
     version: str | None  # of the backend; None without engines
+    kernels: Kernels | None = None  # before format 3, each backend had only one kind
 
 
 class GpuMemory(Schema):
@@ -109,8 +120,23 @@ class Manifest(Schema):
     memory: GpuMemory
     verification: Check
     engines: list[Engine]
+    call_lists: list[BuiltCallList] = []  # noqa: RUF012  # if the engines are segments
     audit_faults: list[str] = []  # noqa: RUF012  # only `audit: warn` keeps a bundle that has any
     conversions: list[Conversion]
     tensorrt_llm: Export | None = None
     contract: Contract
     files: dict[str, File]
+
+    @property
+    def steps(self) -> Sequence[BuiltStep]:
+        return self.call_lists or self.engines
+
+    def engine_for(self, phase: Phase, call: Call) -> Engine:
+        """In the manifest of one rank."""
+        given = {operand.name for operand in call.inputs}
+        return next(
+            engine
+            for engine in self.engines
+            if (engine.phase, engine.segment) == (phase, call.target)
+            and given.issuperset(engine.constants)
+        )

@@ -8,10 +8,22 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from trtq.bundle.layout import BY_RANK, CHECKPOINT, EDITABLE, EXPORTED_ENGINES, MANIFEST, graph_path
+from trtq.bundle.layout import (
+    BY_RANK,
+    CHECKPOINT,
+    DERIVED,
+    EDITABLE,
+    EXPORTED_ENGINES,
+    GRAPHS,
+    MANIFEST,
+    call_list_name,
+    graph_path,
+    segment_name,
+)
 from trtq.bundle.manifest import FORMAT_VERSION, File, Manifest, Verdict
 from trtq.checkpoint.shard import Shard
 from trtq.checkpoint.tensors import Tensors, open_tensors
+from trtq.core.calls import CallList
 from trtq.core.contract import Phase
 from trtq.core.findings import Findings
 from trtq.core.parsing import read_json
@@ -79,8 +91,11 @@ class Bundle:
     def of_rank(self, rank: int) -> "Bundle":
         """With only the contract and the engines of one GPU."""
         manifest = self.manifest
-        engines = [engine for engine in manifest.engines if rank in engine.ranks]
-        own = {"contract": manifest.contract.of_rank(rank), "engines": engines}
+        own = {
+            "contract": manifest.contract.of_rank(rank),
+            "engines": [engine for engine in manifest.engines if rank in engine.ranks],
+            "call_lists": [calls for calls in manifest.call_lists if rank in calls.ranks],
+        }
         return Bundle(self.folder, manifest.model_copy(update=own))
 
     def of_each_stage(self) -> list["Bundle"]:
@@ -89,6 +104,18 @@ class Bundle:
 
     def graph(self, phase: Phase) -> Path:
         return self.folder / graph_path(phase, self.manifest.contract.stage)
+
+    @property
+    def has_segments(self) -> bool:
+        return self.manifest.target.kernels == "segments"
+
+    def call_list(self, phase: Phase) -> CallList:
+        return CallList.read(
+            self.folder / GRAPHS / call_list_name(phase, self.manifest.contract.stage)
+        )
+
+    def segment(self, name: str) -> Path:
+        return self.folder / GRAPHS / segment_name(name)
 
     def damage(self, under: str = "", depth: Depth = "samples") -> str | None:
         """What is wrong with the bundle's files, if anything."""
@@ -122,7 +149,7 @@ class Bundle:
         tensors = open_tensors(self.folder / CHECKPOINT, Findings())
         if tensors is None:
             raise self._damaged("its weights are missing")
-        for name in self.manifest.files.keys() & {CONVERTED, BY_RANK}:
+        for name in self.manifest.files.keys() & {CONVERTED, DERIVED, BY_RANK}:
             tensors = tensors.with_file(self.folder / name)
         for name, shard in tensors.files.items():
             self._bind(f"{CHECKPOINT}/{name}" if name in tensors.shards else shard.path.name, shard)

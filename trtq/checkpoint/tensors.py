@@ -4,11 +4,13 @@ The safetensors library gives neither file offsets nor the headers of a remote o
 planning needs all three, so the header is read here.
 """
 
+import copy
 import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Collection
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +70,16 @@ class Tensors:
         self.shards = shards
         self.files: dict[str, Shard] = {}  # by `TensorInfo.shard`; those whose headers were read
         self._window = "", 0, b""
+        self._arrays: Mapping[str, Array] = {}  # those that lie in no file
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> "Tensors":
+        """These tensors, and some more in float32."""
+        tensors = copy.copy(self)
+        added = {
+            name: TensorInfo("float32", x.shape, "", 0, x.nbytes) for name, x in arrays.items()
+        }
+        tensors.table, tensors._arrays = ChainMap(added, self.table), arrays  # type: ignore[assignment]
+        return tensors
 
     def with_file(self, path: Path) -> "Tensors":
         """These tensors, and those of a file that lies elsewhere."""
@@ -79,6 +91,8 @@ class Tensors:
 
     def raw(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """A copy of the stored bytes, or of the slice `[start:stop]` of them."""
+        if name in self._arrays:
+            return self._arrays[name].reshape(-1).view(np.uint8)[start:stop].copy()
         info = self.table[name]
         part = range(info.size)[start:stop]
         return self.files[info.shard].read(info.offset + part.start, len(part))

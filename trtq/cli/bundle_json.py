@@ -16,14 +16,16 @@ _LIMITS = {"max_batch_size", "max_seq_len", "max_chunk", "max_prefill_batch", "p
 def bundle_document(bundle: Bundle) -> dict[str, Any]:
     manifest, contract = bundle.manifest, bundle.manifest.contract
     engines = [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
-    ports = contract.inputs() + contract.outputs(plugins=backend_of(bundle).has_plugins)
+    ports = contract.inputs() + contract.outputs(backend_of(bundle).kernels)
     built = built_memory(bundle)
     totals = {key: getattr(built, key) for key in ("total_bytes", "card", "cache_tokens")}
-    return manifest.model_dump(exclude={"contract", "files", "key", "engines"}) | {
+    return manifest.model_dump(exclude={"contract", "files", "key", "engines", "call_lists"}) | {
+        "target": manifest.target.model_dump() | {"kernels": backend_of(bundle).kernels},
         "dtype": contract.dtype,
         "memory": manifest.memory.model_dump() | totals,
         "limits": contract.model_dump(include=_LIMITS),
         "engines": engines + [engine._asdict() for engine in bundle.exported_engines()],
+        "call_lists": [calls.model_dump(exclude={"built"}) for calls in manifest.call_lists],
         "audit": [module._asdict() for module in audit_by_module(manifest)],
         "audit_status": bundle.audit_status,
         "image_build_arg": bundle.image_build_arg(),

@@ -12,13 +12,22 @@ from typing import Literal, NamedTuple
 from trtq.core.cuts import Cut
 from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.core.schema import Schema
-from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, SLOTS, pool_axis, width_axis
-from trtq.core.target import Parallel
+from trtq.core.step_inputs import (
+    IDS,
+    LENGTHS,
+    LOGIT_ROWS,
+    POSITIONS,
+    SLOTS,
+    TOKEN_POSITIONS,
+    pool_axis,
+    width_axis,
+)
+from trtq.core.target import Kernels, Parallel
 from trtq.errors import NoRoomError
 from trtq.util.messages import human_bytes
 
-# Each phase has a graph and an engine. `batch_decode` takes the decode steps of more than
-# `Contract.batch_decode_above` sequences, in a bundle where other arithmetic suits those.
+# Each phase has a graph. Only bundles of format 2 have `batch_decode`, which takes the decode steps
+# of more than `Contract.batch_decode_above` sequences.
 Phase = Literal["prefill", "decode", "batch_decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")  # those that every bundle has
 
@@ -30,9 +39,8 @@ PAGE_SIZE = 32  # tokens in a page of the KV cache, in new bundles
 LOGITS = "logits"
 # The residual stream between pipeline stages: [batch, tokens, width].
 STAGE_INPUT, STAGE_OUTPUT = "stage_input", "stage_output"
-# Up to this batch, a portable decode step multiplies and sums without tensor cores, which reads
-# only the chosen experts and expands no packed weight. Past it the arithmetic would dominate.
-FEW_TOKENS = 16
+DERIVED = "derived."  # begins the name of each tensor that lowering computed
+_DERIVED_IN_FORMAT_2 = "by_rank."
 
 
 def pages_for(tokens: int, window: int | None, page_size: int = PAGE_SIZE) -> int:
@@ -62,6 +70,11 @@ class Weight(Schema):
     cuts: list[Cut | None] = []  # noqa: RUF012  # of each tensor, if ranks hold different parts
     stage: int = 0
     transposed: bool = False  # a bank whose tensor has each expert's matrix as [columns, rows]
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether it is a scale, a norm's weight, a bias or another such small array."""
+        return self.tensors[0].startswith((DERIVED, _DERIVED_IN_FORMAT_2))
 
     @property
     def is_one_bank(self) -> bool:
@@ -150,12 +163,13 @@ class Contract(Schema):
     max_seq_len: int
     max_chunk: int  # tokens in a row of a prefill step
     max_prefill_batch: int
+    max_logits: int | None = None  # the rows of logits that a prefill step gives; None for a chunk
+    has_token_positions: bool = False
     may_skip_logits: bool = False  # a prefill step may ask for none, and then reads no head
     batch_decode_above: int | None = None  # sequences; None if `decode` takes every batch
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     hidden_size: int | None = None  # of the stream between pipeline stages
-    needs_format_2: bool = False  # its graphs have an op that a reader of format 1 would get wrong
     picked_keys: int | None = None  # the most that a query reads, if an indexer picks them
     stage: int | None = None  # if `of_rank` has kept only one of several
     weights: list[Weight]
@@ -173,6 +187,20 @@ class Contract(Schema):
     @property
     def gives_logits(self) -> bool:
         return self.stage in (None, self.pipeline_parallel - 1)
+
+    @property
+    def max_tokens(self) -> int:
+        """In any step, over all of its rows."""
+        return max(self.max_prefill_batch * self.max_chunk, self.max_batch_size)
+
+    @property
+    def max_scored(self) -> int:
+        """The longest chunk that can have the logits of all of its tokens."""
+        return self.max_logits or self.max_chunk
+
+    @property
+    def max_logit_rows(self) -> int:
+        return max(self.max_scored, self.max_batch_size)
 
     def of_rank(self, rank: int) -> "Contract":
         """What one GPU holds and runs."""
@@ -223,21 +251,39 @@ class Contract(Schema):
         step = [IDS.name, POSITIONS.name, LOGIT_ROWS.name, *tables]
         if SLOTS.name in tables:
             step.append(LENGTHS.name)
+        if self.has_token_positions:
+            step.append(TOKEN_POSITIONS.name)
         return [
             *(Port(name, "int32", "step", "input") for name in step),
             *(Port(w.name, w.dtype, "weight", "input") for w in self.weights if not w.embedded),
             *(Port(name, p.dtype, p.role, "input") for p in self.pools for name in p.inputs),
         ]
 
-    def outputs(self, *, plugins: bool) -> list[Port]:
-        """Plugins update recurrent state in place, so with them it is no output."""
-        returned = [pool for pool in self.pools if not (plugins and pool.role == "state")]
+    def outputs(self, kernels: Kernels | None) -> list[Port]:
+        """Kernels update recurrent state in place. Between segments they also store new keys."""
+        written = {"plugins": ("state",), "segments": ("state", "kv_cache")}.get(kernels or "", ())
         return [
             Port(LOGITS, "float32", "logits", "output")
             if self.gives_logits
             else Port(STAGE_OUTPUT, self.dtype, "step", "output"),
-            *(Port(pool.name, pool.dtype, pool.role, "output") for pool in returned),
+            *(Port(p.name, p.dtype, p.role, "output") for p in self.pools if p.role not in written),
         ]
+
+    def output_bytes(self, kernels: Kernels | None) -> dict[str, int]:
+        """Of each output, in the largest step."""
+        values = {
+            LOGITS: self.max_logit_rows * self.vocab_size,
+            STAGE_OUTPUT: self.max_tokens * (self.hidden_size or 0),
+        }
+        for pool in self.pools:
+            rows = self.max_batch_size if pool.role == "state" else self.max_tokens
+            values[pool.name] = rows * len(pool.inputs) * math.prod(pool.row)
+        return {p.name: byte_size(p.dtype, [values[p.name]]) for p in self.outputs(kernels)}
+
+    @property
+    def kept_logits_bytes(self) -> int:
+        """The runtime copies a step's logits, so that the next step can start."""
+        return 4 * self.max_logit_rows * self.vocab_size if self.gives_logits else 0
 
     def ranges(self, phase: Phase, budget: float = math.inf) -> dict[str, tuple[int, int, int]]:
         """Each named axis of the graph: its least, its usual and its greatest length.
@@ -247,7 +293,7 @@ class Contract(Schema):
         """
         if phase == "prefill":
             batch = 1, 1, self.max_prefill_batch
-            logits = 0 if self.may_skip_logits else 1, 1, max(batch[2], self.max_chunk)
+            logits = 0 if self.may_skip_logits else 1, 1, max(batch[2], self.max_scored)
         elif phase == "decode":
             most = self.batch_decode_above or self.max_batch_size
             batch = logits = 1, most, most

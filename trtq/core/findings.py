@@ -68,6 +68,7 @@ CODES = {
         "warning",
         "Restore that file, or write it with the save_pretrained of transformers' tokenizer.",
     ),
+    "kernels-fallback": ("warning", "It is checked like any other, and may be slower."),
     "pattern-unmatched": ("warning", "Check its spelling against the tensor names, or remove it."),
     "pattern-invalid": ("warning", "Correct or remove it."),
     "excluded-but-quantized": (

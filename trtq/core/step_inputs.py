@@ -15,6 +15,8 @@ class StepInput(NamedTuple):
 IDS = StepInput("input_ids", ("batch", "tokens"))
 # How many tokens of each row's sequence came before this step.
 POSITIONS = StepInput("positions", ("batch",))
+# Each token's place in its sequence. Only the prefill of layers with RoPE needs it.
+TOKEN_POSITIONS = StepInput("token_positions", ("batch", "tokens"))
 # The tokens whose logits are wanted, as indices into [batch * tokens].
 LOGIT_ROWS = StepInput("logit_rows", ("logits",))
 # How many of each row's tokens are real. Only the prefill of recurrent layers needs it.
@@ -27,6 +29,11 @@ def page_table(window: int | None) -> StepInput:
     """Each row's pages of the KV cache. Layers with the same sliding window share a table."""
     name = f"page_table_w{window}" if window else "page_table"
     return StepInput(name, ("batch", width_axis(name)))
+
+
+def slot_mapping(table: str) -> str:
+    """The int64 input of a call list that has each token's row in the pools of a table."""
+    return f"{table}_slot_mapping"
 
 
 def width_axis(table: str) -> str:

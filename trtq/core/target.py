@@ -8,6 +8,8 @@ from trtq.core.gpus import Gpu
 
 # What becomes of a fused op: the backend's own layer, trtq's kernel, or its body in plain ONNX.
 Implementation = Literal["native", "plugin", "portable"]
+# Where trtq's kernels run: inside one engine, between small engines, or not at all.
+Kernels = Literal["plugins", "segments", "portable"]
 
 
 class Parallel(NamedTuple):
@@ -39,13 +41,17 @@ class Parallel(NamedTuple):
 class Target:
     gpu: Gpu
     backend: str  # its name, for messages and the manifest
-    fused_ops: Implementation
+    kernels: Kernels | None  # None on a backend with its own runtime
     version: str | None = None  # the backend's release, if the plan depends on it and it is known
     parallel: Parallel = Parallel()  # noqa: RUF009
 
     @property
-    def has_plugins(self) -> bool:
-        return self.fused_ops == "plugin"
+    def has_kernels(self) -> bool:
+        return self.kernels in ("plugins", "segments")
+
+    @property
+    def fused_ops(self) -> Implementation:
+        return "plugin" if self.has_kernels else "portable" if self.kernels else "native"
 
     @property
     def is_local(self) -> bool:

@@ -7,22 +7,27 @@ import onnx
 
 from trtq.checkpoint.tensors import Tensors
 from trtq.config import LimitsSection
+from trtq.core.calls import CallList
 from trtq.core.contract import PAGE_SIZE, Contract, Phase, Pool, Product
 from trtq.core.declarations import Inventory
 from trtq.core.dtypes import Array
+from trtq.core.step_inputs import TOKEN_POSITIONS
 from trtq.core.target import Parallel
+from trtq.graph.segments import cut
 from trtq.graph.step import Placement, Step
 from trtq.graph.tensor import Tensor
 from trtq.planning.plan import Plan
 from trtq.planning.stages import layers_by_stage
-from trtq.planning.steps import prefill_size
+from trtq.planning.steps import MAX_LOGITS, prefill_size
 
 
 @dataclass(frozen=True)
 class Graphs:
     by_stage: list[dict[Phase, onnx.ModelProto]]
     contract: Contract
-    by_rank: dict[str, Array]  # the tensors that the contract's weights need beside the checkpoint
+    derived: dict[str, Array]  # the tensors that the contract's weights need beside the checkpoint
+    call_lists: list[dict[Phase, CallList]]  # by stage, if the graphs are to run as segments
+    segments: dict[str, onnx.ModelProto]  # that those call, by name
 
 
 def lower(
@@ -48,12 +53,7 @@ def lower(
         pools[phase] = [pool for step in steps[phase] for pool in step.finish(model(step))]
 
     record("prefill", rows)
-    # A plugin chooses its launches for each step. A portable body has one form for all of them,
-    # so `decode` is made for one sequence, and a larger batch than it suits gets another graph.
-    record("decode", limits.max_batch_size if plan.target.has_plugins else 1)
-    few = min(step.most_few_tokens for step in steps["decode"])
-    if few < limits.max_batch_size and not plan.target.has_plugins:
-        record("batch_decode", limits.max_batch_size)
+    record("decode", limits.max_batch_size)
 
     every = [step for phase in steps.values() for step in phase]
     weights = {name: weight for step in every for name, weight in step.weights.items()}
@@ -66,11 +66,11 @@ def lower(
         max_seq_len=limits.max_seq_len,
         max_chunk=max_chunk,
         max_prefill_batch=rows,
+        max_logits=min(max_chunk, MAX_LOGITS),
+        has_token_positions=any(TOKEN_POSITIONS.name in step.tensors_by_name() for step in every),
         may_skip_logits=parallel.tensor == 1,  # an all-gather of nothing has never been tried
-        batch_decode_above=few if "batch_decode" in steps else None,
         tensor_parallel=parallel.tensor,
         pipeline_parallel=parallel.pipeline,
-        needs_format_2=any(step.needs_format_2 for step in every),
         picked_keys=next((cache.picked for cache in inventory.caches if cache.picked), None),
         hidden_size=embedding.shape[1],
         weights=list(weights.values()),
@@ -79,11 +79,16 @@ def lower(
             [[p for step in phase for p in step.products] for phase in steps.values()]
         ),
     )
-    return Graphs(
-        [{phase: steps[phase][place.stage].to_model(phase) for phase in steps} for place in places],
-        contract,
-        {name: table for step in every for name, table in step.by_rank.items()},
-    )
+    derived = {name: table for step in every for name, table in step.derived.items()}
+    graphs = Graphs([{} for _ in places], contract, derived, [{} for _ in places], {})
+    for step in every:
+        stage = step.placement.stage
+        graph = graphs.by_stage[stage][step.phase] = step.to_model(step.phase)
+        if plan.target.kernels == "segments":
+            calls, segments = cut(graph, step.tensors_by_name(), contract)
+            graphs.call_lists[stage][step.phase] = calls
+            graphs.segments.update(segments)
+    return graphs
 
 
 def _merged(by_phase: list[list[Product]]) -> list[Product]:

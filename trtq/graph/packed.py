@@ -5,13 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtq.core.dtypes import UNQUANTIZED
 from trtq.formats import FORMATS, format_with
 from trtq.formats.stored import Stored
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
-
-_IN_FORMAT_1 = (*UNQUANTIZED, "fp8", "nvfp4")
 
 
 class Packed(NamedTuple):
@@ -67,7 +64,6 @@ def packed(
         cuts=[part.weight_cut for part in parts],
         transposed=first.transposed,
     )
-    step.needs_format_2 |= first.transposed or first.format not in _IN_FORMAT_1
     if format_ is None or first.block is None:
         return Packed(codes, None, None)
     grid = [-(-rows // first.block[0]), -(-columns // first.block[1])]

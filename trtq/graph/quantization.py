@@ -7,8 +7,14 @@ from trtq.graph.collectives import all_reduce
 from trtq.graph.tensor import Tensor
 
 
-def quantize(x: Tensor, scale: Tensor) -> Tensor:
-    return x.op("QuantizeLinear", scale, output_dtype=DTYPES["fp8"].onnx)
+def quantize(x: Tensor, step: float = 1.0) -> Tensor:
+    """Float32 to FP8. TensorRT takes only a constant scale here, so a model's own goes before."""
+    return x.op("QuantizeLinear", x.like(step), output_dtype=DTYPES["fp8"].onnx)
+
+
+def fp8_values(codes: Tensor, dtype: str) -> Tensor:
+    """Before any scale. Every type of float holds them exactly."""
+    return dequantize(codes, codes.graph.constant(1, "float32"), dtype)
 
 
 def token_scales(x: Tensor, ranks: int) -> Tensor:
@@ -17,18 +23,14 @@ def token_scales(x: Tensor, ranks: int) -> Tensor:
 
 
 def to_fp8_codes(x: Tensor, scale: Tensor, step: float = 1.0) -> Tensor:
-    """Float32 rows over their scales, in FP8.
-
-    Q and DQ take only constant scales, so one that varies goes around them. `step` is the constant
-    one, a power of two that DQ must be given too.
-    """
+    """Float32 rows over their scales, in FP8. `step` is a power of two that DQ must get too."""
     ratios = x / scale
-    return quantize(ratios if step == 1 else ratios * step, x.like(step))
+    return quantize(ratios if step == 1 else ratios * step, step)
 
 
 def round_to_fp8(x: Tensor, scale: Tensor) -> Tensor:
     """As `to_fp8_codes`, with the codes in float32."""
-    return dequantize(to_fp8_codes(x, scale), x.like(1.0), "float32")
+    return fp8_values(to_fp8_codes(x, scale), "float32")
 
 
 def round_in_groups(x: Tensor, group: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.contract import (
-    FEW_TOKENS,
+    DERIVED,
     LOGITS,
     PAGE_SIZE,
     STAGE_INPUT,
@@ -22,26 +21,28 @@ from trtq.core.contract import (
     Weight,
 )
 from trtq.core.cuts import Cut
-from trtq.core.dtypes import DTYPES, Array, byte_size
+from trtq.core.dtypes import Array
 from trtq.core.step_inputs import (
     IDS,
     LENGTHS,
     LOGIT_ROWS,
     POSITIONS,
     SLOTS,
+    TOKEN_POSITIONS,
     StepInput,
     page_table,
     pool_axis,
 )
 from trtq.formats.stored import Stored
 from trtq.graph.collectives import all_reduce
+from trtq.graph.quantization import quantize
 from trtq.graph.tensor import Graph, Tensor, concat
 from trtq.planning.cuts import cut_of, narrowed
 from trtq.planning.plan import Plan
 
-# Caches of one shape return their new rows stacked, for one scatter. But stacking is a copy, which
-# for a state of so many bytes takes longer than a launch. So such a state has a pool of its own.
-LARGE_STATE = 2**20
+# Up to this batch, a decode step multiplies by a packed weight and sums without tensor cores, which
+# expands no weight. Past it the arithmetic would dominate.
+_FEW_TOKENS = 16
 
 
 class Placement(NamedTuple):
@@ -57,7 +58,6 @@ class Placement(NamedTuple):
 class _Writes:
     pool: Pool
     rows: list[Tensor] = field(default_factory=list)
-    scales: list[float] = field(default_factory=list)
 
 
 class Step(Graph):
@@ -75,12 +75,11 @@ class Step(Graph):
         super().__init__()
         self.placement = placement or Placement()
         self.ranks = self.placement.ranks
-        self.by_rank: dict[str, Array] = {}  # small weights that `own` computed: [ranks, ...]
+        self.derived: dict[str, Array] = {}  # the small weights that `own` and `number` computed
         self.plan, self.tensors = plan, tensors
         self.max_batch, self.max_chunk = max_batch, max_chunk
         self.phase, self.decoding = phase, phase != "prefill"
-        self.most_few_tokens = sys.maxsize  # the least that any op gave `has_few_tokens`
-        self.needs_format_2 = False  # it has an op that a reader of format 1 would get wrong
+        self.has_few_tokens = self.decoding and max_batch <= _FEW_TOKENS
         self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it
         self.weights: dict[str, Weight] = {}
         self.products: list[Product] = []
@@ -92,12 +91,6 @@ class Step(Graph):
     def of(tensor: Tensor) -> Step:
         assert isinstance(tensor.graph, Step)
         return tensor.graph
-
-    def has_few_tokens(self, most: int = FEW_TOKENS) -> bool:
-        """For an op whose form for a few tokens is the best up to `most` of them."""
-        most = 1 << max(most, FEW_TOKENS).bit_length() - 1  # batches are padded to powers of two
-        self.most_few_tokens = min(self.most_few_tokens, most)
-        return self.decoding and self.max_batch <= most
 
     def _step_input(self, declared: StepInput) -> Tensor:
         """An input exists only once a layer asks for it, so an unused one is a fault."""
@@ -138,7 +131,7 @@ class Step(Graph):
         """[batch * tokens]: each token's place in its sequence."""
         if self.decoding:
             return self.starts
-        return (self.starts.unsqueeze(1) + self.ids.arange(1)).reshape(-1)
+        return self._step_input(TOKEN_POSITIONS).reshape(-1)
 
     def by_row(self, x: Tensor) -> Tensor:
         rest = [x.width(axis) for axis in range(1, len(x.shape))]
@@ -178,25 +171,26 @@ class Step(Graph):
         return self.ranks if self.plan.modules[module].declared.split.along == "inputs" else 1
 
     def own(
-        self,
-        name: str,
-        parts: Sequence[tuple[Array, Cut | None]],
-        dtype: str = "float32",
-        *,
-        embedded: bool = False,
+        self, name: str, parts: Sequence[tuple[Array, Cut | None]], dtype: str = "float32"
     ) -> Tensor:
-        """A rank's part of each small array, joined. A constant, if all ranks have the same."""
+        """An input that has a rank's part of each small array, joined."""
+
+        def joined(rank: int) -> Array:
+            return np.concatenate([cut.for_rank(rank).take(x) if cut else x for x, cut in parts])
+
         if not any(cut and cut.ranks > 1 for _, cut in parts):
-            return self.constant(np.concatenate([values for values, _ in parts]), dtype)
-        table = self.by_rank[f"by_rank.{name}"] = np.stack(
-            [
-                np.concatenate([cut.for_rank(rank).take(x) if cut else x for x, cut in parts])
-                for rank in range(self.ranks)
-            ]
-        )
+            return self._derived(name, dtype, joined(0))
         row = Cut(axis=0, runs=((self.ranks, self.ranks),), ranks=self.ranks)
-        shape = table.shape[1:]
-        return self.weight(name, dtype, shape, [f"by_rank.{name}"], embedded=embedded, cuts=[row])
+        return self._derived(name, dtype, np.stack(list(map(joined, range(self.ranks)))), row)
+
+    def number(self, name: str, values: Array | float | Sequence[float]) -> Tensor:
+        """A float32 input that is the same on all ranks, such as a scale."""
+        return self._derived(name, "float32", np.asarray(values))
+
+    def _derived(self, name: str, dtype: str, table: Array, row: Cut | None = None) -> Tensor:
+        self.derived[DERIVED + name] = table.astype(np.float32)
+        shape = table.shape[1:] if row else table.shape
+        return self.weight(name, dtype, shape, [DERIVED + name], cuts=[row])
 
     def weight(
         self,
@@ -235,18 +229,20 @@ class Step(Graph):
             self.weights[name] = self.weights[name].model_copy(update=update)
 
     def values(self, tensor: str) -> Array:
-        """A small tensor of the checkpoint, in float32, to embed as a constant."""
+        """A small tensor of the checkpoint, in float32."""
         return self.tensors.array(tensor).astype(np.float32)
 
     def floats(self, values: Array | float | Sequence[float]) -> Tensor:
+        """A constant, for what the config decides. What a fine-tune changes goes through `own`."""
         return self.constant(values, "float32")
 
-    def kv_pool(self, name: str, rows: Tensor, scale: float, window: int | None) -> Tensor:
+    def kv_pool(self, name: str, rows: Tensor, scale: Tensor | None, window: int | None) -> Tensor:
         """A cache's pages, [pages, page, heads, width]. The step returns `rows` to add to them."""
         row = [rows.width(1), rows.width(2)]
         table = self.page_table(window).name
         dtype = self.plan.kv_cache.dtype
-        self._write("kv_cache", dtype, row, table, window, name, rows).scales.append(scale)
+        rows = rows.float() / scale if scale else rows
+        self._write("kv_cache", dtype, row, table, window, name, rows)
         return self.input(name, dtype, [pool_axis(table), PAGE_SIZE, *row])
 
     def state_pool(self, name: str, shape: Sequence[int]) -> Tensor:
@@ -265,9 +261,9 @@ class Step(Graph):
         window: int | None,
         name: str,
         rows: Tensor,
-    ) -> _Writes:
-        is_large = role == "state" and byte_size(dtype, row) >= LARGE_STATE
-        key = name if is_large and not self.plan.target.has_plugins else (table, *row)
+    ) -> None:
+        """Caches of one shape return their new rows stacked, for one scatter."""
+        key = table, *row
         if key not in self._writes:
             stage = self.placement.stage
             output = f"new_{role}_{len(self._writes)}" + (f"_stage{stage}" if stage else "")
@@ -286,7 +282,6 @@ class Step(Graph):
         writes = self._writes[key]
         writes.pool.inputs.append(name)
         writes.rows.append(rows.unsqueeze(0))
-        return writes
 
     def finish(self, result: Tensor) -> list[Pool]:
         """`result` is the logits, or the stream that the next pipeline stage takes."""
@@ -297,7 +292,6 @@ class Step(Graph):
         for writes in self._writes.values():
             rows = concat(writes.rows, 0)
             if writes.pool.dtype == "fp8":  # after stacking, because ONNX cannot concatenate FP8
-                scales = self.floats(writes.scales)
-                rows = rows.op("QuantizeLinear", scales, axis=0, output_dtype=DTYPES["fp8"].onnx)
+                rows = quantize(rows)
             self.output(writes.pool.name, rows)
         return [writes.pool for writes in self._writes.values()]

@@ -99,17 +99,17 @@ class Stream:
         nodes = self._behind([LOGITS, STAGE_OUTPUT])
         return any(name.startswith(f"{module}.") for node in nodes for name in node.input)
 
-    def _inside(self, block: int) -> list[onnx.NodeProto]:
+    def inside(self, block: int) -> list[onnx.NodeProto]:
         return self._behind([self.borders[block + 1]], set(self.borders[: block + 1]))
 
     def _experts(self, block: int) -> onnx.NodeProto | None:
-        return next(filter(is_experts, self._inside(block)), None)
+        return next(filter(is_experts, self.inside(block)), None)
 
     def reach(self) -> int:
         """The most blocks that one looks back, as a layer does to an indexer that it shares."""
         place = {name: border for border, name in enumerate(self.borders)}
         read = (
-            (n, name) for n in range(self.blocks) for node in self._inside(n) for name in node.input
+            (n, name) for n in range(self.blocks) for node in self.inside(n) for name in node.input
         )
         return max((block - place[name] for block, name in read if name in place), default=0)
 
@@ -185,10 +185,14 @@ class Stream:
         if quantizer is None:
             return [helper.make_node("Concat", rows, [output], axis=0)]
         stacked, scales, places = (f"{output}/{part}" for part in ("rows", "scales", "places"))
-        last = helper.make_node("QuantizeLinear", [stacked, scales], [output])
+        last = helper.make_node("QuantizeLinear", [stacked, quantizer.input[1]], [output])
         last.attribute.extend(quantizer.attribute)
+        joined = helper.make_node("Concat", rows, [stacked], axis=0)
+        if not self._constants[quantizer.input[1]].dims:
+            return [joined, last]
+        last.input[1] = scales  # before format 3, it has a scale for each cache
         return [
-            helper.make_node("Concat", rows, [stacked], axis=0),
+            joined,
             helper.make_node(
                 "Constant", [], [places], value=numpy_helper.from_array(np.array(kept))
             ),

@@ -17,6 +17,7 @@ from trtq.core.dtypes import DTYPES
 
 OPSET = 24
 FUSED_DOMAIN = "trtq"
+VIEWS = ("Reshape", "Unsqueeze", "Identity")  # they give the same bytes another shape
 _OPSETS = [helper.make_opsetid(*pair) for pair in (("", OPSET), ("trt", 1), (FUSED_DOMAIN, 1))]
 _IR_VERSION = 11
 _DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
@@ -211,6 +212,11 @@ def described(kind: onnx.TypeProto) -> tuple[str, Shape]:
     return _DTYPE_NAMES[tensor.elem_type], tuple(dim.dim_value or None for dim in tensor.shape.dim)
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, object]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
 def keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     """Give a graph those of the nodes that its outputs depend on."""
     needed = {value.name for value in graph.output}
@@ -358,6 +364,9 @@ class Graph:
             types=types,
             **attributes,  # type: ignore[arg-type]
         )
+
+    def tensors_by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for results in self._recorded.values() for tensor in results}
 
     def to_model(self, name: str) -> onnx.ModelProto:
         graph = helper.make_graph(

@@ -16,8 +16,12 @@ def judge_room(
     findings: Findings,
     smallest_split: Callable[[], Parallel | None] = lambda: None,
     settings: str = "",
+    scratch: int = 0,
 ) -> Memory:
-    """`settings` are the other keys that the suggested split needs, as a message has them."""
+    """`settings` are the other keys that the suggested split needs, as a message has them.
+
+    `scratch` is that of one GPU, if `room` has counted it.
+    """
     weights = memory.weights_bytes or 0
     if room is None:
         if message := shortfall(weights, target.gpu):
@@ -29,13 +33,15 @@ def judge_room(
     split = smallest_split()
     if room.tokens:
         message = describe_limited(room, target.gpu)
-        if not any(rank.scratch_bytes for rank in memory.ranks):
+        if not scratch:
             message = f"Before the engines' scratch, {message}"
         if split:
             message += f" They are whole on {split.gpus} cards with {settings}{split}."
         findings.add("caches-limited", message)
     else:
-        fullest = max((r.total_bytes - r.cache_bytes for r in memory.ranks), default=weights)
+        fullest = max(
+            (r.total_bytes - r.cache_bytes for r in memory.ranks), default=weights + scratch
+        )
         who = "its largest rank" if target.parallel.gpus > 1 else "it"
         message = why_no_room(fullest, target.gpu, who)
         if split:

@@ -38,7 +38,7 @@ class ModulePlan(NamedTuple):
         if self.kind in ("conv", "expert"):
             return True
         if self.weights in UNQUANTIZED:
-            return self.kind == "latent" and target.has_plugins
+            return self.kind == "latent" and target.has_kernels
         return (self.activations in UNQUANTIZED or self.blocked) and self.kind != "absorbed"
 
     def implementation(self, target: Target) -> str:
@@ -158,6 +158,7 @@ class Plan:
                 "gpu": self.target.gpu.name,
                 "sm": self.target.gpu.sm,
                 "backend": self.target.backend,
+                "kernels": self.target.kernels,
                 "fused_ops": self.target.fused_ops,
                 **self.target.parallel.settings(),
                 **({"route": route.name, "version": route.version} if route else {}),

@@ -27,7 +27,7 @@ _USABLE = 0.9  # of a card, in a suggestion; CUDA and NCCL need some of the rest
 class Sharding:
     def __init__(self, draft: Draft, scratch: Callable[[int], int]) -> None:
         """`scratch` estimates that of a rank, from the number of tensor ranks."""
-        self._draft, self._scratch = draft, functools.cache(scratch)
+        self._draft, self.scratch = draft, functools.cache(scratch)
         inventory, wanted = draft.inventory, draft.config.precision.dtype
         self._modules = [module for module in draft.modules.values() if not module.left_out]
         # Tens of thousands of modules are of a few kinds, each of which is cut in one way.
@@ -115,7 +115,7 @@ class Sharding:
         for state in inventory.states:
             caches[state.layer] += byte_size("float32", state.shape)
 
-        ranks, scratch = [], self._scratch(tensor)
+        ranks, scratch = [], self.scratch(tensor)
         for stage, layers in enumerate(self.stages(parallel.pipeline)):
             held = sum(weights[layer] for layer in layers)
             kept = limits.max_batch_size * sum(caches[layer] for layer in layers)

@@ -116,7 +116,7 @@ class Pools(Allocator):
     ) -> None:
         """Scatter a step's new rows. `places` gives, by table, each row's index in its pool."""
         for pool in self._held:
-            if pool.role == "state" and pool.name not in outputs:  # a plugin updated it in place
+            if pool.name not in outputs:  # a kernel has updated it in place
                 continue
             target = self._bytes[pool.name].flatten(1, 2)
             rows = outputs[pool.name].view(torch.uint8).flatten(2).view(target.dtype)

@@ -10,7 +10,7 @@ import torch
 from trtq.core.contract import DISCARD, LOGITS, Contract
 from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape, shape_of
-from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS
+from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, TOKEN_POSITIONS, slot_mapping
 from trtq.runtime.allocator import Lease
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.orders import Orders
@@ -52,15 +52,16 @@ class Runner:
         if sizes is None:
             budget = executor.memory_for_caches()
             sizes = sizes_for(contract, sequences, budget, executor.most_entries, prefixes)
+        executor.forget_addresses()
         executor.followers.allocate(sizes, contract.max_seq_len)
         self.pools = Pools(contract, device, sizes, executor.stage)
         tables = {name: (x, torch.empty_like(x)) for name, x in self.pools.block_tables.items()}
         # Making a view costs as much as a small kernel's launch, so each shape's are kept.
         self._tables = functools.lru_cache(1024)(functools.partial(_table_views, tables))
-        # Room for the ids, positions, lengths, logit rows and seats, and each table's slots and
-        # places.
-        each = contract.max_batch_size * contract.max_chunk + ALIGNMENT
-        self._inbox = Inbox((6 + 3 * len(self.pools.tables)) * each, device)
+        # Room for the ids, both kinds of positions, lengths, logit rows and seats, and each table's
+        # slots and places.
+        each = max(contract.max_batch_size * contract.max_chunk, contract.max_tokens) + ALIGNMENT
+        self._inbox = Inbox((7 + 3 * len(self.pools.tables)) * each, device)
 
     def step(self, rows: Rows, latest: torch.Tensor | None = None) -> torch.Tensor:
         """The wanted logits, row after row, in float32 on the executor's device.
@@ -132,6 +133,8 @@ class Runner:
                 else _filled(wanted, shape.logits, 0)
             ),
         }
+        if self.contract.has_token_positions and not is_decode:
+            inputs[TOKEN_POSITIONS.name] = start[:, None] + np.arange(shape.tokens, dtype=np.int32)
         places = {}
         for name, entries in pools.by_seat.items():
             if name in pools.block_tables:
@@ -154,6 +157,7 @@ class Runner:
         targets = dict(zip(orders.places, tensors[len(feeds) :], strict=True))
         for name, (table, rows) in self._tables(shape.batch, shape.pages).items():
             feeds[name] = torch.index_select(table, 0, seats, out=rows)
+            feeds[slot_mapping(name)] = targets[name]
         if latest is not None and is_decode:
             given = feeds[IDS.name].view(-1)
             torch.where(given < 0, latest.index_select(0, seats), given, out=given)
@@ -180,7 +184,7 @@ class Runner:
         self, lease: Lease, tokens: Sequence[int], chunk: int | None
     ) -> Iterator[torch.Tensor]:
         """Run one sequence's tokens, at most `chunk` at a time, and yield all their logits."""
-        size = min(chunk or self.contract.max_chunk, self.contract.max_chunk)
+        size = min(chunk or self.contract.max_scored, self.contract.max_scored)
         for start in range(0, len(tokens), size):
             part = tokens[start : start + size]
             logits = self.step([Row(lease, part, len(part))])

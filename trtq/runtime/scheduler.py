@@ -145,7 +145,8 @@ class Scheduler:
             stops = self._start(job) if job.stops is None else job.stops
             assert job.lease
             start = job.lease.position
-            ends = (end for end in (*stops, start + self._contract.max_chunk) if end > start)
+            most = self._contract.max_scored if job.scores_prompt else self._contract.max_chunk
+            ends = (end for end in (*stops, start + most) if end > start)
             chunk = job.span(start, min(ends))
             lengths = [len(chunk), *(len(tokens) for _, tokens in rows)]
             # Rows are padded to the longest. One that would make most of the step padding waits.

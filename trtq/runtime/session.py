@@ -17,8 +17,9 @@ from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
 from trtq.runtime.batcher import Batcher, Request
 from trtq.runtime.executors.availability import require_engine, why_no_engine
-from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.interface import Executor
+from trtq.runtime.executors.reference import reference_executor
+from trtq.runtime.first_use.check import Depth, checked_executor
 from trtq.runtime.pipelined import PipelinedBatcher
 from trtq.runtime.ranks.hosts import Hosts
 from trtq.runtime.runner import Runner
@@ -33,16 +34,14 @@ _CHARACTERS_A_TOKEN = 64  # more than any real text has on average
 EXECUTORS = ("auto", "engine", "reference")
 
 
-def open_executor(bundle: Bundle, name: str, hosts: Hosts | None = None) -> Executor:
+def open_executor(
+    bundle: Bundle, name: str, hosts: Hosts | None = None, depth: Depth = "first use"
+) -> Executor:
     if bundle.manifest.contract.parallel.gpus > 1:
         from trtq.runtime.ranks.leader import Leader
 
-        return Leader(bundle, name, hosts)
-    if name == "engine":
-        return EngineExecutor(bundle)
-    from trtq.runtime.executors.reference import ReferenceExecutor
-
-    return ReferenceExecutor(bundle)
+        return Leader(bundle, name, hosts, depth=depth)
+    return checked_executor(bundle, depth) if name == "engine" else reference_executor(bundle)
 
 
 class Session:

@@ -65,6 +65,11 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
     return entry, False
 
 
+def is_cached(stage: str, key: str) -> bool:
+    """It may be pruned a moment later, so only `cached` can be relied on."""
+    return _is_sealed(cache_folder() / stage / key)
+
+
 def replace(stage: str, key: str, make: Callable[[Path], object]) -> None:
     """Write an entry that changes over time. Raises TimeoutError if another process is at it."""
     entry = cache_folder() / stage / key

@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
-from trtq.errors import TrtqError
+from trtq.errors import NoRoomError, TrtqError
 from trtq.util.progress import Update
 from trtq.util.threads import in_thread
 
@@ -104,14 +104,14 @@ class Children:
     ) -> None:
         """Blocks on the child's output, so it is no work for the main thread."""
         lines: deque[str] = deque(maxlen=2000)
-        message = None
+        message, is_short = None, False
         assert process.stdout is not None
         with process.stdout:
             for line in process.stdout:
                 if line.startswith(_PROGRESS):
                     update(*json.loads(line.removeprefix(_PROGRESS)))
                 elif line.startswith(_ERROR):
-                    message = json.loads(line.removeprefix(_ERROR))
+                    message, is_short = json.loads(line.removeprefix(_ERROR))
                 else:
                     lines.append(line)
         status = process.wait()
@@ -129,7 +129,8 @@ class Children:
             kept = f"\nIts output is in {log}"
         except OSError:
             kept = ""
-        raise TrtqError(f"{what} failed: {message or f'it exited with {status}.'}{kept}")
+        kind = NoRoomError if is_short or status == -signal.SIGKILL else TrtqError
+        raise kind(f"{what} failed: {message or f'it exited with {status}.'}{kept}")
 
 
 def report(doing: str, done: int = 0, total: int = 0) -> None:
@@ -152,18 +153,19 @@ def serve(kind: type[ChildJob]) -> NoReturn:
     except Exception as error:
         traceback.print_exception(error)
         message = str(error).strip()[:1500]
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if is_full:
             message = "the disk is full. Make room, or set TRTQ_CACHE to a folder on another disk."
         elif not isinstance(error, TrtqError):
             message = f"{type(error).__name__}: {message}"
-        fail(message)
+        fail(message, is_short=is_full or isinstance(error, NoRoomError | MemoryError))
     sys.stdout.flush()
     os._exit(0)  # unloading TensorRT or torch takes seconds, and can crash
 
 
-def fail(message: str) -> NoReturn:
-    """End a child at once, from any thread."""
+def fail(message: str, *, is_short: bool = False) -> NoReturn:
+    """End a child at once, from any thread. `is_short` says that it lacked memory or disk."""
     try:
-        print(f"\n{_ERROR}{json.dumps(message)}", flush=True)
+        print(f"\n{_ERROR}{json.dumps([message, is_short])}", flush=True)
     finally:
         os._exit(1)

@@ -43,7 +43,9 @@ def planned_side(source: Source, folder: Path, longest: int, scratch: Path) -> S
     with collector_paused():
         plan, tensors, _ = convert(source.plan, source.tensors, scratch)
         graphs = lower(source.decoder, source.decoder.inventory, plan, tensors, limits)
-    executor = GraphExecutor(graphs.contract, tensors, graphs.by_stage[0])
+    executor = GraphExecutor(
+        graphs.contract, tensors.with_arrays(graphs.derived), graphs.by_stage[0]
+    )
     tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
     return Side(source.label, Runner(graphs.contract, executor), tokenizer)
 
@@ -121,7 +123,7 @@ def _windows(tokens: list[int], start: list[int], longest: int) -> Iterator[list
 
 def _measure(ours: Side, theirs: Side, window: list[int]) -> Iterator[Array]:
     """For each predicted token: both models' surprise at it, the KL, and whether they agree."""
-    chunk = min(_CHUNK, *(side.runner.contract.max_chunk for side in (ours, theirs)))
+    chunk = min(_CHUNK, *(side.runner.contract.max_scored for side in (ours, theirs)))
     following = iter(window[1:])
     with (
         closing(_logprobs(ours, window[:-1], chunk)) as own,

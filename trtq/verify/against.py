@@ -11,8 +11,9 @@ import numpy as np
 from trtq.bundle.manifest import Check
 from trtq.checkpoint.values import read_values, whole_view
 from trtq.core.dtypes import Array
+from trtq.core.tolerance import Allowance, Groups, Verdict, sizes
 from trtq.verify.blocks import Passage, Tally, experts_in
-from trtq.verify.judge import Allowance, Groups, Verdict, judge, sizes
+from trtq.verify.judge import judge
 from trtq.verify.reference import Reference, Result
 from trtq.verify.sides import Side
 from trtq.verify.source import Source

@@ -11,10 +11,11 @@ import numpy as np
 from trtq.bundle.manifest import Check
 from trtq.core.contract import Phase
 from trtq.core.dtypes import Array
+from trtq.core.tolerance import Verdict
 from trtq.graph.stream import Stages
 from trtq.planning.convert import convert
 from trtq.util.progress import Update
-from trtq.verify.judge import Verdict, judge, judge_states
+from trtq.verify.judge import judge, judge_states
 from trtq.verify.probe import DECODING, Probe
 from trtq.verify.reference import Reference, Result, Runs
 from trtq.verify.source import Part, Source

@@ -1,6 +1,5 @@
 """The checks of `trtq verify`, in order. docs/verification.md describes each."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,6 @@ from trtq.util.extras import install_command, installed
 from trtq.util.progress import Progress
 from trtq.verify.files import check_files
 from trtq.verify.source import Source
-
-MOST_WEIGHTS_IN_A_BUILD = 2 * 10**9  # values; the reference takes about two minutes for a billion
 
 
 class Against(NamedTuple):
@@ -54,7 +51,7 @@ def verify(
     comparison = Comparison(source, other) if other else None
     checks += [
         _within_memory("graph", lambda: check_graphs(bundle, source, comparison, progress)),
-        check_engines(bundle, patient=True, progress=progress, source=source),
+        check_engines(bundle, progress=progress, source=source),
         _within_memory("transformers", lambda: check_layers(bundle, source, progress)),
     ]
     if backend_of(bundle).has_own_runtime:
@@ -66,9 +63,8 @@ def verify(
 
 
 def check_engines(
-    bundle: Bundle, *, patient: bool, progress: Progress | None = None, source: Source | None = None
+    bundle: Bundle, *, progress: Progress | None = None, source: Source | None = None
 ) -> Check:
-    """Without `patient`, a model whose check would take very long is not run."""
     if obstacle := why_no_engine(bundle):
         return Check(name="engine", status="not run", detail=obstacle)
     gpu = local_gpu()
@@ -76,15 +72,12 @@ def check_engines(
     memory = bundle.manifest.memory  # its caches are for a full batch, and the probe's are small
     if memory.total - memory.cache_bytes > (gpu.memory or 0):
         return Check(name="engine", status="not run", detail=f"the model does not fit {gpu.name}")
-    contract = bundle.manifest.contract
-    values = contract.tensor_parallel * sum(math.prod(weight.shape) for weight in contract.weights)
-    if not patient and values > MOST_WEIGHTS_IN_A_BUILD:
-        detail = "checking a model this large is slow; `trtq verify BUNDLE` does it"
-        return Check(name="engine", status="not run", detail=detail)
-    from trtq.verify.engines import check_on_gpu
+    from trtq.verify.engines import check_every_call, check_on_gpu
     from trtq.verify.probe import probe_for
 
-    own, probe = source or _own_source(bundle), probe_for(bundle, thorough=patient)
+    if bundle.has_segments:
+        return _within_memory("engine", lambda: check_every_call(bundle, progress or Progress()))
+    own, probe = source or _own_source(bundle), probe_for(bundle, thorough=True)
     with holding():  # the twins, against pruning
         return _within_memory(
             "engine", lambda: check_on_gpu(bundle, own, probe, gpu.name, progress or Progress())

@@ -9,16 +9,32 @@ from trtq.backends.registry import backend_of
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
-from trtq.errors import TrtqError
-from trtq.runtime.executors.engine import EngineExecutor, Twins
+from trtq.errors import NoRoomError, TrtqError
 from trtq.runtime.executors.reference import tapped_graphs
+from trtq.runtime.executors.steps import Twins
+from trtq.runtime.first_use.check import checked_executor
 from trtq.runtime.ranks.leader import Leader
+from trtq.runtime.session import open_executor
 from trtq.util.progress import Progress
 from trtq.verify.blocks import judge_trace, missing_block
+from trtq.verify.on_first_use import passed
 from trtq.verify.probe import Probe
 from trtq.verify.source import Source
 from trtq.verify.tie import Engines, tie
 from trtq.verify.trace import streams_of, trace_tapped
+
+
+def check_every_call(bundle: Bundle, progress: Progress) -> Check:
+    """Segments need no twins, because what passes between them can be read."""
+    try:
+        with progress.task("engine"):
+            executor = open_executor(bundle, "engine", depth="every call")
+    except NoRoomError:
+        raise
+    except TrtqError as error:
+        return Check(name="engine", status="failed", detail=str(error))
+    executor.close()
+    return passed(executor.checked)
 
 
 def check_on_gpu(
@@ -39,9 +55,11 @@ def check_on_gpu(
 
     def open_engines(twins: bool) -> Engines:
         if contract.parallel.gpus == 1:
-            return EngineExecutor(bundle, Twins(files[0], tapped[0].taps) if twins else None)
+            return checked_executor(
+                bundle, "none", Twins(files[0], tapped[0].taps) if twins else None
+            )
         by_rank = [files[rank] for rank in sorted(files)]
-        return Leader(bundle, "engine", tapped=twins, twins=by_rank)
+        return Leader(bundle, "engine", depth="none", tapped=twins, twins=by_rank)
 
     with progress.task("engine") as update:
         trace = trace_tapped(probe, contract, open_engines(True))

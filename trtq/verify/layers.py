@@ -13,10 +13,10 @@ import numpy as np
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core.dtypes import Array
+from trtq.core.tolerance import sizes
 from trtq.models import define
 from trtq.util.extras import install_command, installed
 from trtq.util.progress import Progress
-from trtq.verify.judge import sizes
 from trtq.verify.probe import probe_for
 from trtq.verify.reference import Reference
 from trtq.verify.source import Part, Source

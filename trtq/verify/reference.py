@@ -13,12 +13,12 @@ from onnx import helper
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.contract import LOGITS, PAGE_SIZE, Pool, pages_for
 from trtq.core.dtypes import DTYPES, Array
-from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS
+from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, TOKEN_POSITIONS
 from trtq.graph.step import Step
 from trtq.graph.stream import CHOSEN, HIDDEN, is_experts
 from trtq.planning.plan import Plan
 from trtq.runtime.executors.evaluator import Constants, Evaluator, Mode
-from trtq.runtime.executors.reference import evaluator_for
+from trtq.runtime.executors.graph_weights import evaluator_for
 from trtq.util.memory import available_memory
 from trtq.verify.source import Part
 
@@ -42,12 +42,13 @@ class Reference:
     def __init__(
         self, part: Part, plan: Plan, tensors: Tensors, width: int, sequences: Sequence[Runs]
     ) -> None:
-        self._tensors, self._sequences, self._dtype = tensors, sequences, plan.dtype
+        self._sequences, self._dtype = sequences, plan.dtype
         longest = max(len(span) for runs in sequences for _, span in runs)
         step = Step(plan, tensors, "prefill", 1, max(2, longest))
         result = part.apply(step.input(HIDDEN, plan.dtype, ["rows", width]))
         self._pools, self._width = step.finish(result), result.width()
         self.weights, self.model = list(step.weights.values()), step.to_model(part.name)
+        self.derived, self._tensors = step.derived, tensors.with_arrays(step.derived)
         if experts := next(filter(is_experts, self.model.graph.node), None):
             self.model.graph.node.append(helper.make_node("Identity", [experts.input[1]], [CHOSEN]))
             self.model.graph.output.append(helper.make_empty_tensor_value_info(CHOSEN))
@@ -110,6 +111,7 @@ def _feeds(hidden: Array, position: int) -> dict[str, Array]:
         HIDDEN: hidden,
         IDS.name: np.zeros((1, len(hidden)), np.int32),
         POSITIONS.name: np.array([position], np.int32),
+        TOKEN_POSITIONS.name: position + np.arange(len(hidden), dtype=np.int32)[None],
         LENGTHS.name: np.array([len(hidden)], np.int32),
         LOGIT_ROWS.name: np.arange(len(hidden), dtype=np.int32),
     }

@@ -39,8 +39,9 @@ class Side:
 
     def identity(self) -> object:
         """Equal only for two blocks with the same graph, scales and weights."""
-        model = self.reference(activations=True, kv_cache=True).model
-        return model.SerializeToString(deterministic=True), self._digests
+        block = self.reference(activations=True, kv_cache=True)
+        derived = {name: values.tobytes() for name, values in block.derived.items()}
+        return block.model.SerializeToString(deterministic=True), derived, self._digests
 
     def rounded_anew(self, other: "Side") -> Reference | None:
         """With the error of one more rounding in the codes that `other` lacks, if there are any."""

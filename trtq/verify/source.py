@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtq.backends.registry import choose_target
+from trtq.backends.registry import BACKENDS, choose_target
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.manifest import Manifest
 from trtq.checkpoint.folder import read_folder
@@ -51,7 +51,9 @@ class Source:
 
     @staticmethod
     def open(folder: Path, manifest: Manifest, label: str) -> "Source":
-        target = manifest.config.get("target", {}) | {"backend": manifest.target.backend}
+        built = manifest.target
+        kernels = BACKENDS[built.backend].with_kernels(built.kernels).kernels or "auto"
+        target = manifest.config.get("target", {}) | {"backend": built.backend, "kernels": kernels}
         config = load_config(manifest.config | {"model": folder.absolute(), "target": target})
         return Source.planned(config, label)
 

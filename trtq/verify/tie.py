@@ -12,11 +12,11 @@ import numpy as np
 
 from trtq.core.contract import Contract, Weight
 from trtq.core.dtypes import Array
+from trtq.core.tolerance import Errors, Verdict, errors_of, judge_errors, sizes
 from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.ranks.leader import Leader
 from trtq.util.progress import Update
 from trtq.verify.blocks import Tally, experts_in
-from trtq.verify.judge import Errors, Verdict, errors_of, judge_errors, sizes
 from trtq.verify.probe import Probe
 from trtq.verify.source import Source
 from trtq.verify.trace import logits_of, trace_tapped
@@ -62,7 +62,7 @@ def tie(
 
 def _weights_by_block(source: Source, contract: Contract) -> dict[str, list[Weight]]:
     return {
-        block.name: [w for w in contract.weights if block.owns(w.name)]
+        block.name: [w for w in contract.weights if block.owns(w.name) and not w.is_derived]
         for block in source.decoder.blocks
     }
 

@@ -20,8 +20,9 @@ from trtq.core.step_inputs import IDS
 from trtq.graph.stream import CHOSEN, HIDDEN, Piece, Stages, Stream, chosen_tap, hidden_tap
 from trtq.runtime.executors.collectives import Gather, alone
 from trtq.runtime.executors.evaluator import Evaluator
+from trtq.runtime.executors.graph_weights import evaluator_for
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
-from trtq.runtime.executors.reference import evaluator_for, load_graph
+from trtq.runtime.executors.reference import load_graph
 from trtq.runtime.runner import Row, Runner
 from trtq.util.threads import Workers
 from trtq.verify.probe import Probe
@@ -70,6 +71,9 @@ class _Recorder(Executor):
     def pad(self, shape: Shape) -> Shape:
         self._width = shape.tokens
         return self._inner.pad(shape)
+
+    def forget_addresses(self) -> None:
+        self._inner.forget_addresses()
 
     def most_entries(self, table: str) -> int:
         return self._inner.most_entries(table)

@@ -16,14 +16,14 @@ from onnx.reference.op_run import OpRun
 
 from support.kernels.cases import Case
 from support.kernels.checks import Device, bind, compare, expected
-from trtq.backends.tensorrt.plugins import attributes_of, with_plugins
+from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import KERNELS
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.views import weight_bytes
 from trtq.core.contract import PHASES, Phase, Weight
 from trtq.core.dtypes import DTYPES, Array, from_bytes
 from trtq.graph.stream import Stream
-from trtq.graph.tensor import FUSED_DOMAIN, described
+from trtq.graph.tensor import FUSED_DOMAIN, attributes_of, described
 from trtq.runtime.executors import evaluator
 from trtq.runtime.executors.collectives import Gather, alone, collective_operator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
 from trtq.backends.tensorrt.layer_report import ReportedKernel, plain
@@ -29,6 +30,7 @@ class Departure(NamedTuple):
 
     message: str
     remedy: str
+    spoils_results: bool = False  # if the audit has read the report rightly
 
 
 def audit(contract: Contract, kernels: list[ReportedKernel]) -> dict[str, Built]:
@@ -94,7 +96,9 @@ def _by_plugin(
     return Built(precision=product.planned)
 
 
-def bypassed(operands: dict[str, list[str]], kernels: list[ReportedKernel]) -> list[str]:
+def bypassed(
+    operands: dict[str, list[str]], states: Container[str], kernels: list[ReportedKernel]
+) -> list[Departure]:
     """`operands` gives, for each plugin's node, the weights and pools that it must read directly.
 
     Given a copy, a plugin would be slow, and would forget the state that it updates in place.
@@ -113,9 +117,12 @@ def bypassed(operands: dict[str, list[str]], kernels: list[ReportedKernel]) -> l
     for node, names in operands.items():
         for name in names:
             if copier := copiers.get(plain(name)):
-                found.append(f"{node}: {copier} copies {name}, which only its plugin may touch")
+                what = f"{copier} copies {name}, which only its plugin may touch"
             elif plain(name) not in read[plain(node)]:
-                found.append(f"{node}: its plugin does not read {name} directly")
+                what = f"its plugin does not read {name} directly"
+            else:
+                continue
+            found.append(Departure(f"{node}: {what}", BUILDER_REMEDY, name in states))
     return found
 
 

@@ -14,23 +14,21 @@ from trtq.backends.interface import (
     CostModel,
     release_of,
 )
-from trtq.backends.tensorrt.advice import why_plugins_are_faster
-from trtq.backends.tensorrt.audit import audit, faults
 from trtq.backends.tensorrt.fit import fit, room_for_plan
-from trtq.backends.tensorrt.layer_report import stored_kernels
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
 from trtq.core.contract import Phase
 from trtq.core.findings import Findings
-from trtq.core.gpus import FP4_SM, SMS, Gpu
-from trtq.core.target import Target
+from trtq.core.gpus import FP4_SM, FP8_SM, SMS, Gpu
+from trtq.core.target import Kernels, Target
+from trtq.errors import TrtqError
 from trtq.formats import FORMATS
 from trtq.planning.backend import Draft
 from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan, Route
 from trtq.planning.room import Room
-from trtq.util.extras import install_command, versions, why_missing
+from trtq.util.extras import install_command, installed, versions
 from trtq.util.messages import human_bytes, spans
 from trtq.util.progress import Progress
 from trtq_plugins.tiles import tiles_for
@@ -44,7 +42,52 @@ class GraphBackend(Backend):
     upgrade: ClassVar[str]  # the command that installs a release that is new enough
     times_kernels: ClassVar[bool]  # its builder does, so it builds only on the target GPU
     oldest_with_collectives: ClassVar[tuple[int, int]]
-    target_keys = ("tensor_parallel", "pipeline_parallel")
+    kinds: ClassVar[tuple[Kernels, ...]]  # that it can build, each the fallback of the one before
+    kind_before_format_3: ClassVar[Kernels]
+    target_keys = ("kernels", "tensor_parallel", "pipeline_parallel")
+    kernels: Kernels
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self._has_kernels = kernels, kernels != "portable"
+        self.has_block_fp8_gemm = self._has_kernels
+        self.first_fp4_sm = FP8_SM if self._has_kernels else FP4_SM
+
+    def with_kernels(self, kernels: Kernels | None) -> Backend:
+        if kernels and kernels not in self.kinds:
+            raise TrtqError(
+                f"{self.name} takes no {kernels}. Set target.kernels to "
+                f"{' or '.join(self.kinds)}, or target.backend to {TensorRt.name}."
+            )
+        return type(self)(kernels or self.kind_before_format_3)
+
+    def fallback(self) -> Kernels | None:
+        return next(iter(self.kinds[self.kinds.index(self.kernels) + 1 :]), None)
+
+    def expert_inputs(self, gpu: Gpu) -> tuple[str, ...]:
+        has_fp4 = not self._has_kernels or tiles_for(gpu.sm).least_fp4_rows
+        return ("fp8", "nvfp4") if has_fp4 else ("fp8",)
+
+    def adjust(
+        self, draft: Draft, findings: Findings
+    ) -> tuple[Route | None, dict[str, ModulePlan]]:
+        if draft.target.parallel.tensor == 1 or not self._has_kernels:
+            return None, draft.modules
+        why = "weight-only, because ranks cannot agree on a token's scale inside the plugin"
+        return None, draft.modules | {
+            name: module._replace(activations=draft.dtype, reason=f"{module.reason}; {why}")
+            for name, module in draft.modules.items()
+            if (module.kind, module.activations) == ("expert", "fp8")
+            and module.declared.split.along == "inputs"
+            and not module.blocked
+            and (module.stored.input_scale is None if module.stored else draft.dynamic)
+        }
+
+    def why_unquantized(self, module: ModulePlan, gpu: Gpu) -> str | None:
+        if gpu.sm >= FP4_SM or module.kind != "absorbed" or module.weights not in FORMATS:
+            return None
+        if FORMATS[module.weights].codes == "fp4":
+            return f"no plugin reads it, and sm_{gpu.sm} has no FP4"
+        return None
 
     def room(self, memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
         return room_for_plan(memory, draft, gpu)
@@ -52,11 +95,11 @@ class GraphBackend(Backend):
     def fit(
         self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
     ) -> Memory:
-        if draft and not self.has_plugins and (reasons := why_plugins_are_faster(draft)):
+        if not self._has_kernels:
             findings.add(
                 "faster-backend",
-                f"With {self.name}, {'; and '.join(reasons)}. `target.backend: {TensorRt.name}` "
-                "does not, but it builds only on the target GPU.",
+                "With `target.kernels: portable`, every step copies the caches that it reads, and "
+                "may unpack weights to 16 bits. `target.kernels: segments` does neither.",
             )
         return fit(memory, target, draft, findings)
 
@@ -64,7 +107,8 @@ class GraphBackend(Backend):
         version = self.installed_version()
         if version is None:
             return f"{self.name} is not installed: run {self.upgrade}"
-        needed = self.oldest_with_collectives if tensor_ranks > 1 else self.oldest
+        has_collectives = tensor_ranks > 1 and self.kernels != "segments"
+        needed = self.oldest_with_collectives if has_collectives else self.oldest
         if () < release_of(version) < needed:
             oldest = ".".join(map(str, needed))
             return f"{self.name} {version} is older than {oldest}: run {self.upgrade}"
@@ -126,42 +170,32 @@ class GraphBackend(Backend):
         return None
 
     def check_audit(self, bundle: Bundle) -> Check:
-        from trtq.backends.tensorrt.engines import graph_faults  # it loads onnx
+        from trtq.backends.tensorrt.stored_audit import check_audit  # it loads onnx
 
-        contract = bundle.manifest.contract
-        if not bundle.manifest.engines:
-            return Check(name="audit", status="not run", detail="the bundle has no engines")
-        for engine in bundle.manifest.engines:
-            own, phase = bundle.of_rank(engine.ranks[0]), engine.phase
-            part, kernels = own.manifest.contract, stored_kernels(own, phase)
-            found = faults(part, phase, audit(part, kernels))
-            found += graph_faults(own.graph(phase), part, kernels, plugins=self.has_plugins)
-            if found:
-                return Check(name="audit", status="failed", detail=found[0])
-        detail = f"{len(contract.products)} matrix products were built as planned in every engine"
-        if (ranks := contract.tensor_parallel) > 1:
-            stages = (stage.manifest.engines for stage in bundle.of_each_stage())
-            count = sum(max(engine.collectives for engine in engines) for engines in stages)
-            detail += f", and {count} collectives for {ranks} ranks"
-        return Check(name="audit", status="passed", detail=detail)
+        return check_audit(bundle, self.kernels)
 
     def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
         manifest, facts = bundle.manifest, []
         parallel = manifest.contract.parallel
-        for engine in manifest.engines:
-            text = f"{human_bytes(engine.bytes)}, {engine.kernels:,} kernels a step"
+        for step in manifest.steps:
+            text = f"{human_bytes(step.bytes)}, {step.kernels:,} kernels a step"
             if parallel.pipeline == 1:
-                text += f" ({engine.kernels / manifest.layers:.1f} a layer)"
-            if engine.collectives:
-                text += f", {engine.collectives} of them collectives"
+                text += f" ({step.kernels / manifest.layers:.1f} a layer)"
+            if step.collectives:
+                text += f", {step.collectives} of them collectives"
             if parallel.gpus > 1:
-                text += f", for rank {spans(engine.ranks)}"
-            facts.append((f"{engine.phase} engine", text))
+                text += f", for rank {spans(step.ranks)}"
+            if bundle.has_segments:
+                engines = bundle.of_rank(step.ranks[0]).manifest.engines
+                count = sum(engine.phase == step.phase for engine in engines)
+                facts.append((f"{step.phase} engines", f"{count} that layers share: {text}"))
+            else:
+                facts.append((f"{step.phase} engine", text))
         split = [("split", f"{parallel.gpus} GPUs, with {parallel}")] if parallel.gpus > 1 else []
-        return split + (facts or [("engines", "not built")])
+        return [*split, ("kernels", self.kernels), *(facts or [("engines", "not built")])]
 
     def why_no_costs(self, bundle: Bundle) -> str | None:
-        if not (self.has_plugins or bundle.manifest.engines):
+        if not (self._has_kernels or bundle.manifest.engines):
             return "the bundle has no engines. `trtq build BUNDLE` adds them"
         if bundle.manifest.contract.max_seq_len == 1:
             return "the bundle has no room to generate. Raise limits.max_seq_len"
@@ -170,18 +204,17 @@ class GraphBackend(Backend):
     def costs(self, bundle: Bundle) -> CostModel:
         from trtq.backends.tensorrt.cost.stored import costs_of  # it loads onnx
 
-        return costs_of(bundle, plugins=self.has_plugins)
+        return costs_of(bundle, self.kernels)
 
 
 class TensorRtRtx(GraphBackend):
     name, module = "tensorrt-rtx", "tensorrt_rtx"
     sms = (80, 86, 89, 120, 121)
-    first_fp4_sm = FP4_SM
-    fused_ops = "portable"
+    kinds, kind_before_format_3 = ("segments", "portable"), "portable"
     oldest, upgrade = (1, 7), "pip install -U tensorrt-rtx"
     oldest_with_collectives = oldest
     times_kernels = False
-    captures_decode = True
+    compiles_on_gpu = True
 
     def abilities(self) -> list[Ability]:
         detail = f"{self.installed_version()}: {', '.join(f'sm_{sm}' for sm in self.sms)}"
@@ -191,43 +224,17 @@ class TensorRtRtx(GraphBackend):
 class TensorRt(GraphBackend):
     name, module = "tensorrt", "tensorrt"
     sms = SMS
-    fused_ops = "plugin"
-    has_block_fp8_gemm = True
+    kinds, kind_before_format_3 = ("plugins", "segments", "portable"), "plugins"
     # The builder of TensorRT 10 fails on FP8 and FP4 weights that are an engine's inputs.
     oldest, upgrade = (11, 0), install_command("tensorrt")
     oldest_with_collectives = (11, 2)  # before that, an engine may load as if for one GPU
     times_kernels = True
 
-    def expert_inputs(self, gpu: Gpu) -> tuple[str, ...]:
-        return ("fp8", "nvfp4") if tiles_for(gpu.sm).least_fp4_rows else ("fp8",)
-
-    def adjust(
-        self, draft: Draft, findings: Findings
-    ) -> tuple[Route | None, dict[str, ModulePlan]]:
-        if draft.target.parallel.tensor == 1:
-            return None, draft.modules
-        why = "weight-only, because ranks cannot agree on a token's scale inside the plugin"
-        return None, draft.modules | {
-            name: module._replace(activations=draft.dtype, reason=f"{module.reason}; {why}")
-            for name, module in draft.modules.items()
-            if (module.kind, module.activations) == ("expert", "fp8")
-            and module.declared.split.along == "inputs"
-            and not module.blocked
-            and (module.stored.input_scale is None if module.stored else draft.dynamic)
-        }
-
-    def why_unquantized(self, module: ModulePlan, gpu: Gpu) -> str | None:
-        if gpu.sm >= FP4_SM or module.kind != "absorbed" or module.weights not in FORMATS:
-            return None
-        if FORMATS[module.weights].codes == "fp4":
-            return f"no plugin reads it, and sm_{gpu.sm} has no FP4"
-        return None
-
     def abilities(self) -> list[Ability]:
         obstacles = (None if gpus.local_gpu() else NEEDS_A_GPU, self.why_unusable())
         return [
             Ability.unless(
-                why_missing("plugins", "triton"),
+                None if installed("triton") else "run pip install triton",
                 "compile plugins",
                 f"the Triton compiler: {versions('triton')}",
             ),

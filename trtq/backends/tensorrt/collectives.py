@@ -5,10 +5,10 @@ from collections import Counter
 import onnx
 
 from trtq.backends.tensorrt.layer_report import ReportedKernel
-from trtq.backends.tensorrt.plugins import attributes_of
 from trtq.core.contract import Contract
 from trtq.graph.collectives import COLLECTIVE
 from trtq.graph.inline import inline_bodies
+from trtq.graph.tensor import attributes_of
 
 _KINDS = {"all_reduce": "comm_allreduce", "all_gather": "comm_allgather"}
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +10,15 @@ import onnx
 
 from trtq.backends.interface import BuildJob
 from trtq.backends.tensorrt.audit import BUILDER_REMEDY, Departure, audit, bypassed, departures
-from trtq.backends.tensorrt.builder import ENGINE_FILE, REPORT_FILE, BuildFacts, EngineJob
+from trtq.backends.tensorrt.builder import EngineJob
 from trtq.backends.tensorrt.collectives import collective_faults, in_order
 from trtq.backends.tensorrt.layer_report import ReportedKernel, parse_report
+from trtq.backends.tensorrt.network import ENGINE_FILE, REPORT_FILE, BuildFacts
 from trtq.backends.tensorrt.plugins import direct_operands, with_plugins
-from trtq.bundle.layout import BY_RANK, engine_path, graph_name, layer_report_path
-from trtq.bundle.manifest import Engine
+from trtq.bundle.layout import engine_path, graph_name, layer_report_path
+from trtq.bundle.manifest import BuiltCallList, Engine
 from trtq.checkpoint.identity import fingerprint
 from trtq.core.contract import Contract, Phase
-from trtq.core.dtypes import byte_size
 from trtq.core.gpus import local_gpu
 from trtq.errors import TrtqError
 from trtq.graph.inline import inline_bodies
@@ -40,28 +40,40 @@ class Builder(NamedTuple):
     times_kernels: bool  # on the local GPU, which is then the one that it builds for
 
 
+@dataclass
+class Built:
+    """All of a build's engines, with their audit. The caller decides what a departure means."""
+
+    keys: list[str]
+    reused: bool
+    engines: list[Engine] = field(default_factory=list)
+    call_lists: list[BuiltCallList] = field(default_factory=list)
+    files: dict[str, Path] = field(default_factory=dict)  # by their place in the bundle
+    seconds: list[float] = field(default_factory=list)  # inside TensorRT's calls, for each engine
+    departures: list[Departure] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class BuiltEngine:
     key: str
     reused: bool
     entry: Engine
-    files: dict[str, Path]  # by their place in the bundle
-    seconds: float  # inside TensorRT's calls
-    departures: list[Departure]  # what its audit found
+    files: dict[str, Path]
+    seconds: float
+    departures: list[Departure]
     collectives: list[list[str]]
 
 
 def builder_key(builder: Builder, sm: int) -> str:
     """A hash of what makes an engine, beside its graph and weights."""
     local = local_gpu() if builder.times_kernels else None
-    code = source_key(EngineJob.__module__, inline_bodies.__module__, with_plugins.__module__)
+    code = source_key(*(x.__module__ for x in (EngineJob, BuildFacts, inline_bodies, with_plugins)))
     return key_of(code, builder, sm, local and local.name)
 
 
-def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> list[BuiltEngine]:
-    """The engines, each with its audit. The caller decides what a departure means."""
-    lowered, sm = job.lowered, job.target.gpu.sm
-    checkpoint, by_rank = job.checkpoint.folder, job.lowered / BY_RANK
+def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Built:
+    """One for each phase, and for each group of ranks that can share it."""
+    lowered, sm, checkpoint = job.lowered, job.target.gpu.sm, job.checkpoint.folder
     inputs = (
         builder_key(builder, sm),
         cubins and cubins.name,
@@ -86,7 +98,6 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> list[
                 cubins=str(cubins) if cubins else None,
                 out=str(out),
                 rank=ranks[0],
-                by_rank=str(by_rank) if by_rank.exists() else None,
             )
             log = cache_folder() / "logs" / f"build-{key}.log"
             with job.stages.progress.task(name) as update:
@@ -98,7 +109,7 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> list[
         entry = _describe(phase, ranks, folder, contract, kernels)
         found = departures(contract, phase, entry.built)
         faults = graph_faults(graph, contract, kernels, plugins=bool(cubins))
-        found += [Departure(f"{fault} ({phase})", BUILDER_REMEDY) for fault in faults]
+        found += [fault._replace(message=f"{fault.message} ({phase})") for fault in faults]
         files = {
             entry.path: folder / ENGINE_FILE,
             layer_report_path(entry.path): folder / REPORT_FILE,
@@ -112,7 +123,14 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> list[
     with Workers(workers) as pool, Children() as children:
         built = pool.map(build, list(itertools.product(groups, job.contract.phases)))
     compare_ranks(built, job.contract)
-    return built
+    return Built(
+        keys=[engine.key for engine in built],
+        reused=all(engine.reused for engine in built),
+        engines=[engine.entry for engine in built],
+        files={name: path for engine in built for name, path in engine.files.items()},
+        seconds=[engine.seconds for engine in built],
+        departures=[departure for engine in built for departure in engine.departures],
+    )
 
 
 def compare_ranks(built: list[BuiltEngine], contract: Contract) -> None:
@@ -122,7 +140,9 @@ def compare_ranks(built: list[BuiltEngine], contract: Contract) -> None:
         other = first.setdefault((contract.parallel.stage_of(rank), phase), engine)
         if engine.collectives != other.collectives:
             fault = f"ranks {other.entry.ranks[0]} and {rank} order their collectives differently"
-            engine.departures.append(Departure(f"{fault} ({phase})", BUILDER_REMEDY))
+            engine.departures.append(
+                Departure(f"{fault} ({phase})", BUILDER_REMEDY, spoils_results=True)
+            )
 
 
 def _builders_at_once(groups: int) -> int:
@@ -133,12 +153,11 @@ def _builders_at_once(groups: int) -> int:
 def _describe(
     phase: Phase, ranks: range, folder: Path, contract: Contract, kernels: list[ReportedKernel]
 ) -> Engine:
-    reserved = BuildFacts.read(folder).scratch_bytes
     return Engine(
         phase=phase,
         path=engine_path(phase, ranks[0]),
         bytes=(folder / ENGINE_FILE).stat().st_size,
-        scratch_bytes=reserved + allocated_bytes(kernels, contract, phase),
+        scratch_bytes=BuildFacts.read(folder).scratch_bytes,
         kernels=sum(kernel.is_launch for kernel in kernels),
         built=audit(contract, kernels),
         ranks=list(ranks),
@@ -146,48 +165,32 @@ def _describe(
     )
 
 
-def allocated_bytes(kernels: list[ReportedKernel], contract: Contract, phase: Phase) -> int:
-    """The most that a step allocates as it runs, which the builder's own total leaves out.
-
-    It does that for its largest temporaries: unpacked experts, or a long context's keys and mask.
-    The report hides the lengths that vary, so each is taken at its limit.
-    """
-    experts = {tuple(w.shape[1:]): w.shape[0] for w in contract.weights if len(w.shape) == 3}
-    limits = [contract.max_seq_len, contract.ranges(phase)["batch"][2], contract.max_chunk]
-    held = peak = 0
-    for kernel in kernels:
-        for tensor in () if kernel.is_launch else kernel.inputs:
-            fixed = tuple(size for size in tensor.shape if size > 0)
-            varying = [experts[fixed]] if fixed in experts else limits[: tensor.shape.count(-1)]
-            size = byte_size(tensor.dtype or "float32", [*fixed, *varying])
-            held += size if kernel.kind == "allocate" else -size
-            peak = max(peak, held)
-    return peak
-
-
 def graph_faults(
     graph: Path, contract: Contract, kernels: list[ReportedKernel], *, plugins: bool
-) -> list[str]:
+) -> list[Departure]:
     """What the audit finds beside the products."""
     found = plugin_faults(graph, contract, kernels) if plugins else []
     if contract.tensor_parallel > 1:
-        found += collective_faults(onnx.load(graph), contract, kernels)
+        faults = collective_faults(onnx.load(graph), contract, kernels)
+        found += [Departure(fault, BUILDER_REMEDY, spoils_results=True) for fault in faults]
     return found
 
 
-def plugin_faults(graph: Path, contract: Contract, kernels: list[ReportedKernel]) -> list[str]:
-    return bypassed(direct_operands(onnx.load(graph), contract), kernels)
+def plugin_faults(
+    graph: Path, contract: Contract, kernels: list[ReportedKernel]
+) -> list[Departure]:
+    states = {name for pool in contract.pools if pool.role == "state" for name in pool.inputs}
+    return bypassed(direct_operands(onnx.load(graph), contract), states, kernels)
 
 
-def require_as_planned(built: list[BuiltEngine]) -> None:
-    found = [departure for engine in built for departure in engine.departures]
-    if not found:
+def require_as_planned(built: Built) -> None:
+    if not (found := built.departures):
         return
     remedies = " ".join(dict.fromkeys(departure.remedy for departure in found))
-    reports = [str(path) for e in built for path in e.files.values() if path.suffix == ".txt"]
+    reports = [str(path) for path in built.files.values() if path.suffix == ".txt"]
     raise TrtqError(
         "The audit failed, so no bundle was written. The layer reports depart from the plan:"
         f"{first_lines([departure.message for departure in found])}\n{remedies} "
         "To keep the bundle, marked as failed, set `audit: warn` (--set audit=warn). "
-        f"The layer reports are {' and '.join(reports)}"
+        f"The layer reports are:{first_lines(reports)}"
     )

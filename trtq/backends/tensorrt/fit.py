@@ -25,7 +25,7 @@ def room_for_plan(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
         return room_on(memory.ranks, _sharding(draft).pools(parallel), gpu)
     if parallel.gpus > 1 or memory.weights_bytes is None:
         return None
-    return room_beside([memory.weights_bytes], draft.pools, gpu)
+    return room_beside([memory.weights_bytes + _sharding(draft).scratch(1)], draft.pools, gpu)
 
 
 def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings) -> Memory:
@@ -49,4 +49,4 @@ def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings)
             return split
         return _sharding(draft).smallest(target.gpu, whole=False)
 
-    return judge_room(memory, room, target, findings, smallest)
+    return judge_room(memory, room, target, findings, smallest, scratch=_sharding(draft).scratch(1))

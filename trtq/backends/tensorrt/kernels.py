@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,31 +11,54 @@ from typing import Any
 import onnx
 
 import trtq_plugins
-from trtq.backends.tensorrt.plugins import with_plugins
-from trtq.bundle.layout import KERNELS, graph_name
+from trtq.backends.tensorrt.plugins import call_programs, programs_of
+from trtq.bundle.layout import KERNELS, graph_name, programs_name
 from trtq.bundle.store import Bundle
 from trtq.core.contract import PHASES, Contract
-from trtq.errors import TrtqError
+from trtq.core.target import Kernels
+from trtq.errors import TrtqError, as_kernels_error
 from trtq.util import child
 from trtq.util.cache import cache_folder, cached, key_of
-from trtq.util.extras import require
+from trtq.util.extras import installed
 from trtq.util.files import copy_file, digest
 from trtq.util.progress import Update
 from trtq.util.threads import Workers
-from trtq_plugins.program import Kernel
+from trtq_plugins.program import Kernel, Program
 from trtq_plugins.tiles import tiles_for
 
 _STAMP = "source.txt"
 
+Programs = dict[str, dict[str, Program]]  # by the name of their step's file, and by fused op
 
-def compile_kernels(
-    lowered: Path, contract: Contract, sm: int, bundle: Path, update: Update
-) -> tuple[Path, bool]:
+
+def programs_by_step(lowered: Path, contract: Contract, sm: int, kind: Kernels) -> Programs:
+    of_graph = call_programs if kind == "segments" else programs_of
+    return {
+        programs_name(phase, own.stage): of_graph(
+            onnx.load(lowered / graph_name(phase, own.stage)), own, phase, sm
+        )
+        for own, phase in itertools.product(contract.of_each_stage(), PHASES)
+    }
+
+
+def store_programs(programs: Programs) -> Path:
+    """A folder with the files that a call list's runtime reads them from."""
+    texts = {
+        name: json.dumps({op: program.to_json() for op, program in by_op.items()})
+        for name, by_op in programs.items()
+    }
+
+    def make(out: Path) -> None:
+        for name, text in texts.items():
+            (out / name).write_text(text)
+
+    return cached("compile", key_of(texts), make)[0]
+
+
+def compile_kernels(programs: Programs, sm: int, bundle: Path, update: Update) -> tuple[Path, bool]:
     """A folder of cubins, and whether it was there. A `bundle` that has them needs no compiler."""
-    kernels: dict[str, Kernel] = {}
-    for own, phase in itertools.product(contract.of_each_stage(), PHASES):
-        graph = onnx.load(lowered / graph_name(phase, own.stage))
-        kernels |= with_plugins(graph, own, phase, sm)[1]
+    every = (program for by_op in programs.values() for program in by_op.values())
+    kernels = {name: kernel for program in every for name, kernel in program.kernels.items()}
     sources = sorted(Path(trtq_plugins.__file__).parent.rglob("*.py"))
     stamp = key_of(sm, sorted(kernels), tiles_for(sm), *(path.read_bytes() for path in sources))
 
@@ -53,7 +77,8 @@ def compile_kernels(
         def work(worker: int) -> None:
             share = [asdict(kernels[name]) for name in names[worker::workers]]
             log = cache_folder() / "logs" / f"compile-{stamp}-{worker}.log"
-            children.run(CompileJob(share, sm, str(out)), "Compiling the kernels", log, note)
+            with as_kernels_error():
+                children.run(CompileJob(share, sm, str(out)), "Compiling the kernels", log, note)
 
         with Workers(workers) as pool, child.Children() as children:
             pool.map(work, range(workers))
@@ -64,7 +89,8 @@ def compile_kernels(
         Bundle.open(bundle).require_whole()
         key = key_of(list(map(digest, sorted(carried.parent.iterdir()))))
         return cached("compile", key, copy)[0], True
-    require("Compiling plugins for the tensorrt backend", "plugins", "triton")
+    if not installed("triton"):
+        raise TrtqError("Compiling the kernels needs triton. Run pip install triton.")
     version = importlib.metadata.version("triton")
     if sm == 110 and version.startswith("3.6."):
         raise TrtqError(f"triton {version} cannot compile for sm_110. Install triton 3.7 or later.")
@@ -87,8 +113,7 @@ class CompileJob(child.ChildJob):
             try:
                 compile_kernel(kernel, self.sm).write(Path(self.out), kernel.name)
             except KernelError as error:
-                remedy = "Use a 16-bit precision.dtype, or another target."
-                raise TrtqError(f"{error}. {remedy}") from None
+                raise TrtqError(f"{error}. A 16-bit precision.dtype may help.") from None
             child.report(kernel.name)
 
 

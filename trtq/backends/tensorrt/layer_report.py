@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtq.bundle.layout import layer_report_path
+from trtq.bundle.manifest import Engine
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
 from trtq.core.dtypes import DTYPES, UNQUANTIZED
@@ -116,7 +117,10 @@ def _operands(text: str) -> list[ReportedTensor]:
     return operands
 
 
-def stored_kernels(bundle: Bundle, phase: Phase) -> list[ReportedKernel]:
-    """`bundle` is one rank's, if it is split."""
-    engine = next(engine for engine in bundle.manifest.engines if engine.phase == phase)
+def report_of(bundle: Bundle, engine: Engine) -> list[ReportedKernel]:
     return parse_report((bundle.folder / layer_report_path(engine.path)).read_text())
+
+
+def stored_kernels(bundle: Bundle, phase: Phase) -> list[ReportedKernel]:
+    """Those of a whole engine. `bundle` is one rank's, if it is split."""
+    return report_of(bundle, next(e for e in bundle.manifest.engines if e.phase == phase))

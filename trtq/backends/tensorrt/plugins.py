@@ -1,13 +1,19 @@
-"""Replace each fused op by a node that names its plugin and carries its program."""
+"""Each fused op's program, and the graph in which a plugin's node carries it."""
+
+from collections import Counter
+from collections.abc import Mapping
 
 import onnx
 from onnx import helper
 
+from trtq.core.calls import CallList, step_lengths
 from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import DTYPES
 from trtq.core.gpus import DEFAULT_SM, local_gpu
-from trtq.graph.tensor import FUSED_DOMAIN, described, keep_needed
+from trtq.graph.tensor import FUSED_DOMAIN, attributes_of, described, keep_needed
 from trtq_plugins.ops import program_for
+from trtq_plugins.ops.pages import with_store
+from trtq_plugins.plugin import Plugin
 from trtq_plugins.program import Buffer, Kernel, Program
 from trtq_plugins.registry import NAMESPACE, VERSION
 from trtq_plugins.tiles import tiles_for
@@ -34,6 +40,33 @@ def programs_of(
             inputs = [Buffer.input(value.name, *described(value.type)) for value in body.value_info]
             programs[body.name] = program_for(op, inputs, attributes_of(node), tokens, tiles)
     return programs
+
+
+def call_programs(
+    model: onnx.ModelProto, contract: Contract, phase: Phase, sm: int
+) -> dict[str, Program]:
+    """As `programs_of`, for a call list. There an op that reads pages also fills them."""
+    return {
+        name: with_store(program) if any(b.name == "k_pool" for b in program.inputs) else program
+        for name, program in programs_of(model, contract, phase, sm).items()
+    }
+
+
+def kernel_work(
+    calls: CallList, programs: Mapping[str, Program], contract: Contract, phase: Phase
+) -> tuple[int, int]:
+    """In the largest step: how many kernels its fused ops launch, and the scratch that they need."""
+    most = {axis: greatest for axis, (_, _, greatest) in contract.ranges(phase).items()}
+    most |= step_lengths(most["batch"], most["tokens"] if phase == "prefill" else 1, most["logits"])
+    uses = Counter(call.target for call in calls.calls if call.kind == "kernel")
+    launches = scratch = 0
+    for call in {call.target: call for call in calls.calls if call.kind == "kernel"}.values():
+        plugin = Plugin(programs[call.target], {})
+        shapes = plugin.shapes([operand.dims(most) for operand in call.inputs])
+        grids = (entry.grid for entry in plugin.program.launches)
+        launches += uses[call.target] * sum(all(n.of(shapes) for n in grid) for grid in grids)
+        scratch = max(scratch, plugin.scratch(shapes)[1])
+    return launches, scratch
 
 
 def with_plugins(
@@ -79,11 +112,6 @@ def direct_operands(model: onnx.ModelProto, contract: Contract) -> dict[str, lis
         for node in model.graph.node
         if node.domain == FUSED_DOMAIN
     }
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, object]:
-    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
 
 
 def _as_words(graph: onnx.GraphProto, names: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""A guess at the scratch of a rank's engines, for a plan. Only the builder knows the real figure.
+"""A guess at a rank's scratch and buffers, for a plan. Only the builder knows the real figure.
 
 An engine reuses its scratch from block to block, so the hungriest block decides. docs/multi-gpu.md
 compares the guess with builds.
@@ -9,17 +9,19 @@ import math
 from trtq.core.dtypes import DTYPES, UNQUANTIZED
 from trtq.planning.backend import Draft
 from trtq.planning.cuts import cut_of
+from trtq.planning.memory import token_bytes
 from trtq.planning.plan import ModulePlan
-from trtq.planning.steps import prefill_size, values_a_token
+from trtq.planning.steps import MAX_LOGITS, prefill_size, values_a_token
 
 _STATES_A_TOKEN = 0.1  # a recurrence keeps about six copies of its state for every 64 tokens
 
 
 def estimated_scratch(draft: Draft, ranks: int) -> int:
-    inventory, limits, plugins = draft.inventory, draft.config.limits, draft.target.has_plugins
+    inventory, limits, plugins = draft.inventory, draft.config.limits, draft.target.has_kernels
     rows, chunk = prefill_size(inventory, draft.target, limits)
     tokens, each = rows * chunk, DTYPES[draft.dtype].bits // 8
-    needs: list[float] = [2 * each * chunk * inventory.vocab_size]  # the logits, and a copy
+    logits = 4 * max(min(chunk, MAX_LOGITS), limits.max_batch_size) * inventory.vocab_size
+    needs: list[float] = [logits]
 
     kinds = {m.declared.role: m for m in draft.modules.values() if not m.left_out}
     widths = [_own_shape(module, ranks) for module in kinds.values() if module.kind == "linear"]
@@ -46,7 +48,13 @@ def estimated_scratch(draft: Draft, ranks: int) -> int:
         copies = 1 if plugins else 3
         values = values_a_token(inventory, draft.target, limits.max_seq_len)
         needs.append(copies * each * tokens * values)
-    return round(max(needs))
+    # A step's outputs have their memory for good, and the runtime keeps a copy of the logits.
+    if draft.target.kernels == "segments":
+        widest = max((outputs + inputs for outputs, inputs in widths), default=0)
+        return round(max(needs)) + max(logits, each * tokens * widest // 2) + logits
+    rows = sum(token_bytes(cache, draft.kv_cache.dtype) for cache in inventory.caches)
+    new_states = 0 if plugins else limits.max_batch_size * sum(states)
+    return round(max(needs) + tokens * rows / ranks + new_states) + 2 * logits
 
 
 def _own_shape(module: ModulePlan, ranks: int) -> tuple[int, ...]:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from trtq.backends.tensorrt.builder import ENGINE_FILE, EngineJob
+from trtq.backends.tensorrt.builder import EngineJob
 from trtq.backends.tensorrt.engines import Builder, builder_key
-from trtq.backends.tensorrt.kernels import compile_kernels
+from trtq.backends.tensorrt.kernels import compile_kernels, programs_by_step
+from trtq.backends.tensorrt.network import ENGINE_FILE
 from trtq.bundle.layout import BY_RANK, CHECKPOINT, KERNELS, graph_name
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
@@ -26,7 +27,8 @@ def build_twins(
     if (bundle.folder / KERNELS).is_dir():  # its own serve only if this release launches the same
         lowered = bundle.graph("prefill").parent
         with progress.task("twins' kernels") as update:
-            given = lowered, manifest.contract, manifest.target.sm, bundle.folder
+            programs = programs_by_step(lowered, manifest.contract, manifest.target.sm, "plugins")
+            given = programs, manifest.target.sm, bundle.folder
             cubins, _ = compile_kernels(*given, update)
     # An engine holds the cubins, and perhaps block scales of the checkpoint.
     inputs = cubins, [file for name, file in manifest.files.items() if name.startswith(CHECKPOINT)]

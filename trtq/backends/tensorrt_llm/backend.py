@@ -33,7 +33,6 @@ _PURPOSES = {
 class TensorRtLlm(Backend):
     name, module = "tensorrt-llm", "tensorrt_llm"
     sms = (80, 86, 89, 90, 100, 103, 120, 121)
-    fused_ops = "native"
     has_routes = True
     target_keys = ("version", "tensor_parallel", "expert_parallel", "pipeline_parallel")
     has_own_runtime = True
@@ -42,7 +41,7 @@ class TensorRtLlm(Backend):
         found = self.installed_version() or ""
         version = section.version or (found if release_of(found) else None)
         sizes = section.tensor_parallel, section.expert_parallel, section.pipeline_parallel
-        return Target(gpu, self.name, self.fused_ops, version, Parallel(*sizes))
+        return Target(gpu, self.name, None, version, Parallel(*sizes))
 
     def adjust(
         self, draft: Draft, findings: Findings

@@ -5,14 +5,10 @@ import functools
 from trtq.core.contract import PAGE_SIZE, pages_for
 from trtq.core.declarations import Cache
 from trtq.graph.ops.linear import head_weights, per_head
-from trtq.graph.ops.pages import HIDDEN, after, as_cached, cache_inputs, past_of, with_past
+from trtq.graph.ops.pages import HIDDEN, after, cache_inputs, with_past
 from trtq.graph.ops.sparse_attention import sparse_attention
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
-
-# Up to so many query heads to a KV head, decoding does without tensor cores. Past it the
-# arithmetic would take longer than copying the cache.
-MOST_SUMMED_HEADS = 8
 
 
 def latent_attention(
@@ -33,7 +29,7 @@ def latent_attention(
     (plain, rotary), (latent, key), step = queries, cached, Step.of(queries[0])
     heads, width = plain.width(1), plain.width()
     rows = range(width), range(width, step.stored(module).shape[0] // heads)
-    expands = not (step.decoding or step.plan.target.has_plugins or picked)
+    expands = not (step.decoding or step.plan.target.has_kernels or picked)
     attend = functools.partial(sparse_attention, picked) if picked else paged_attention
     for_keys, for_values = (head_weights(plain, module, heads, r, for_cache=expands) for r in rows)
     if expands:
@@ -78,7 +74,6 @@ def paged_attention(
         latent=int(cache.latent),
         **({"chunked": 1} if cache.chunked else {}),
     )
-    step.needs_format_2 |= cache.chunked
     expander = for_latents.get("value_weight")
     return result.reshape(-1, q.width(1), expander.width(1) if expander else v.width(2))
 
@@ -105,19 +100,11 @@ def _body(
 ) -> list[Tensor]:
     if q_latent:
         q = concat([q_latent.permute(1, 2, 0, 3), q], -1)
-    if q.shape[1] == 1 and not latent and q.width(2) // k.width(2) <= MOST_SUMMED_HEADS:
-        keys = with_past(k.float(), k_pool, k_scale, table)
-        values = with_past(v.float(), v_pool, v_scale, table)
-        mask = _mask(q, keys, table, starts, window, chunked)
-        return [_summed(q, keys, values, mask, sinks, scale)]
-    if q.shape[1] == 1 and latent:
+    if latent and not key_weight:
         table = after(q, table)
-        past = past_of(v_pool, v_scale, table, q.dtype), past_of(k_pool, k_scale, table, q.dtype)
-        new = as_cached(v, v_scale), as_cached(k, k_scale)
-        return [_latent_token(q, past, new, starts, scale)]
     # With one query and over about 24,000 keys the builder has no fused kernel. With two it has,
     # and a tensor-core tile is many rows high anyway.
-    doubled = q.shape[1] == 1
+    doubled = q.shape[1] == 1 and not latent
     if doubled:
         q = concat([q, q], 1)
     keys = with_past(k, k_pool, k_scale, table)
@@ -167,27 +154,6 @@ def _mask(
     return q.graph.constant(0, "float32").where(seen, HIDDEN)
 
 
-def _summed(
-    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float
-) -> Tensor:
-    """One query, by multiplying and summing in float32.
-
-    The builder fuses that with unpacking the pages. Its attention kernel needs a 16-bit copy.
-    """
-    heads, kv_heads = q.width(2), keys.width(2)
-    queries = q.float().reshape(0, 1, kv_heads, heads // kv_heads, q.width()) * scale
-    scores = (queries * keys.unsqueeze(3)).sum(-1, keep=True) + mask.reshape(0, -1, 1, 1, 1)
-    highest = scores.max(1, keep=True)
-    if sinks:
-        sinks = sinks.float().reshape(kv_heads, -1, 1)
-        highest = highest.at_least(sinks)
-    weights = (scores - highest).exp()
-    total = weights.sum(1, keep=True)
-    total = total + (sinks - highest).exp() if sinks else total
-    mixed = (weights * values.unsqueeze(3)).sum(1, keep=True) / total
-    return mixed.to(q.dtype).reshape(0, 1, heads, values.width())
-
-
 def _grouped(
     q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float
 ) -> Tensor:
@@ -205,29 +171,6 @@ def _grouped(
     q, keys, values = (x.permute(0, 2, 1, 3) for x in (q, keys, values))
     result = q.op("Attention", keys, values, mask, scale=scale)
     return result.permute(0, 2, 1, 3).slice(0, value_width)
-
-
-def _latent_token(
-    q: Tensor, past: tuple[Tensor, ...], new: tuple[Tensor, ...], starts: Tensor, scale: float
-) -> Tensor:
-    """One query. `past` and `new` are each a latent and a rotary key.
-
-    The new token stays apart from the pages. Joined, they would have an odd length, and the builder
-    would pad another copy of them for each product.
-    """
-    heads, widths = q.width(2), [part.width() for part in past]
-    queries = q.reshape(0, heads, q.width()).split(*widths)
-    latents, keys = (part.reshape(0, 0, part.width()) for part in past)
-    plain, rotary = (a @ b.permute(0, 2, 1) for a, b in zip(queries, (latents, keys), strict=True))
-    is_cached = latents.arange(1) < starts.reshape(-1, 1, 1)
-    scores = ((plain.float() + rotary.float()) * scale).where(is_cached, HIDDEN)
-    own = (q.float() * concat(new, -1).float()).sum(-1).reshape(0, heads, 1) * scale
-    highest = scores.max(-1, keep=True).at_least(own)
-    weights, own = (scores - highest).exp(), (own - highest).exp()
-    total = weights.sum(-1, keep=True) + own
-    mixed = ((weights / total).to(q.dtype) @ latents).float()
-    result = mixed + own / total * new[0].float().reshape(0, 1, widths[0])
-    return result.to(q.dtype).unsqueeze(1)
 
 
 def _latent(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:

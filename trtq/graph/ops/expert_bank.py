@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trtq.core.dtypes import DTYPES
 from trtq.formats.fp8 import dequantize
 from trtq.formats.nvfp4 import dequantize_nvfp4
 from trtq.graph.packed import Packed
@@ -100,16 +99,10 @@ class Bank(NamedTuple):
         """Whether experts gathered from it stay in its format. FP4 ones become 16-bit."""
         return self.is_in_place(dtype) and self.input_format != "nvfp4"
 
-    def passes(self, dtype: str) -> float:
-        """About how many times its own bytes a product with the whole bank moves."""
-        if self.is_in_place(dtype):  # the builder rearranges FP4's block scales on every step
-            return 2.2 if self.input_format == "nvfp4" else 1.2
-        return 1.2 + 2 * DTYPES[dtype].bits / DTYPES[self.weight.codes.dtype].bits
-
     def multiply(self, blocks: Tensor, owners: Tensor | None) -> Tensor:
         """[blocks, rows, inputs], each by its owner's weight.
 
-        By default expert n owns block n, and a single block meets every expert.
+        By default expert n owns block n.
         """
         product = self._product(blocks, owners)
         if not self.bias:

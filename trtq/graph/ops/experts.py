@@ -6,15 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trtq.core.contract import Product, each_expert
-from trtq.core.dtypes import UNQUANTIZED
 from trtq.graph.ops.expert_bank import Bank
 from trtq.graph.ops.expert_blocks import block_rows, sort_by_expert, unsorted
 from trtq.graph.packed import packed
 from trtq.graph.step import Step
 from trtq.graph.tensor import Body, Tensor, concat
 
-# Past this batch, multiplying every token by every expert takes longer than reading the bank.
-_MOST_FOR_WHOLE_BANK = 256
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": Tensor.silu,
     "gelu": Tensor.gelu,
@@ -82,34 +79,28 @@ def routed_experts(
     inputs: dict[str, Tensor | None] = {"x": x, "chosen": chosen, "shares": shares}
     layouts: dict[str, int] = {}
     for role, bank in read.items():
-        _record_product(step, banks[role], bank, x.dtype, body is _few_tokens, in_place=in_place)
-        if in_place and not (body in (_few_tokens, _whole_bank) or step.plan.target.has_plugins):
+        _record_product(step, banks[role], bank, x.dtype, step.decoding, in_place=in_place)
+        if in_place and not (step.decoding or step.plan.target.has_kernels):
             label = bank.weight.codes.name.removesuffix(".weight")
             bank = bank._replace(again=step.alias(bank.weight.codes, f"{label}:again.weight"))
         inputs |= bank.inputs(role)
         layouts |= bank.attributes(role)
-    if "gate" in banks and step.plan.target.has_plugins:
+    if "gate" in banks and step.plan.target.has_kernels:
         gate, up = (_roundings(step, banks[role], count) for role in ("gate", "up"))
         layouts["same_input"] = int(gate == up)  # then the plugin rounds x once for both
     own: dict[str, Any] = {"activation": activation}
     if isinstance(activation, Clamped):
         own = {"activation": "clamped"} | activation._asdict()
-    step.needs_format_2 |= activation not in ("silu", "relu2")
     (y,) = step.fused("RoutedExperts", name, body, inputs, **own, **layouts)
     return replace(y, partial=step.ranks > 1)
 
 
 def _portable_body(step: Step, banks: list[Bank], count: int, top_k: int, dtype: str) -> Body:
-    """The form that moves the fewest bytes at the step's size."""
-    # A few tokens each read their own experts, until that comes to more than the whole bank does.
-    most = max(bank.passes(dtype) for bank in banks) * count / top_k
-    if step.decoding and (step.plan.target.has_plugins or step.has_few_tokens(int(most))):
+    if step.decoding:
         return _few_tokens
-    if step.decoding and step.max_batch <= _MOST_FOR_WHOLE_BANK:
-        return _whole_bank
-    tokens = step.max_batch if step.decoding else step.max_chunk
     cheap_copies = all(bank.gathers_in_place(dtype) for bank in banks)
-    return functools.partial(_many_tokens, rows=block_rows(tokens, top_k, count, cheap_copies))
+    rows = block_rows(step.max_chunk, top_k, count, cheap_copies)
+    return functools.partial(_many_tokens, rows=rows)
 
 
 def _roundings(step: Step, pattern: str, count: int) -> list[object]:
@@ -130,17 +121,17 @@ def _bank(step: Step, pattern: str, count: int, top_k: int, dtype: str) -> Bank:
             weight=first.weight.replace(pattern.format(0), pattern),
             scales=first.scales and first.scales.replace(pattern.format(0), pattern),
         )
-    weight = packed(step, pattern.replace(".{}", ""), [first], dtype, experts=experts)
+    name = pattern.replace(".{}", "")
+    weight = packed(step, name, [first], dtype, experts=experts)
     step.note_share(top_k / count, weight.codes, weight.scales, gathered=True)
     planned = {module.activations for module in modules}
     input_format = planned.pop() if planned in ({"fp8"}, {"nvfp4"}) else None
     scales = [parts[expert if experts else 0].global_scales(expert) for expert in range(count)]
-    scale = step.floats([of_weight for of_weight, _ in scales])
+    scale = step.number(f"{name}.scale", [of_weight for of_weight, _ in scales])
     input_scales = [of_input for _, of_input in scales if of_input]
-    step.needs_format_2 |= not experts and first.format not in UNQUANTIZED
     is_static = input_format and len(input_scales) == count
     if is_static:
-        return Bank(weight, scale, input_format, step.floats(input_scales))
+        return Bank(weight, scale, input_format, step.number(f"{name}.input_scale", input_scales))
     by_token = input_format and not modules[0].blocked  # no cut runs through a block
     ranks = step.ranks_along_inputs(modules[0].name) if by_token else 1
     return Bank(weight, scale, input_format, None, ranks=ranks)
@@ -150,7 +141,7 @@ def _record_product(
     step: Step, pattern: str, bank: Bank, dtype: str, summed: bool, *, in_place: bool
 ) -> None:
     """Say what the audit should find: the planned precision, and where the bank may be copied."""
-    codes, plugin = bank.weight.codes, step.plan.target.has_plugins
+    codes, plugin = bank.weight.codes, step.plan.target.has_kernels
     stored = step.stored(pattern.replace("{}", "0"))
     step.products.append(
         Product(
@@ -180,18 +171,6 @@ def _few_tokens(x: Tensor, chosen: Tensor, shares: Tensor, **node: Any) -> list[
 
     hidden = banks.hidden(lambda bank: project(bank, x.float().unsqueeze(1)), node)
     return [(project(banks.down, hidden) * shares.unsqueeze(2)).sum(1).to(x.dtype)]
-
-
-def _whole_bank(x: Tensor, chosen: Tensor, shares: Tensor, **node: Any) -> list[Tensor]:
-    """Every token meets every expert, so GEMMs read each bank once, where it lies."""
-    banks = _Banks.among(node)
-    hidden = banks.hidden(lambda bank: bank.multiply(x.unsqueeze(0), None), node)
-    results = banks.down.multiply(hidden, None)  # [experts, tokens, width]
-    tokens = x.size(0)
-    assert isinstance(tokens, Tensor)
-    places = chosen * tokens.to("int32") + x.arange(0).unsqueeze(1)
-    picked = results.reshape(-1, results.width()).take(places)
-    return [(picked.float() * shares.unsqueeze(2)).sum(1).to(x.dtype)]
 
 
 def _many_tokens(

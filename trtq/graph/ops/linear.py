@@ -9,15 +9,14 @@ from trtq.core.contract import Product
 from trtq.core.cuts import Cut
 from trtq.core.declarations import Run
 from trtq.core.dtypes import UNQUANTIZED, Array, as_floats
-from trtq.formats.fp8 import dequantize
 from trtq.formats.nvfp4 import dequantize_nvfp4
 from trtq.formats.stored import Stored
 from trtq.graph.packed import Packed, packed
 from trtq.graph.quantization import (
-    quantize,
+    fp8_values,
     round_in_groups,
     round_to_fp4,
-    round_to_fp8,
+    to_fp8_codes,
     token_scales,
 )
 from trtq.graph.step import Step
@@ -38,10 +37,11 @@ class _Stack:
         return packed(self.step, self.name, self.parts, dtype)
 
     def scale(self) -> Tensor:
-        """Each part keeps its own scale: one number if they agree, else one for each row."""
+        """Each part keeps its own scale: one number for a lone part, else one for each row."""
         scales = [part.weight_scale for part in self.parts]
         rows = [part.shape[0] for part in self.parts]
-        return self.step.floats(scales[0] if len(set(scales)) == 1 else np.repeat(scales, rows))
+        values = scales[0] if len(scales) == 1 else np.repeat(scales, rows)
+        return self.step.number(f"{self.name}.scale", values)
 
     def pre_scaled(self, values: Tensor) -> Tensor:
         """Times the factor that the parts share for each input, if they have one."""
@@ -115,7 +115,7 @@ def _record_product(
             weight=f"{stack.name}.weight",
             stored=stack.parts[0].format,
             planned=activations,
-            expands_in=[step.phase] if unpacked and not (plugin or step.has_few_tokens()) else [],
+            expands_in=[step.phase] if unpacked and not (plugin or step.has_few_tokens) else [],
             exact_fp8_in=[step.phase] if exact_fp8 else [],
             plugin=plugin,
             stage=step.placement.stage,
@@ -145,7 +145,7 @@ def head_weights(x: Tensor, name: str, heads: int, rows: range, *, for_cache: bo
 
 def per_head(x: Tensor, weight: Tensor, *, transposed: bool) -> Tensor:
     """Multiply each head of x, [tokens, heads, width], by its own part of `head_weights`."""
-    if Step.of(x).has_few_tokens():
+    if Step.of(x).has_few_tokens:
         spread, summed = (3, 2) if transposed else (2, 3)
         return (x.float().unsqueeze(spread) * weight.float()).sum(summed).to(x.dtype)
     weight = weight.to(x.dtype)
@@ -158,12 +158,12 @@ def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> 
     activations, target = plan.activations, stack.step.plan.target
     weight_only = plan.is_fused_op(target)
     _record_product(
-        stack, modules, activations, unpacked=weight_only, plugin=weight_only and target.has_plugins
+        stack, modules, activations, unpacked=weight_only, plugin=weight_only and target.has_kernels
     )
     if weight_only:
         rounds = activations == "fp8"
         x = x if rounds else x.to(activations)
-        return _weight_only(x, stack, reduce=stack.step.has_few_tokens(), fp8_input=rounds)
+        return _weight_only(x, stack, reduce=stack.step.has_few_tokens, fp8_input=rounds)
     if activations == "nvfp4":
         return _nvfp4(x, stack)
     if activations == "fp8":
@@ -172,22 +172,21 @@ def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> 
 
 
 def _fp8(x: Tensor, stack: _Stack) -> Tensor:
+    """The GEMM multiplies bare codes. The builder fuses the scales into the kernels around it."""
     step, first = stack.step, stack.parts[0]
-    weight_scale = stack.scale()
     if first.scales:
-        # As an input of DequantizeLinear, they would have the weight transposed on every step.
         rows = [(_row_scales(step, p.scales), _cut_of_rows(p)) for p in stack.parts if p.scales]
-        is_static = first.input_scale is not None
-        weight_scale = step.own(f"{stack.name}.row_scales", rows, embedded=is_static)
+        weight_scale = step.own(f"{stack.name}.row_scales", rows)
+    else:
+        weight_scale = stack.scale()
+    if first.input_scale is None:
+        scale = token_scales(x.float(), stack.ranks)
+    else:
+        scale = step.number(f"{stack.name}.input_scale", first.input_scale)
     codes = packed(step, stack.name, [p._replace(block=None) for p in stack.parts], x.dtype).codes
-    if first.input_scale is not None:
-        scale = step.floats(first.input_scale)
-        rounded = dequantize(quantize(x, scale), scale, x.dtype)
-        return stack.gemm(rounded, dequantize(codes, weight_scale, x.dtype))
-    scale = token_scales(x.float(), stack.ranks)
-    rounded = round_to_fp8(x.float(), scale)
-    y = stack.gemm(rounded, dequantize(codes, step.floats(1.0), "float32"))
-    return (y * scale * weight_scale).to(x.dtype)
+    dtype = "float32" if x.dtype == "float16" else x.dtype  # the bare product overflows float16
+    y = stack.gemm(fp8_values(to_fp8_codes(x.float(), scale), dtype), fp8_values(codes, dtype))
+    return (y.float() * scale * weight_scale).to(x.dtype)
 
 
 def _row_scales(step: Step, name: str) -> Array:
@@ -197,7 +196,8 @@ def _row_scales(step: Step, name: str) -> Array:
 
 def _nvfp4(x: Tensor, stack: _Stack) -> Tensor:
     step = stack.step
-    # As an input, a GEMM's block scales would be rearranged on every step.
+    # As an input, a GEMM's block scales would be rearranged on every step. So its engine belongs to
+    # one checkpoint anyway, and the global scales are constants too.
     codes, block_scales, _ = packed(step, stack.name, stack.parts, x.dtype, embed_scales=True)
     input_scale = stack.parts[0].input_scale
     assert block_scales is not None and input_scale is not None

@@ -1,8 +1,7 @@
 """What the attention ops share: a cache as a node's inputs, and reading it in a portable body."""
 
 from trtq.core.declarations import Cache
-from trtq.formats.fp8 import dequantize
-from trtq.graph.quantization import quantize
+from trtq.graph.quantization import fp8_values, round_to_fp8
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 
@@ -15,7 +14,10 @@ def cache_inputs(cache: Cache, **new: Tensor) -> dict[str, Tensor | None]:
     """`new` are the step's `k` and perhaps `v`, which it also adds to the cache."""
     step = Step.of(new["k"])
     stated = step.plan.kv_cache.scales.get(cache.name)
-    scales = dict(zip("kv", stated or (1.0, 1.0), strict=True))
+    scales = {
+        part: step.number(f"{cache.name}.{part}_scale", value) if stated else None
+        for part, value in zip(new, stated or (1.0, 1.0), strict=False)
+    }
     return {
         **{part: step.by_row(rows) for part, rows in new.items()},
         **{
@@ -26,7 +28,7 @@ def cache_inputs(cache: Cache, **new: Tensor) -> dict[str, Tensor | None]:
         },
         "table": step.page_table(cache.window),
         "starts": step.starts,
-        **{f"{part}_scale": step.floats(scales[part]) if stated else None for part in new},
+        **{f"{part}_scale": scales[part] for part in new},
     }
 
 
@@ -43,13 +45,15 @@ def after(q: Tensor, table: Tensor) -> Tensor:
 
 def with_past(new: Tensor, pool: Tensor, scale: Tensor | None, table: Tensor) -> Tensor:
     """[batch, page slots + tokens, heads, width]."""
-    return concat([past_of(pool, scale, table, new.dtype), as_cached(new, scale)], 1)
+    past = cached_rows(pool, scale, table, new.dtype).reshape(0, -1, pool.width(2), pool.width(3))
+    return concat([past, as_cached(new, scale)], 1)
 
 
-def past_of(pool: Tensor, scale: Tensor | None, table: Tensor, dtype: str) -> Tensor:
-    values = dequantize(pool, scale, dtype) if scale else pool
-    return values.take(table).to(dtype).reshape(0, -1, pool.width(2), pool.width(3))
+def cached_rows(pool: Tensor, scale: Tensor | None, indices: Tensor, dtype: str) -> Tensor:
+    if not scale:
+        return pool.take(indices).to(dtype)
+    return (fp8_values(pool, "float32").take(indices) * scale).to(dtype)
 
 
 def as_cached(new: Tensor, scale: Tensor | None) -> Tensor:
-    return dequantize(quantize(new, scale), scale, new.dtype) if scale else new
+    return (round_to_fp8(new.float(), scale) * scale).to(new.dtype) if scale else new

@@ -11,7 +11,6 @@ import numpy as np
 
 from trtq.core.cuts import Cut
 from trtq.core.declarations import State
-from trtq.core.dtypes import from_bytes
 from trtq.formats import FORMATS
 from trtq.graph.packed import Packed, packed
 from trtq.graph.step import Step
@@ -54,22 +53,12 @@ def causal_conv1d(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
     stored = step.stored(state.name)
     format_ = FORMATS.get(stored.format)
     dtype = format_.codes if format_ else stored.format
-    rows, scales = stored.shape[0], None
-    if stored.weight_cut:  # as inputs, so that ranks can share an engine
-        flat = stored._replace(shape=(rows, math.prod(stored.shape[1:])))
-        codes, scales, _ = packed(step, state.name, [flat], dtype)
-    else:
-        codes = step.constant(from_bytes(step.tensors.raw(stored.weight), dtype, (rows, -1)), dtype)
-        if format_ and stored.scales:
-            scales = step.constant(step.values(stored.scales), format_.scales)
-    weight = {
-        "codes": codes,
-        "scales": scales,
-        "scale": step.floats(stored.weight_scale) if format_ and format_.block else None,
-    }
-    return _recur(
-        "CausalConv1d", state, (_conv_token, _conv_chunk), {"x": x}, weight | {"bias": bias}
-    )
+    flat = stored._replace(shape=(stored.shape[0], math.prod(stored.shape[1:])))
+    codes, scales, _ = packed(step, state.name, [flat], dtype)
+    weight = {"codes": codes, "scales": scales, "bias": bias}
+    if format_ and format_.block:
+        weight["scale"] = step.number(f"{state.name}.scale", stored.weight_scale)
+    return _recur("CausalConv1d", state, (_conv_token, _conv_chunk), {"x": x}, weight)
 
 
 def _conv_token(x: Tensor, pool: Tensor, slots: Tensor, **weight: Tensor) -> list[Tensor]:

@@ -2,8 +2,7 @@
 
 from trtq.core.contract import PAGE_SIZE
 from trtq.core.declarations import Cache
-from trtq.formats.fp8 import dequantize
-from trtq.graph.ops.pages import HIDDEN, after, as_cached, cache_inputs, with_past
+from trtq.graph.ops.pages import HIDDEN, after, as_cached, cache_inputs, cached_rows, with_past
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 
@@ -16,7 +15,6 @@ def pick_keys(cache: Cache, q: Tensor, k: Tensor, weights: Tensor, top_k: int) -
     A key's score is the sum over the heads of `weights`, [tokens, heads], times relu(q . k).
     """
     step = Step.of(q)
-    step.needs_format_2 = True
     inputs = {"q": step.by_row(q), "weights": step.by_row(weights), **cache_inputs(cache, k=k)}
     return step.fused("KeyIndexer", cache.name, _pick, inputs, top_k=top_k)[0]
 
@@ -96,10 +94,9 @@ def _attend(
 
     def gathered(new: Tensor, pool: Tensor, pool_scale: Tensor | None) -> Tensor:
         """[batch, tokens, top_k, width]."""
-        rows = pool.reshape(-1, pool.width())
-        past = (dequantize(rows, pool_scale, q.dtype) if pool_scale else rows).take(entry)
+        past = cached_rows(pool.reshape(-1, pool.width()), pool_scale, entry, q.dtype)
         fresh = as_cached(new, pool_scale).reshape(-1, new.width()).take(own)
-        return past.to(q.dtype).where(is_cached.unsqueeze(3), fresh)
+        return past.where(is_cached.unsqueeze(3), fresh)
 
     latents = gathered(v, v_pool, v_scale)
     if q_latent:

@@ -74,7 +74,7 @@ _UNBOUNDED = [
 ]
 
 
-def _widen(array: Array) -> Array:
+def widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype in _HALVES else array
 
 
@@ -134,13 +134,14 @@ class Evaluator:
                 self._steps.append(op)
 
         last_use = {name: index for index, op in enumerate(self._steps) for name in op.input}
+        lasting = {*self._keys, *self._outputs}
         self._plan = [
             (
                 op,
                 list(op.input),
                 list(op.output),
                 op.op_type in _ACCUMULATING,
-                [n for n in set(op.input) if last_use[n] == index and n not in self._keys],
+                [n for n in set(op.input) if last_use[n] == index and n not in lasting],
             )
             for index, op in enumerate(self._steps)
         ]
@@ -148,14 +149,14 @@ class Evaluator:
     def _compute(self, name: str) -> Array:
         if name in self._sources:
             value = self._sources[name][1]()
-            return value if self._mode == "as_typed" else _widen(value)
+            return value if self._mode == "as_typed" else widened(value)
         op = self._folded[name]
         result: Array = op.run(*map(self._compute, op.input))[0]
         return result
 
     def _constant(self, name: str, wide: bool) -> Array:
         def compute() -> Array:
-            return _widen(self._compute(name)) if wide else self._compute(name)
+            return widened(self._compute(name)) if wide else self._compute(name)
 
         return self._constants.get((self._keys[name], wide, self._mode), compute)
 
@@ -168,7 +169,7 @@ class Evaluator:
                 ]
                 if accumulates:
                     narrow = next(values[name].dtype for name in inputs if name in values)
-                    result = op.run(*map(_widen, arguments))[0]
+                    result = op.run(*map(widened, arguments))[0]
                     if self._mode == "rounded":
                         result = result.astype(DTYPES["bfloat16"].numpy)
                     values[outputs[0]] = result.astype(narrow, copy=False)
@@ -176,7 +177,7 @@ class Evaluator:
                     values.update(zip(outputs, op.run(*arguments), strict=False))
                 for name in dead:
                     del values[name]
-        return {name: values[name] for name in self._outputs}
+        return {n: values[n] if n in values else self._constant(n, False) for n in self._outputs}
 
 
 def _drop_16_bit_types(graph: onnx.GraphProto) -> None:

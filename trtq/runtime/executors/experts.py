@@ -55,7 +55,8 @@ def by_expert(
     result.CopyFrom(model)
     for node in filter(is_experts, result.graph.node):
         inputs = dict(zip(roles[node.op_type], node.input, strict=True))
-        banks = {role: weights[name] for role, name in inputs.items() if name in weights}
+        given = {role: weights[name] for role, name in inputs.items() if name in weights}
+        banks = {role: weight for role, weight in given.items() if not weight.is_derived}
         banks.pop("up_bias", None)
         if sum(math.prod(bank.shape) for bank in banks.values()) <= above:
             continue

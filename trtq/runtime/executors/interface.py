@@ -21,6 +21,7 @@ TORCH_DTYPES = {
     "bfloat16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
     "int32": torch.int32,
+    "int64": torch.int64,
 }
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_NAMES = {np.dtype(DTYPES[name].numpy): name for name in TORCH_DTYPES}
@@ -51,6 +52,7 @@ class Executor(ABC):
     device = torch.device("cpu")
     stage: int | None = None  # the pipeline stage whose pools it takes; None for all the pools
     followers = Followers()
+    checked: str | None = None  # what its first-use check found, if it has passed one
 
     @abstractmethod
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -62,6 +64,9 @@ class Executor(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Stop any other processes and free any CUDA graphs now, not only when this is freed."""
+
+    def forget_addresses(self) -> None:  # noqa: B027
+        """Later steps have other pools and inputs than those before."""
 
     def mark(self) -> Callable[[], object]:
         """A function that waits for the device's work up to now, and not for any later work."""

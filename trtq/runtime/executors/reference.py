@@ -1,7 +1,7 @@
 """The `reference` executor: the bundle's own graphs, on the CPU."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import onnx
@@ -9,17 +9,16 @@ import torch
 
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.tensors import Tensors
-from trtq.checkpoint.views import weight_array
-from trtq.core.contract import Contract, Phase, Weight
+from trtq.core.calls import Call
+from trtq.core.contract import Contract, Phase
 from trtq.graph.stream import Stream, Tap
-from trtq.runtime.executors.collectives import Gather, alone, collective_operator
+from trtq.runtime.executors.collectives import Gather, HostPeers, alone
+from trtq.runtime.executors.cpu_calls import CpuCall, CpuCalls
 from trtq.runtime.executors.evaluator import Constants, Evaluator, Mode
-from trtq.runtime.executors.experts import by_expert
+from trtq.runtime.executors.graph_weights import evaluator_for
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
+from trtq.runtime.executors.player import Frame, play
 from trtq.util.memory import available_memory
-
-# A layer whose experts have more values than this runs them one by one, and not by their body.
-LARGEST_WHOLE_BANKS = 2**24
 
 
 def load_graph(bundle: Bundle, phase: Phase) -> onnx.ModelProto:
@@ -43,39 +42,10 @@ def tapped_graphs(bundle: Bundle) -> list[Tapped]:
     return stages
 
 
-def evaluator_for(
-    model: onnx.ModelProto,
-    weights: Sequence[Weight],
-    tensors: Tensors,
-    constants: Constants,
-    mode: Mode,
-    dtype: str,
-    *,
-    one_by_one: bool = False,
-    gather: Gather = alone,
-) -> Evaluator:
-    """It reads each weight from `tensors` when it first needs it. `dtype` is the graph's.
-
-    With `one_by_one`, even small banks of experts do without their body.
-    """
-    lazy = {
-        weight.name: (
-            (weight.content, *weight.shape),
-            functools.partial(weight_array, weight, tensors),
-        )
-        for weight in weights
-    }
-    model, operators = by_expert(
-        model,
-        {weight.name: weight for weight in weights},
-        tensors,
-        constants,
-        above=0 if one_by_one else LARGEST_WHOLE_BANKS,
-        mode=mode,
-        dtype=dtype,
-        gather=gather,
-    )
-    return Evaluator(model, lazy, constants, mode, [*operators, collective_operator(gather)])
+def _shared_constants(contract: Contract) -> Constants:
+    """Weights are kept dequantized, which is fast, for as long as they fit."""
+    half = available_memory() // 2
+    return Constants(half // contract.parallel.gpus, spare=half)
 
 
 class GraphExecutor(Executor):
@@ -89,10 +59,8 @@ class GraphExecutor(Executor):
         mode: Mode = "as_typed",
         gather: Gather = alone,
     ) -> None:
-        # Weights are kept dequantized, which is fast, for as long as they fit.
         self._neighbours = contract.parallel.gpus  # at most so many share this host's memory
-        half = available_memory() // 2
-        constants = Constants(half // self._neighbours, spare=half)
+        constants = _shared_constants(contract)
 
         def evaluator(phase: Phase) -> Evaluator:
             given = graphs[phase], contract.weights, tensors, constants, mode, contract.dtype
@@ -109,16 +77,48 @@ class GraphExecutor(Executor):
         return {name: to_torch(array) for name, array in outputs.items()}
 
 
-class ReferenceExecutor(GraphExecutor):
-    def __init__(
-        self,
-        bundle: Bundle,
-        mode: Mode = "as_typed",
-        gather: Gather = alone,
-        graphs: Mapping[Phase, onnx.ModelProto] | None = None,
-    ) -> None:
-        """`bundle` is one rank's, if it is split. `graphs` take the place of its own."""
-        contract, tensors = bundle.manifest.contract, bundle.tensors()
-        # Now, because a rebuild may put other graphs in the folder.
-        own = graphs or {phase: load_graph(bundle, phase) for phase in contract.phases}
-        super().__init__(contract, tensors, own, mode, gather)
+class ListExecutor(Executor):
+    """A bundle's call lists on the CPU, through the buffers that they have on a GPU."""
+
+    def __init__(self, bundle: Bundle, gather: Gather = alone) -> None:
+        contract, self._calls = bundle.manifest.contract, CpuCalls(bundle)
+        self._neighbours, self._peers = contract.parallel.gpus, HostPeers(gather)
+        self._result, calls = contract.outputs("segments")[0].name, self._calls
+        size = max(listed.bytes for listed in calls.lists.values())
+        self._memory = torch.empty(size, dtype=torch.uint8)  # only what is touched takes room
+        constants = _shared_constants(contract)
+
+        def prepare(phase: Phase, place: int) -> CpuCall:
+            return calls.prepare(phase, calls.lists[phase].calls[place], constants, "as_typed")
+
+        self._prepared = functools.cache(prepare)
+
+    def memory_for_caches(self) -> int:
+        return super().memory_for_caches() // self._neighbours
+
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        frame = Frame(self._calls.lists[phase], self._memory, feeds)
+
+        def compute(place: int, call: Call) -> None:
+            inputs = (
+                (n, x) for n, x in enumerate(call.inputs) if x.name not in self._calls.weights
+            )
+            results = self._prepared(phase, place)(
+                {n: to_numpy(frame.tensor(x)) for n, x in inputs}
+            )
+            for operand, values in zip(call.outputs, results, strict=True):
+                to_numpy(frame.tensor(operand))[...] = values
+
+        return {self._result: play(frame, compute, self._peers).clone()}
+
+
+def reference_executor(
+    bundle: Bundle, gather: Gather = alone, graphs: Mapping[Phase, onnx.ModelProto] | None = None
+) -> Executor:
+    """`bundle` is one rank's, if it is split. `graphs` take the place of its own."""
+    if bundle.has_segments and not graphs:
+        return ListExecutor(bundle, gather)
+    contract = bundle.manifest.contract
+    # Now, because a rebuild may put other graphs in the folder.
+    own = graphs or {phase: load_graph(bundle, phase) for phase in contract.phases}
+    return GraphExecutor(contract, bundle.tensors(), own, gather=gather)

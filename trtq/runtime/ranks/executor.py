@@ -13,9 +13,11 @@ from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
 from trtq.core.step_inputs import IDS
 from trtq.graph.stream import Tap
-from trtq.runtime.executors.engine import EngineExecutor, Ranks, Twins
+from trtq.runtime.executors.engine import EngineExecutor, Ranks
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor, to_numpy, to_torch
-from trtq.runtime.executors.reference import ReferenceExecutor, tapped_graphs
+from trtq.runtime.executors.reference import reference_executor, tapped_graphs
+from trtq.runtime.executors.steps import Twins
+from trtq.runtime.first_use.check import checked_executor
 from trtq.runtime.ranks.links import Group, Links
 from trtq.runtime.ranks.meeting import Settings
 from trtq.runtime.ranks.watch import Watch
@@ -40,20 +42,21 @@ class RankExecutor(Executor):
             if tapped:
                 files = {phase: Path(file) for phase, file in settings.twins[links.rank].items()}
                 twins = Twins(files, self._taps[self.stage])
-            ranks = Ranks(watch.check, links.communicator if links.peers else None)
-            self.inner = EngineExecutor(bundle, twins, links.rank, gpu, ranks)
+            communicator = links.communicator if links.peers else None
+            gather = functools.partial(_gather, links.peers_on_host)
+            ranks = Ranks(watch.check, links.peers, communicator, gather)
+            self.inner = checked_executor(bundle, settings.depth, twins, links.rank, gpu, ranks)
         else:
             links.connect(None)
-            self.inner = ReferenceExecutor(
+            self.inner = reference_executor(
                 bundle.of_rank(links.rank),
                 gather=functools.partial(_gather, links.peers),
                 graphs=tapped[self.stage].graphs if tapped else None,
             )
-        self.device = self.inner.device
-        tokens = max(contract.max_batch_size, contract.max_prefill_batch * contract.max_chunk)
+        self.device, self.checked = self.inner.device, self.inner.checked
         # At one address, for CUDA graphs.
         self._received = torch.empty(
-            (tokens if links.before else 0, contract.hidden_size or 0),
+            (contract.max_tokens if links.before else 0, contract.hidden_size or 0),
             dtype=TORCH_DTYPES[contract.dtype],
             device=self.device,
         )
@@ -87,6 +90,9 @@ class RankExecutor(Executor):
 
     def close(self) -> None:
         self.inner.close()
+
+    def forget_addresses(self) -> None:
+        self.inner.forget_addresses()
 
     def mark(self) -> Callable[[], object]:
         return self.inner.mark()

@@ -12,13 +12,20 @@ import torch
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase, Weight
 from trtq.core.shapes import Shape
-from trtq.errors import TrtqError
+from trtq.errors import NoRoomError, TrtqError
 from trtq.runtime.executors.interface import Executor, Followers
+from trtq.runtime.first_use.check import Depth
 from trtq.runtime.orders import Orders
 from trtq.runtime.ranks.executor import RankExecutor
 from trtq.runtime.ranks.hosts import Hosts, identity, rank_timeout
 from trtq.runtime.ranks.links import Links
-from trtq.runtime.ranks.meeting import Settings, await_followers, open_store, reported_fault
+from trtq.runtime.ranks.meeting import (
+    Settings,
+    await_followers,
+    lacks_room,
+    open_store,
+    reported_fault,
+)
 from trtq.runtime.ranks.messages import Allocate, ChangeWeights, Message, WarmUp, send
 from trtq.runtime.ranks.node import Node
 from trtq.runtime.ranks.watch import Watch
@@ -87,7 +94,9 @@ class Team(Followers):
         self.watch.fail(f"Rank 0 failed: {kind}{error}" if is_own else "A rank has ended.")
         self._is_settled.wait()
         if isinstance(error, Exception) and not is_own:
-            raise TrtqError(f"{self._cause} All ranks have stopped.") from None
+            raise (NoRoomError if lacks_room(self._store) else TrtqError)(
+                f"{self._cause} All ranks have stopped."
+            ) from None
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -135,6 +144,7 @@ class Leader(Executor):
         executor: str,
         hosts: Hosts | None = None,
         *,
+        depth: Depth = "first use",
         tapped: bool = False,
         twins: Sequence[Mapping[Phase, Path]] = (),
     ) -> None:
@@ -144,12 +154,14 @@ class Leader(Executor):
             nodes=hosts.nodes,
             executor=executor,
             timeout=rank_timeout(),
+            depth=depth,
             tapped=tapped,
             twins=[{phase: str(path) for phase, path in files.items()} for files in twins],
         )
         self.followers = self._team = Team(bundle, hosts, settings)
         self._close = weakref.finalize(self, self._team.close)
         self.device, self.stage = self._own.device, self._own.stage
+        self.checked = self._own.checked
 
     @property
     def _own(self) -> RankExecutor:
@@ -162,6 +174,10 @@ class Leader(Executor):
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self._own.run(phase, feeds)
+
+    def forget_addresses(self) -> None:
+        with self._team.in_step():
+            self._own.forget_addresses()
 
     def mark(self) -> Callable[[], object]:
         wait = self._own.mark()

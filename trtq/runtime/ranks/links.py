@@ -42,6 +42,13 @@ class Group:
         """`whole` gets each rank's `part`, end to end."""
         self._wait(self.backend._allgather_base(_as_bytes(whole), _as_bytes(part)))
 
+    def all_reduce(self, tensor: torch.Tensor, reduction: str) -> None:
+        """In place, and on the current stream."""
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.asyncOp = getattr(dist.ReduceOp, reduction.upper()), False
+        if work := self.backend.allreduce([tensor], options):  # NCCL gives none
+            self._wait(work)
+
     def numbers(self, own: Sequence[int]) -> list[list[int]]:
         """Those of each rank."""
         whole = torch.empty(self.backend.size(), len(own), dtype=torch.int64)
@@ -90,7 +97,7 @@ class Links:
             for name in ("heartbeat", "orders", "everyone")
         )
         self.peers: Group | None = None  # the ranks of its stage
-        self._peers_on_host: Group | None = None
+        self.peers_on_host: Group | None = None
         self.before: Group | None = None  # it and the same rank of the stage before, in that order
         self.after: Group | None = None
 
@@ -102,7 +109,7 @@ class Links:
         if gpu:  # or else torch's watchdog ends the whole process when a link breaks
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         if gpu and tensor > 1:
-            self._peers_on_host = self._group("host", self.parallel.ranks_of(self.stage), None)
+            self.peers_on_host = self._group("host", self.parallel.ranks_of(self.stage), None)
         if tensor > 1:
             self.peers = self._group("peers", self.parallel.ranks_of(self.stage), gpu)
         if self.stage:
@@ -162,8 +169,8 @@ class Links:
         TensorRT holds the GIL until every peer has given it one. That would stop the heartbeat and
         the orders, so the peers first wait for each other here.
         """
-        assert self.peers and self._peers_on_host
-        self._peers_on_host.numbers([0])
+        assert self.peers and self.peers_on_host
+        self.peers_on_host.numbers([0])
         arguments = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
         new = ctypes.PYFUNCTYPE(ctypes.py_object, *arguments)(("PyCapsule_New", ctypes.pythonapi))
         capsule: object = new(self.peers.backend._comm_ptr(), None, None)

@@ -11,10 +11,11 @@ from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
 from trtq.core.schema import Schema
 from trtq.errors import TrtqError
+from trtq.runtime.first_use.check import Depth
 from trtq.runtime.ranks.hosts import PATIENCE, Hosts, identity, rank_timeout
 from trtq.util.messages import spans
 
-_SETTINGS, _FAULT, _COMPLETE = "settings", "fault", "complete"
+_SETTINGS, _FAULT, _COMPLETE, _NO_ROOM = "settings", "fault", "complete", "no room"
 _POLL_SECONDS = 0.02
 
 
@@ -25,6 +26,7 @@ class Settings(Schema):
     nodes: int
     executor: str
     timeout: int
+    depth: Depth = "first use"  # of the engines' check
     tapped: bool = False  # for verification: each block's result goes to rank 0
     twins: list[dict[Phase, str]] = []  # noqa: RUF012  # each rank's engines that give those
 
@@ -110,6 +112,14 @@ def _wait(store: TCPStore, is_done: Callable[[], bool], seconds: float) -> bool:
 def report_fault(store: TCPStore, message: str) -> None:
     """Only the first is kept, because the others follow from it."""
     store.compare_set(_FAULT, "", message)
+
+
+def report_no_room(store: TCPStore) -> None:
+    store.set(_NO_ROOM, "")
+
+
+def lacks_room(store: TCPStore) -> bool:
+    return store.check([_NO_ROOM])
 
 
 def reported_fault(store: TCPStore) -> str | None:

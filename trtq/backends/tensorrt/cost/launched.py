@@ -8,8 +8,9 @@ from trtq.backends.tensorrt.cost.fusion import fuse
 from trtq.backends.tensorrt.cost.shapes import Node, Shapes
 from trtq.backends.tensorrt.cost.step_graph import Call, Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import ATTENTION, BY_TOKEN, CACHE, STATE, WEIGHTS, Tally
-from trtq.backends.tensorrt.plugins import attributes_of, with_plugins
+from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.core.dtypes import byte_size
+from trtq.graph.tensor import attributes_of
 from trtq_plugins.program import BITS, Launch, Program, Size
 from trtq_plugins.program import Shapes as Lengths
 

@@ -22,6 +22,7 @@ from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import byte_size
 from trtq.core.shapes import padded, shape_of
 from trtq.core.step_inputs import width_axis
+from trtq.core.target import Kernels
 from trtq.errors import TrtqError
 
 ModelledStep = ReportedStep | LaunchedStep
@@ -30,8 +31,10 @@ _PASSES_OVER_LOGITS = 3  # a copy reads and writes them, and finding the largest
 
 
 class StepCosts(CostModel):
-    def __init__(self, contract: Contract, *stages: Callable[[Phase], ModelledStep]) -> None:
-        self._contract = contract
+    def __init__(
+        self, contract: Contract, kernels: Kernels, *stages: Callable[[Phase], ModelledStep]
+    ) -> None:
+        self._contract, self._kernels = contract, kernels
         self._steps = functools.cache(lambda phase: [load(phase) for load in stages])
 
     def decode_step(self, batch: int, context: int | None) -> DecodeStep:
@@ -90,9 +93,8 @@ class StepCosts(CostModel):
     def _add(self, tally: Tally, load: Load, sampled: int) -> None:
         """One step, padded as the runtime pads it. One token a row runs on the decode engine."""
         contract, decoding = self._contract, load.tokens == 1
-        plugins = isinstance(self._steps("decode")[0], LaunchedStep)
         exact = shape_of(contract, load.rows, load.tokens, load.context, load.logits)
-        shape = padded(exact, contract, plugins=plugins)
+        shape = padded(exact, contract, self._kernels)
         load = load._replace(rows=shape.batch, tokens=shape.tokens, logits=shape.logits)
         phase = contract.decode_phase(load.rows) if decoding else "prefill"
         lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
@@ -106,10 +108,12 @@ class StepCosts(CostModel):
 
         # The runtime scatters the new rows into the pools. A plugin has updated its state already.
         for pool in contract.pools:
-            if not (plugins and pool.role == "state"):
+            if self._kernels == "portable" or pool.role != "state":
                 rows = load.rows * (1 if pool.role == "state" else load.tokens)
                 size = rows * len(pool.inputs) * byte_size(pool.dtype, pool.row)
-                tally.launch(RUNTIME)
+                # Between segments, each attention op stores its own keys and values.
+                for _ in pool.inputs[::2] if self._kernels == "segments" else [pool]:
+                    tally.launch(RUNTIME)
                 tally.move(RUNTIME, STORES, 2 * size)
         logits = byte_size("float32", [sampled, contract.vocab_size])
         tally.move(RUNTIME, STORES, _PASSES_OVER_LOGITS * logits)

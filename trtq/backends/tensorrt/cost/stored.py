@@ -11,15 +11,18 @@ from trtq.backends.tensorrt.cost.step_graph import StepGraph
 from trtq.backends.tensorrt.layer_report import stored_kernels
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
+from trtq.core.target import Kernels
 
 
-def costs_of(bundle: Bundle, *, plugins: bool) -> StepCosts:
+def costs_of(bundle: Bundle, kernels: Kernels) -> StepCosts:
     def load(stage: Bundle, phase: Phase) -> ModelledStep:
         graph = StepGraph(onnx.load(stage.graph(phase)), stage.manifest.contract, phase)
         return (
             LaunchedStep(graph, bundle.manifest.target.sm)
-            if plugins
+            if kernels != "portable"
             else ReportedStep(graph, stored_kernels(stage, phase))
         )
 
-    return StepCosts(bundle.manifest.contract, *(partial(load, s) for s in bundle.of_each_stage()))
+    return StepCosts(
+        bundle.manifest.contract, kernels, *(partial(load, s) for s in bundle.of_each_stage())
+    )

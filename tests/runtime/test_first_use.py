@@ -1,0 +1,239 @@
+"""The first-use check, on the stand-in of `support.stand_in`, with faults planted in that."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from support import families, producers, split
+from support.helpers import EXACT, PORTABLE, assert_parity, build, cli_json
+
+import trtq
+from trtq.backends.interface import Backend
+from trtq.bundle.store import Bundle
+from trtq.core import gpus
+from trtq.errors import KernelsError
+from trtq.runtime.executors.collectives import HostPeers
+from trtq.runtime.executors.engine import Ranks, Replay
+from trtq.runtime.first_use import calls
+from trtq.runtime.first_use.check import checked_executor
+from trtq.runtime.runner import Runner
+
+pytestmark = pytest.mark.xdist_group("first use")
+LAYERS = ["linear_attention", "moe", "full_attention"]
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+LIMITS = {"max_batch_size": 4, "max_seq_len": 48}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """Each kind of block three times, so that one use is neither the first nor the last."""
+    model = split.model("nemotron", layers_block_type=LAYERS * 3, **EXPERTS)
+    return producers.quantize(model, tmp_path_factory.mktemp("hybrid") / "model")
+
+
+@pytest.fixture(scope="module")
+def segments(hybrid, tmp_path_factory):
+    return Bundle.open(build(hybrid, tmp_path_factory.mktemp("segments") / "b", limits=LIMITS))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    model = families.model("nemotron", layers_block_type=[*LAYERS, "moe"], **EXPERTS)
+    checkpoint = producers.quantize(model, folder / "model")
+    return Bundle.open(build(checkpoint, folder / "b", target=PORTABLE, limits=LIMITS))
+
+
+def test_a_right_bundle_passes_once_for_each_card_and_library(
+    segments, stand_in, empty_cache, monkeypatch
+):
+    def is_checked():
+        stand_in.replays = 0
+        executor = checked_executor(segments)
+        assert executor.replay == Replay.SHARED_CONTEXTS
+        assert "kernels and segments match the CPU; replayed steps match" in executor.checked
+        return stand_in.replays > 0
+
+    assert [is_checked(), is_checked()] == [True, False]
+    monkeypatch.setattr(calls.CallRecorder, "faults", lambda recorder: iter(["it ran again"]))
+    for owner, name, value in (
+        (gpus, "local_gpu", lambda: gpus.Gpu("another card", 120, 10**10)),
+        (Backend, "installed_version", lambda backend: "9.9"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(KernelsError, match="it ran again"):
+            patch.setattr(owner, name, value)
+            checked_executor(segments)
+
+
+def changing(kind, role, change):
+    def spoil(actual, inputs):
+        for name in (name for name in inputs if actual == kind and role in name):
+            inputs[name] = change(inputs[name])
+
+    return spoil
+
+
+def halved(weight):
+    return (weight.astype(np.float32) / 2).astype(weight.dtype)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (
+            changing("RoutedExperts", "down_scale", lambda x: x * 1.5),
+            r"1.mixer.experts \(RoutedExp",
+        ),
+        (changing("PagedAttention", "slot_mapping", lambda x: x * 0 + 32), r"2.mixer \(PagedAtt"),
+        (changing("Mamba2Scan", "pool", torch.zeros_like), r"0.mixer\S* \(Mamba2Scan"),
+        (changing("CausalConv1d", "pool", torch.zeros_like), r"0.mixer.conv1d \(CausalConv1d"),
+        (
+            changing("segment", "q_proj+k_proj+v_proj.weight", halved),
+            r"segment of .*2.mixer.q_proj",
+        ),
+        (changing("segment", "mixer.gate.weight", lambda x: x[::-1]), "other choices"),
+    ],
+    ids=["a kernel", "lost keys", "lost state", "a lost window", "a segment", "a router"],
+)
+def test_a_wrong_call_is_named_with_the_setting_that_avoids_it(
+    segments, stand_in, empty_cache, spoil, named
+):
+    stand_in.spoil = spoil
+    with pytest.raises(KernelsError, match=f"{named}.*--set target.kernels=portable"):
+        trtq.load(segments.folder)
+    assert not list(empty_cache.glob("checked/*"))
+
+
+def only_in(bundle, layer):
+    """A kernel that is wrong only with one layer's experts."""
+    scale = bundle.tensors().array(f"derived.backbone.layers.{layer}.mixer.experts.down_proj.scale")
+
+    def change(given):
+        return given * 2 if np.array_equal(given, scale) else given
+
+    return changing("RoutedExperts", "down_scale", change)
+
+
+def test_the_last_use_is_checked_too_and_verify_checks_every_one(segments, stand_in, empty_cache):
+    stand_in.spoil = only_in(segments, 7)
+    with pytest.raises(KernelsError, match=r"layers\.7\.mixer\.experts"):
+        checked_executor(segments)
+    stand_in.spoil = only_in(segments, 4)
+    checked_executor(segments)
+    checks = {c["name"]: c for c in cli_json("verify", segments.folder, status=1)["checks"]}
+    assert [name for name, check in checks.items() if check["status"] == "failed"] == ["engine"]
+    assert "layers.4.mixer.experts" in checks["engine"]["detail"]
+
+
+def test_a_sequence_in_two_steps_is_compared_with_one_fed_whole(
+    segments, stand_in, empty_cache, monkeypatch
+):
+    def forget(kind, inputs):
+        changing(kind, "pool", lambda x: (x.float() * 0).to(x.dtype))(kind, inputs)
+        changing(kind, "starts", torch.zeros_like)(kind, inputs)
+
+    monkeypatch.setattr(calls.CallRecorder, "faults", lambda recorder: iter(()))
+    stand_in.spoil = forget
+    with pytest.raises(KernelsError, match="fed in two steps loses its caches or its state"):
+        checked_executor(segments)
+
+
+def generated(bundle, executor):
+    runner = Runner(bundle.manifest.contract, executor)
+    return runner.logits(producers.TOKENS[:4], 1)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "replay"),
+    [("keeps_first_binding", True, Replay.OWN_CONTEXTS), ("can_capture", False, Replay.UNCAPTURED)],
+)
+def test_graphs_that_replay_wrongly_give_way_to_slower_steps(
+    segments, stand_in, empty_cache, setting, value, replay
+):
+    """With the first, every layer replays the first one's weights."""
+    expected = generated(segments, checked_executor(segments, "none"))
+    setattr(stand_in, setting, value)
+    if replay == Replay.OWN_CONTEXTS:
+        assert (
+            np.abs(generated(segments, checked_executor(segments, "none")) - expected).max() > 0.1
+        )
+    for _ in ("checked", "remembered"):
+        executor = checked_executor(segments)
+        assert executor.replay == replay
+        np.testing.assert_array_equal(generated(segments, executor), expected)
+
+
+def test_a_graph_that_is_wrong_with_any_contexts_is_not_used(
+    segments, stand_in, empty_cache, monkeypatch
+):
+    monkeypatch.setattr("support.stand_in._Graph.replay", lambda graph: graph.work[0]())
+    assert checked_executor(segments).replay == Replay.UNCAPTURED
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda kind, inputs: None, None),
+        (changing("shipped", "lm_head.weight", halved), "the embedding or the head"),
+        (changing("shipped", "conv1d.state", np.zeros_like), "the block of backbone.layers.0"),
+        (changing("shipped", "experts.up_proj.weight", lambda x: x[::-1]), "backbone.layers.1"),
+        (changing("shipped", "page_table", np.zeros_like), "the block of backbone.layers.2"),
+    ],
+    ids=["nothing", "the head", "lost state", "experts", "lost keys"],
+)
+def test_whole_engines_are_checked_through_one_block_of_each_kind(
+    whole, stand_in, empty_cache, spoil, named
+):
+    stand_in.spoil = spoil
+    if named:
+        with pytest.raises(KernelsError, match=f"{named}.*another target.backend"):
+            checked_executor(whole)
+        return
+    model = trtq.load(whole.folder)
+    assert model._session.runner.executor.checked.startswith("3 kinds of block match the CPU")
+    expected = trtq.load(whole.folder, "reference").logits(producers.TOKENS[:32])
+    np.testing.assert_array_equal(model.logits(producers.TOKENS[:32]), expected)
+
+
+class CapturedPeers(HostPeers):
+    def __init__(self, gpu, gather):
+        super().__init__(gather)
+        self._queue = gpu.queue
+
+    def all_reduce(self, *given):
+        self._queue(functools.partial(super().all_reduce, *given))
+
+    def all_gather(self, *given):
+        self._queue(functools.partial(super().all_gather, *given))
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    model = split.model("nemotron", layers_block_type=LAYERS, **EXPERTS)
+    checkpoint = producers.quantize(model, folder / "model", "NVFP4_DEFAULT_CFG", kv_cache=False)
+    limits = {"max_batch_size": 1, "max_seq_len": 8}
+    bundle = build(
+        checkpoint, folder / "b", target=split.target(2, 2), precision=EXACT, limits=limits
+    )
+    return Bundle.open(bundle), producers.dequantized_model(checkpoint)
+
+
+def test_ranks_and_stages_pass_and_match_transformers_with_interpreted_kernels(
+    four_ranks, stand_in, empty_cache
+):
+    bundle, model = four_ranks
+
+    def opened(own, gather):
+        (rank,) = gather.args
+        return checked_executor(
+            bundle, rank=rank, ranks=Ranks(None, CapturedPeers(stand_in, gather), None, gather)
+        )
+
+    ranks = split.InThreads(bundle, opened)
+    stand_in.interprets, stand_in.replays = True, 0
+    assert_parity(
+        ranks, producers.TOKENS[:5], producers.logits(model, producers.TOKENS[:5]), [3, 1]
+    )
+    assert stand_in.replays

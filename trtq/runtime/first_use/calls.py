@@ -1,0 +1,138 @@
+"""The check of a call list: single calls, each against the CPU on the inputs that the GPU gave it.
+
+The CPU keeps pools of its own from step to step. So a kernel that loses its state, or stores a key
+in the wrong place, is wrong in the step after.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from trtq.bundle.store import Bundle
+from trtq.core.calls import Call, Operand
+from trtq.core.contract import Phase
+from trtq.core.dtypes import Array
+from trtq.core.step_inputs import LENGTHS, POSITIONS, SLOTS
+from trtq.runtime.executors.cpu_calls import CpuCall, CpuCalls
+from trtq.runtime.executors.evaluator import Constants, Mode
+from trtq.runtime.executors.interface import to_numpy
+from trtq.runtime.executors.player import Frame
+from trtq.runtime.first_use.compare import fault_in_outputs
+from trtq.util.memory import available_memory
+
+# Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
+_MAX_ROWS, _MAX_ROUTED_ROWS = 24, 3
+
+
+class _Use(NamedTuple):
+    """One call in one step. `rows` are those to compare, along the flat axis of its outputs."""
+
+    phase: Phase
+    place: int
+    given: dict[int, Array]
+    outputs: list[Array]
+    rows: Array | slice
+    new_slots: Array  # those of the sequences that begin in this step
+
+
+class CallRecorder:
+    def __init__(self, bundle: Bundle, wait: Callable[[], object], *, every: bool) -> None:
+        """It takes the first and the last use of each kind of call, or else `every` one."""
+        self._cpu, self._wait, self._contract = CpuCalls(bundle), wait, bundle.manifest.contract
+        self._pools = {name: pool for pool in self._contract.pools for name in pool.inputs}
+        self._empty_pools: dict[str, Array] = {}
+        self._uses: dict[str, list[_Use]] = defaultdict(list)
+        by_kind = defaultdict(list)
+        for phase, listed in self._cpu.lists.items():
+            for call in (call for call in listed.calls if call.kind in ("engine", "kernel")):
+                by_kind[phase, self._kind(call)].append(call.name)
+        # By name, because a fused op's state passes from one phase to the other.
+        self.names = {
+            n for same in by_kind.values() for n in (same if every else (same[0], same[-1]))
+        }
+
+    def _kind(self, call: Call) -> object:
+        """Segments that hold a checkpoint's constants all differ, so their shapes tell."""
+        weights = (self._cpu.weights.get(operand.name) for operand in call.inputs)
+        if any(weight and weight.embedded for weight in weights):
+            return str([operand.shape for operand in (*call.inputs, *call.outputs)])
+        return call.target
+
+    @contextmanager
+    def observe(self, phase: Phase, place: int, frame: Frame) -> Iterator[None]:
+        call = frame.calls.calls[place]
+        if call.name not in self.names:
+            yield
+            return
+        self._wait()
+        lengths, starts = (frame.feeds[x.name].cpu().numpy() for x in (LENGTHS, POSITIONS))
+        rows = np.flatnonzero(np.arange(frame.lengths["tokens"]) < lengths[:, None])
+        if call.axis == "logits":
+            rows = np.arange(frame.lengths["logits"])
+        inputs = {n: x for n, x in enumerate(call.inputs) if x.name not in self._cpu.weights}
+        has_pools = any(operand.name in self._pools for operand in call.inputs)
+        if not has_pools:
+            most = _MAX_ROUTED_ROWS if call.target.startswith("RoutedExperts") else _MAX_ROWS
+            rows = rows[np.unique(np.linspace(0, len(rows) - 1, most).astype(int))]
+
+        def copied(operand: Operand) -> Array:
+            values = to_numpy(frame.tensor(operand).to("cpu", copy=True))
+            return values if has_pools else values.take(rows, _flat_axis(operand))
+
+        for name in (x.name for x in call.inputs if x.name in self._pools):
+            if name not in self._empty_pools:
+                like = to_numpy(frame.feeds[name][:1].cpu())
+                self._empty_pools[name] = np.zeros(frame.feeds[name].shape, like.dtype)
+        given = {n: copied(x) for n, x in inputs.items() if x.name not in self._pools}
+        slots = frame.feeds[SLOTS.name].cpu().numpy() if SLOTS.name in frame.feeds else starts
+        new_slots = slots[starts == 0]
+        yield
+        self._wait()
+        outputs = list(map(copied, call.outputs))
+        compared = rows if has_pools else slice(None)
+        self._uses[call.name].append(_Use(phase, place, given, outputs, compared, new_slots))
+
+    def faults(self) -> Iterator[str]:
+        modes: tuple[Mode, Mode] = (
+            "float32",
+            "rounded" if self._contract.dtype == "float32" else "as_typed",
+        )
+        for name, uses in self._uses.items():
+            exact, noisy = (list(self._on_cpu(uses, mode)) for mode in modes)
+            for use, *results in zip(uses, exact, noisy, strict=True):
+                call = self._cpu.lists[use.phase].calls[use.place]
+                outputs = [
+                    tuple(_by_token(values, operand)[use.rows] for values in three)
+                    for operand, *three in zip(call.outputs, use.outputs, *results, strict=True)
+                ]
+                if fault := fault_in_outputs(outputs):  # type: ignore[arg-type]
+                    op = f" ({call.target.partition('_')[0]})" if call.kind == "kernel" else ""
+                    yield f"{name}{op}, in a {use.phase} step: {fault}"
+                    break
+
+    def _on_cpu(self, uses: list[_Use], mode: Mode) -> Iterator[list[Array]]:
+        constants = Constants(available_memory() // 4 // self._contract.parallel.gpus)
+        prepared: dict[tuple[Phase, int], CpuCall] = {}
+        pools: dict[str, Array] = {}
+        for use in uses:
+            call, given = self._cpu.lists[use.phase].calls[use.place], dict(use.given)
+            if (use.phase, use.place) not in prepared:
+                prepared[use.phase, use.place] = self._cpu.prepare(use.phase, call, constants, mode)
+            for place, name in enumerate(operand.name for operand in call.inputs):
+                if name in self._pools:
+                    given[place] = pools.setdefault(name, self._empty_pools[name].copy())
+                    if self._pools[name].role == "state":
+                        given[place][use.new_slots] = 0
+            yield prepared[use.phase, use.place](given)
+
+
+def _flat_axis(operand: Operand) -> int:
+    return operand.shape.index(operand.axes[0])
+
+
+def _by_token(values: Array, operand: Operand) -> Array:
+    values = np.moveaxis(values, _flat_axis(operand), 0)
+    return values.reshape(-1, *values.shape[len(operand.axes) :])

@@ -1,0 +1,186 @@
+"""Opening the `engine` executor: it is compared with the CPU, once for each bundle and card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+import numpy as np
+import torch
+
+from trtq.backends.registry import backend_of
+from trtq.bundle.store import Bundle
+from trtq.core import gpus
+from trtq.core.contract import room_for
+from trtq.core.schema import Schema
+from trtq.errors import KernelsError, NoRoomError, TrtqError
+from trtq.runtime.executors.engine import EngineExecutor, Ranks, Replay
+from trtq.runtime.executors.steps import SegmentSteps, Twins
+from trtq.runtime.first_use.blocks import BlockCheck
+from trtq.runtime.first_use.calls import CallRecorder
+from trtq.runtime.first_use.compare import distance
+from trtq.runtime.first_use.probe import (
+    MAX_SEQUENCES,
+    SPLIT,
+    TAIL,
+    WHOLE,
+    Probe,
+    ProbeRunner,
+    Results,
+)
+from trtq.runtime.ranks.hosts import identity
+from trtq.util.cache import cache_folder, key_of, replace
+
+# first use: unless it has passed here. every call: for `trtq verify`. none: its caller compares.
+Depth = Literal["first use", "every call", "none"]
+_STAGE, _FILE = "checked", "passed.json"
+# Two runs of a whole model may round apart by this much. A wrong one is about 1 apart.
+_MAX_DRIFT = 0.1
+_REPLAYS = {
+    Replay.SHARED_CONTEXTS: "replayed steps match uncaptured ones",
+    Replay.OWN_CONTEXTS: "replayed steps match uncaptured ones if each use has its own context",
+    Replay.UNCAPTURED: "CUDA graphs do not work here, so steps run without them",
+}
+
+
+class Passed(Schema):
+    replay: Replay
+    detail: str
+
+
+def checked_executor(
+    bundle: Bundle,
+    depth: Depth = "first use",
+    twins: Twins | None = None,
+    rank: int = 0,
+    device: torch.device | None = None,
+    ranks: Ranks = Ranks(),  # noqa: B008
+) -> EngineExecutor:
+    """With its weights loaded. It raises `KernelsError` if it does not compute what the CPU does."""
+    with _naming_the_remedy(bundle):
+        executor = EngineExecutor(bundle, twins, rank, device, ranks)
+        known = remembered(bundle, rank) if depth == "first use" else None
+        if depth != "none" and ranks.greatest(known is None):
+            known = _check(executor, every=depth == "every call")
+            with suppress(OSError):  # it only saves time
+                text = known.model_dump_json()
+                replace(_STAGE, _key(bundle, rank), lambda out: (out / _FILE).write_text(text))
+            executor.checked = known.detail
+            executor.use(known.replay)
+            return executor
+    executor.load_weights(executor.bundle.manifest.contract.weights)
+    if known:
+        executor.checked = known.detail
+        executor.use(Replay(ranks.greatest(known.replay)))
+    return executor
+
+
+def _key(bundle: Bundle, rank: int) -> str:
+    gpu = gpus.local_gpu()
+    return key_of(identity(bundle), rank, gpu and gpu.name, backend_of(bundle).installed_version())
+
+
+def remembered(bundle: Bundle, rank: int = 0) -> Passed | None:
+    try:
+        return Passed.model_validate_json(
+            (cache_folder() / _STAGE / _key(bundle, rank) / _FILE).read_bytes()
+        )
+    except (OSError, ValueError):
+        return None
+
+
+@contextmanager
+def _naming_the_remedy(bundle: Bundle) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise NoRoomError("The GPU ran out of memory. Free some, or use a larger one.") from None
+    except KernelsError as error:
+        gpu, other = gpus.local_gpu(), backend_of(bundle).fallback()
+        remedy = f"--set target.kernels={other}" if other else "another target.backend"
+        raise KernelsError(
+            f"The engines fail their check on {gpu.name if gpu else 'this GPU'}: {error}. To avoid "
+            f"that, build the bundle again with {remedy}."
+        ) from None
+
+
+def _check(executor: EngineExecutor, *, every: bool) -> Passed:
+    try:
+        return _compare(executor, every)
+    except (NoRoomError, KernelsError, torch.OutOfMemoryError):
+        raise
+    except (TrtqError, RuntimeError) as error:  # CUDA reports a stray access at the next wait
+        raise KernelsError(str(error).partition("\n")[0].rstrip(".")) from None
+
+
+def _compare(executor: EngineExecutor, every: bool) -> Passed:
+    contract, steps = executor.bundle.manifest.contract, executor.steps
+    sequences = _sequences(executor)
+    probe = Probe.of(contract, sequences)
+    executor.use(Replay.UNCAPTURED)
+    if isinstance(steps, SegmentSteps):
+        executor.load_weights(contract.weights)
+        recorder = CallRecorder(executor.bundle, lambda: executor.mark()(), every=every)
+        steps.observer = recorder.observe
+        uncaptured = ProbeRunner(probe, executor).play()
+        steps.observer = None
+        _require(executor, next(recorder.faults(), None))
+        detail = f"{len(recorder.names)} kernels and segments match the CPU"
+    else:
+        blocks = BlockCheck(executor, sequences)
+        _require(executor, next(blocks.faults(), None))
+        executor.load_weights(contract.weights)
+        uncaptured = ProbeRunner(probe, executor).play()
+        detail = f"{len(blocks.kinds)} kinds of block match the CPU"
+    _require(executor, _lost_context(probe, uncaptured))
+    replay = _best_replay(executor, probe, uncaptured)
+    return Passed(replay=replay, detail=f"{detail}; {_REPLAYS[replay]}")
+
+
+def _sequences(executor: EngineExecutor) -> int:
+    """As many as a step takes and every rank has room for."""
+    contract = executor.bundle.manifest.contract
+    most = min(MAX_SEQUENCES, contract.max_batch_size)
+    short = Probe.of(contract, most).contract
+    sizes = room_for(short, most, executor.memory_for_caches())
+    fitting = [
+        min(sizes[pool.table], executor.most_entries(pool.table))
+        // short.entries(pool, short.max_seq_len)
+        for pool in short.pools
+    ]
+    return max(1, -executor.ranks.greatest(-min([most, *fitting])))
+
+
+def _require(executor: EngineExecutor, fault: str | None) -> None:
+    if executor.ranks.greatest(fault is not None):
+        raise KernelsError(fault or "another rank's results are wrong")
+
+
+def _lost_context(probe: Probe, results: Results) -> str | None:
+    """A sequence in two steps must be far nearer to itself in one than to its later part alone."""
+    if not np.isfinite(list(results.values())).all():
+        return "the model gives values that are not finite"
+    start = probe.rounds[SPLIT][0]
+    later = [n for sequence, n in results if sequence == TAIL]
+    later = [n for n in later if {(SPLIT, start + n), (WHOLE, start + n)} <= results.keys()]
+    if not later:
+        return None
+    split, whole, alone = (
+        np.stack([results[sequence, first + n] for n in later])
+        for sequence, first in ((SPLIT, start), (WHOLE, start), (TAIL, 0))
+    )
+    if distance(split, whole) > max(_MAX_DRIFT, 2 * distance(split, alone)):
+        return "a sequence that is fed in two steps loses its caches or its state between them"
+    return None
+
+
+def _best_replay(executor: EngineExecutor, probe: Probe, uncaptured: Results) -> Replay:
+    has_uses = isinstance(executor.steps, SegmentSteps)
+    for replay in (Replay.SHARED_CONTEXTS, Replay.OWN_CONTEXTS)[: 1 + has_uses]:
+        executor.use(replay)
+        runner = ProbeRunner(probe, executor)
+        runner.play()  # so that every graph is captured before any is replayed
+        replayed = runner.play()
+        drift = (distance(replayed[token][None], x[None]) for token, x in uncaptured.items())
+        if not executor.ranks.greatest(max(drift) > _MAX_DRIFT):
+            return executor.replay  # which a failed capture has changed
+    return Replay.UNCAPTURED
