@@ -21,6 +21,7 @@ def with_store(program: Program) -> Program:
     store = launch(
         "pages.store_rows",
         [k.size(0) * k.size(1), ceil(widest, tile)],
+        warps=4,
         k=k,
         v=v,
         **{name: given.get(name) for name in ("k_pool", "v_pool", "k_scale", "v_scale")},
