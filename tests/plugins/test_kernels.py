@@ -10,6 +10,7 @@ from support.kernels import checks as kernel_check
 from support.kernels.cases import REFERENCE, SMALL, Case, every_fp4_product, experts
 from support.kernels.checks import TOLERANCES, Device, bind, error, expected
 from support.kernels.interpreter import interpreted
+from support.kernels.sanitizer import Sanitized
 
 from trtq.core.dtypes import from_bytes
 from trtq.graph.ops import attention, linear, recurrences, sparse_attention
@@ -32,8 +33,8 @@ BODIES = {  # for a few tokens, and for many
 }
 
 
-def kernel(case):
-    enqueue, y = bind(interpreted(case.program()), case)
+def kernel(case, load=interpreted):
+    enqueue, y = bind(load(case.program()), case)
     enqueue()
     return {"y": y} | case.inputs
 
@@ -69,7 +70,7 @@ def _seeded():
 def test_a_kernel_matches_its_formula_and_its_portable_body(name):
     case = SMALL[name](dtype=torch.float32)
     formula, body = expected(case), portable(case)
-    actual = kernel(case)
+    actual = kernel(case, Sanitized)
     assert error(case, actual, formula) <= TOLERANCES[torch.float32]
     assert error(case, actual, body) <= TOLERANCES[torch.float32]
 
@@ -110,7 +111,7 @@ def test_nvfp4_inputs_on_fp4_tensor_cores_match_the_formula(name, sm):
     program = case.program(tiles_for(sm))
     products = [e.kernel for e in program.launches if e.kernel.function == "products.experts"]
     assert all(product.constants["FP4_CORES"] for product in products)
-    enqueue, y = bind(interpreted(program), case)
+    enqueue, y = bind(Sanitized(program), case)
     enqueue()
     assert error(case, {"y": y}, expected(case)) <= TOLERANCES[torch.float32]
 
@@ -260,7 +261,7 @@ def test_a_small_decay_after_a_huge_one_is_not_lost():
 )
 def test_a_step_is_right_in_an_engine_for_far_larger_ones(name):
     case = SMALL[name](dtype=torch.bfloat16)
-    enqueue, y = bind(interpreted(case.program(most_tokens=2048)), case)
+    enqueue, y = bind(Sanitized(case.program(most_tokens=2048)), case)
     enqueue()
     assert error(case, {"y": y}, expected(case)) <= TOLERANCES[torch.bfloat16]
 

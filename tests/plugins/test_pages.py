@@ -8,7 +8,7 @@ from support.kernels.interpreter import interpreted
 
 from trtq_plugins.program import Program
 
-REHEARSAL = checks.Device(90, is_rehearsal=True)
+REHEARSAL = checks.Device(90, is_rehearsal=True, is_sanitized=True)
 
 
 @pytest.mark.parametrize("name", STORES)

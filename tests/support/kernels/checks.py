@@ -29,6 +29,7 @@ class Device:
 
     sm: int
     is_rehearsal: bool = False
+    is_sanitized: bool = False  # a rehearsal also checks each load and store
 
     @property
     def torch(self) -> torch.device:
@@ -50,8 +51,9 @@ class Device:
     def load(self, program: Program, cubins: dict[str, Cubin] | None = None) -> Plugin:
         if self.is_rehearsal:
             from support.kernels.interpreter import interpreted
+            from support.kernels.sanitizer import Sanitized
 
-            return interpreted(program, cubins)
+            return (Sanitized if self.is_sanitized else interpreted)(program, cubins)
         plugin = Plugin(program, cubins or self.compile(program))
         plugin.load()
         return plugin

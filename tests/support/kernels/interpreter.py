@@ -5,19 +5,17 @@ integers, and converts and multiplies them wrongly. Those three operations are d
 ml_dtypes, and so are `tl.dot_scaled` and the one line of inline PTX, which it lacks.
 """
 
-import ctypes
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from support.kernels.cases import DTYPES
-from trtq_plugins.compiler import function_of
+from trtq_plugins.compiler import TRITON_TYPES, function_of
 from trtq_plugins.cubin import Cubin
 from trtq_plugins.kernels.formats import TO_FP8
 from trtq_plugins.plugin import Launcher, Plugin
@@ -88,6 +86,9 @@ def _binary(builder: Any, a: Any, b: Any, op: Any) -> Any:
 _Builder.cast_impl = _Builder.create_fp_to_fp = _cast
 _Builder.create_dot, _Builder.binary_op = _dot, _binary
 _Builder.create_dot_scaled, _Builder.create_inline_asm = _dot_scaled, _inline_asm
+# It would repeat each int32 operation in int64, for an assertion that only debug mode makes.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
 # Each call of a device function would patch the language anew, which takes most of the time.
@@ -112,9 +113,9 @@ interpreter._patch_lang_tensor = _patch_tensor
 
 
 def _function(kernel: Kernel) -> Launcher:
-    def at(address: int, kind: str) -> torch.Tensor:
-        dtype = torch.int32 if kind == "*fp4" else DTYPES[kind[1:]]
-        return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+    def at(address: int, kind: str) -> Any:
+        pointer = tl.str_to_ty(TRITON_TYPES[kind], None)
+        return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), pointer), pointer)
 
     def launch(grid: Sequence[int], arguments: Mapping[str, int], stream: int) -> None:
         passed = {

@@ -19,14 +19,14 @@ class Load(NamedTuple):
         return math.prod(length.of(self.shapes) for length in entry.grid)
 
 
-def _shapes(program: Program, batch: int, tokens: int) -> Shapes:
+def shapes_of(program: Program, batch: int, tokens: int, context: int = CONTEXT) -> Shapes:
     constants = (entry.kernel.constants for entry in program.launches)
-    slots = next((given["RING"] for given in constants if given.get("WINDOW")), CONTEXT)
+    slots = next((given["RING"] for given in constants if given.get("WINDOW")), context)
     assert isinstance(slots, int)
     has_rows = not isinstance(program.inputs[0].shape[1], int)  # or else all tokens are in one axis
     rows, pages = batch if has_rows else batch * tokens, slots // PAGE
     varying = {"table": (rows, pages), "k_pool": (rows * pages,), "v_pool": (rows * pages,)}
-    varying |= {"q_latent": (0, rows, tokens)}
+    varying |= {"q_latent": (0, rows, tokens), "slot_mapping": (rows * tokens,)}
     return {
         buffer.name: [
             length if isinstance(length, int) else varying.get(buffer.name, (rows, tokens))[axis]
@@ -38,5 +38,5 @@ def _shapes(program: Program, batch: int, tokens: int) -> Shapes:
 
 def loads(program: Program, is_prefill: bool, most_batch: int = BATCHES[-1]) -> list[Load]:
     if is_prefill:
-        return [Load("prefill", _shapes(program, 1, PROMPT))]
-    return [Load(str(n), _shapes(program, n, 1)) for n in BATCHES if n <= most_batch]
+        return [Load("prefill", shapes_of(program, 1, PROMPT))]
+    return [Load(str(n), shapes_of(program, n, 1)) for n in BATCHES if n <= most_batch]
