@@ -10,7 +10,9 @@ from support.gpu.catalogue import Catalogue
 from support.gpu.isolated import Result
 from support.gpu.report import exit_status
 from support.helpers import ROOT
+from support.kernels.cases import SMALL, STORES
 from support.kernels.checks import Device
+from support.kernels.memcheck import check_memory, not_run
 
 from trtq.core.gpus import local_gpu
 from trtq_plugins.tiles import TABLE
@@ -114,6 +116,77 @@ def test_a_wrong_kernel_fails_by_itself_and_inside_its_model(tmp_path):
     assert "layers.0.linear_attn: " in results[f"{names[2]}: each block"]["detail"]
     detail = results[f"{names[2]}: each op"]["detail"]
     assert detail.startswith("6 of ") and "layers.0.linear_attn" in detail and "decode" in detail
+
+
+STAND_IN = """#!/bin/bash
+# A stand-in for compute-sanitizer. It checks no memory, and prints the report that it is given.
+while [[ $1 == --* ]]; do [[ $1 == --error-exitcode ]] && on_error=$2; shift 2; done
+echo "========= COMPUTE-SANITIZER"
+echo "uncached: $PYTORCH_NO_CUDA_MEMORY_CACHING"
+${STAND_IN_COMMAND:-"$@"}
+status=$?
+sed 's/^/========= /' <<< "$STAND_IN_REPORT"
+[[ $status == 0 && $STAND_IN_REPORT == *"SUMMARY: "[1-9]* ]] && exit "${on_error:-0}"
+exit $status
+"""
+CLEAN = "ERROR SUMMARY: 0 errors"
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    path = tmp_path / "stand-in-for-compute-sanitizer"
+    path.write_text(STAND_IN)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_case_runs_under_a_stand_in_for_compute_sanitizer(stand_in, monkeypatch, capsys):
+    monkeypatch.setenv("STAND_IN_REPORT", CLEAN)
+    (result,) = check_memory(Device(90, is_rehearsal=True), stand_in, "conv1d, 2 taps")
+    log = capsys.readouterr().out
+    assert result.status == "passed" and log.count("passed") == 3 and "uncached: 1" in log
+
+
+@pytest.mark.parametrize(
+    ("command", "report", "wanted"),
+    [
+        (
+            "true",
+            "Invalid __global__ read of size 16 bytes\n    at attend+0x70\nERROR SUMMARY: 1 error",
+            ("failed", "status 86; Invalid __global__ read of size 16 bytes; at attend+0x70"),
+        ),
+        ("false", CLEAN, ("failed", f"status 1; {CLEAN}")),
+        ("true", "", ("failed", "status 0")),
+        ("true", "Error: Device not supported.", ("not run", "Error: Device not supported.")),
+    ],
+    ids=["a fault", "a wrong result", "no summary", "an unknown GPU"],
+)
+def test_only_a_stand_ins_clean_report_passes(stand_in, monkeypatch, command, report, wanted):
+    monkeypatch.setenv("STAND_IN_COMMAND", command)
+    monkeypatch.setenv("STAND_IN_REPORT", report)
+    (result,) = check_memory(Device(90), stand_in, "conv1d, 2 taps")
+    assert (result.status, result.detail) == wanted
+
+
+def test_compute_sanitizer_gets_every_small_case_or_is_said_not_to_run(stand_in, monkeypatch):
+    folder = stand_in.parent
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setenv("CUDA_HOME", str(folder))
+
+    def checks(device):
+        return Catalogue(device, [], folder).select(["compute-sanitizer"], [])
+
+    def reason(device):
+        (check,), (result,) = checks(device), not_run(device)
+        assert check.function.endswith(":not_run") and result.status == "not run"
+        return result.detail
+
+    assert reason(Device(90)) == "it is not on PATH or in CUDA_HOME"
+    (installed := folder / "bin" / "compute-sanitizer").parent.mkdir()
+    installed.symlink_to(stand_in)
+    assert reason(Device(90, is_rehearsal=True)) == "it needs a GPU"
+    given = [check.arguments[1:] for check in checks(Device(90))]
+    assert given == [(str(installed), name) for name in SMALL | STORES]
 
 
 def test_a_rehearsal_sweeps_tiles_and_leaves_the_table_as_it_was(tmp_path):

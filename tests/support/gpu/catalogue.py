@@ -9,6 +9,7 @@ from support.gpu.cases import MAIN_CASES, OTHER_CASES, ModelCase
 from support.gpu.isolated import Check
 from support.kernels.cases import REFERENCE, SMALL, STORES
 from support.kernels.checks import Device
+from support.kernels.memcheck import find_sanitizer
 from support.kernels.tuning import CASES, Tuning
 
 _BACKENDS = ("tensorrt-rtx", "tensorrt")
@@ -46,6 +47,7 @@ class Catalogue:
         yield from self._plugins(OTHER_CASES)
         yield from self._engines(OTHER_CASES)
         yield from self._splits([*MAIN_CASES[1:], ModelCase("llama", "NVFP4")])
+        yield from self._memchecks()
         for name in REFERENCE:
             check = self._check(
                 f"compile: {name}", "support.kernels.checks:compile_full_size", name
@@ -107,6 +109,14 @@ class Catalogue:
         for case in cases:
             name = f"plugins in {case.name}"
             yield self._check(name, "support.gpu.models:check_plugins", case, self._model(name))
+
+    def _memchecks(self) -> Iterator[Check]:
+        if self._device.is_rehearsal or not (sanitizer := find_sanitizer()):
+            yield self._check("compute-sanitizer", "support.kernels.memcheck:not_run")
+            return
+        for name in SMALL | STORES:
+            function = "support.kernels.memcheck:check_memory"
+            yield self._check(f"compute-sanitizer: {name}", function, sanitizer, name)
 
     def _timed(self) -> Iterator[Check]:
         for folder in self._bundles:
