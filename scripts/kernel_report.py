@@ -33,9 +33,10 @@ from support.kernels.cases import REFERENCE
 from support.kernels.loads import BATCHES, PROMPT, Load, loads
 from support.kernels.loops import Loop, disassemble, loops
 
-from trtq.backends.tensorrt.plugins import attributes_of, programs_of
+from trtq.backends.tensorrt.plugins import programs_of
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
+from trtq.graph.tensor import attributes_of
 from trtq_plugins.compiler import compile_kernel
 from trtq_plugins.cubin import Cubin
 from trtq_plugins.program import Kernel, Program

@@ -12,5 +12,5 @@ printf 'model: tiny\ntarget: {gpu: sm_120, backend: tensorrt-rtx}\n' > build.yam
 python "$(dirname "$0")/synthetic_checkpoint.py" configs tiny --words 256
 chmod 600 tiny/*.safetensors # as the safetensors library leaves them
 TRTQ_CACHE="$PWD/cache" trtq build build.yaml
-test -s models/tiny/engines/decode.engine
+ls models/tiny/engines/decode.*.engine models/tiny/kernels/*.cubin > /dev/null
 python -c "import numpy; print('Built, on numpy', numpy.__version__)"

@@ -11,8 +11,9 @@ os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
 os.environ["COLUMNS"] = "120"  # read when the first test module imports the console
 os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported; the compiler's child drops it
 
-from support import helpers, producers
+from support import cubins, helpers, producers
 
+from trtq.backends.tensorrt import stages
 from trtq.util import child
 
 settings.register_profile(
@@ -28,16 +29,24 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["TRTQ_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    # All workers share Triton's own, or each test with an empty cache would compile its kernels.
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    os.environ["TRITON_CACHE_DIR"] = str(shared / "triton")
+    os.environ["TRITON_CACHE_DIR"] = str(shared / "triton")  # for builds in other processes
+    cubins.remember_in(shared / "cubins")
 
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTQ_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def engines_only(tmp_path, monkeypatch):
+    """For tests that launch no kernel: a STAND-IN for the compiler, which gives no cubins."""
+    folder = tmp_path.with_name("no cubins")
+    folder.mkdir(exist_ok=True)
+    monkeypatch.setattr(stages, "compile_kernels", lambda *given: (folder, True))
 
 
 @pytest.fixture

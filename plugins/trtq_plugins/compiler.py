@@ -65,7 +65,8 @@ def _compile(kernel: Kernel, sm: int, warps: int, stages: int) -> Cubin:
         compiled = triton.compile(
             ASTSource(function, signature, kernel.constants, aligned),
             target=GPUTarget("cuda", sm, 32),
-            options={"num_warps": warps, "num_stages": stages},
+            # Only debug mode asserts on overflow, so that arithmetic would be dropped again.
+            options={"num_warps": warps, "num_stages": stages, "sanitize_overflow": False},
         )
     except CompilationError as error:
         cause = error  # each caller's error quotes its own source, and only the last has the reason

@@ -3,7 +3,10 @@ from support.edits import SHARD, offset_of, overwrite
 from support.helpers import build
 
 import trtq
+from trtq.backends.tensorrt.segment_builder import SegmentsJob
 from trtq.util.child import Children
+
+pytestmark = pytest.mark.usefixtures("engines_only")
 
 
 def test_an_engine_that_was_built_while_its_checkpoint_changed_is_not_kept(
@@ -12,7 +15,8 @@ def test_an_engine_that_was_built_while_its_checkpoint_changed_is_not_kept(
     shard, run = copy_of(nvfp4_llama) / SHARD, Children.run
 
     def after_an_edit(*arguments):
-        overwrite(shard, offset_of(shard, "model.layers.0.mlp.up_proj.weight_scale"), bytes(16))
+        if isinstance(arguments[1], SegmentsJob):
+            overwrite(shard, offset_of(shard, "model.layers.0.mlp.up_proj.weight_scale"), bytes(16))
         return run(*arguments)
 
     monkeypatch.setattr(Children, "run", after_an_edit)

@@ -30,7 +30,7 @@ from trtq.building import package
 from trtq.core.gpus import local_gpu
 from trtq.util import files
 
-BUILDER = "trtq.backends.tensorrt.builder"
+BUILDER = "trtq.backends.tensorrt.segment_builder"
 
 
 def statuses(config, *options):
@@ -42,7 +42,7 @@ def statuses(config, *options):
 @pytest.fixture
 def previous(fp8_llama, tmp_path, empty_cache):
     """A build YAML whose output is a bundle already, and a check that it is all that is there."""
-    bundle = build(fp8_llama, tmp_path / "models" / "bundle", "lower")
+    bundle = build(fp8_llama, tmp_path / "models" / "bundle", "compile")
     before = contents(bundle.parent)
 
     def assert_intact(*beside):
@@ -105,7 +105,7 @@ def test_a_moved_bundle_runs_and_is_finished_without_its_checkpoint(fp8_llama, c
     moved = bundle.rename(tmp_path / "a new place")
     np.testing.assert_array_equal(trtq.load(moved, "reference").logits([5, 6, 7]), expected)
     document = cli_json("build", moved)
-    assert len(document["engines"]) == 2
+    assert {engine["phase"] for engine in document["engines"]} == {"prefill", "decode"}
     assert document["limits"]["max_seq_len"] == 256
 
 
@@ -173,7 +173,7 @@ def test_a_killed_build_stops_its_builder_and_its_finished_stages_are_reused(
     assert not list(empty_cache.glob("build/*/layers.txt"))
     # Nothing can remove its lock after a hard kill, and the next build does.
     assert_intact(*[".bundle.trtq-lock"] if number == signal.SIGKILL else [])
-    assert statuses(config, "--until", "lower")["lower"] == "reused"
+    assert statuses(config, "--until", "compile")["lower"] == "reused"
     assert_intact()
 
 
@@ -189,14 +189,14 @@ def test_a_kill_while_packaging_leaves_no_bundle_and_the_next_build_cleans_up(pr
         == -9
     )
     assert [path.parent.name for path in tmp_path.glob("models/*/manifest.json")] == ["bundle"]
-    statuses(config, "--until", "lower")
+    statuses(config, "--until", "compile")
     assert_intact()
 
 
 def test_an_engine_that_cannot_be_written_leaves_the_previous_bundle(previous, empty_cache):
     config, assert_intact = previous
     with started(
-        "build", config, prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+        "build", config, prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 10**5,) * 2)
     ) as process:
         _, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, "File too large" in errors, "Traceback" in errors) == (
@@ -241,10 +241,11 @@ def test_a_copy_keeps_its_holes(tmp_path):
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"edit"), "has changed"),
     ],
 )
-@pytest.mark.parametrize("name", ["engines/decode.engine", "checkpoint/model.safetensors"])
+@pytest.mark.parametrize("name", ["engines/decode.*.engine", "checkpoint/model.safetensors"])
 def test_a_damaged_bundle_is_refused_before_loading(fp8_bundle, copy_of, name, damage, message):
     bundle = copy_of(fp8_bundle)
-    damage(bundle / name)
+    damage(path := next(bundle.glob(name)))
+    name = path.relative_to(bundle)
     with pytest.raises(trtq.TrtqError, match=f"{name} {message}"):
         trtq.load(bundle, "reference")
     assert cli_json("verify", bundle, status=1)["checks"][0]["status"] == "failed"
@@ -253,8 +254,8 @@ def test_a_damaged_bundle_is_refused_before_loading(fp8_bundle, copy_of, name, d
 def test_a_bundle_from_a_later_release_says_to_upgrade(fp8_bundle, copy_of):
     bundle = copy_of(fp8_bundle)
     with editing_json(bundle / "manifest.json") as manifest:
-        assert manifest["format_version"] == 1
-        manifest["format_version"] = 3
+        assert manifest["format_version"] == 3
+        manifest["format_version"] = 4
     assert "Upgrade trtq" in cli("inspect", bundle, status=1).stderr
 
 

@@ -22,6 +22,8 @@ from support.pages import Page
 import trtq
 from trtq.building.quantizing import loading, recipes, simulation
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 
 @pytest.mark.parametrize(
     ("kind", "kv_cache", "limit"), [("fp8", "fp8", 0.15), ("nvfp4", "unquantized", 0.45)]
@@ -70,7 +72,12 @@ def test_a_format_that_the_target_lacks_is_refused_before_calibrating(
     plain_llama, tmp_path, empty_cache
 ):
     with pytest.raises(trtq.TrtqError, match="cannot build NVFP4 for sm_89"):
-        build(plain_llama, tmp_path / "bundle", quantize={"format": "nvfp4"}, target={"gpu": "l4"})
+        build(
+            plain_llama,
+            tmp_path / "bundle",
+            quantize={"format": "nvfp4"},
+            target={"gpu": "l4", "kernels": "portable"},
+        )
     assert not list(empty_cache.glob("quantize/*"))
 
 

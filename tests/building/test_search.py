@@ -95,7 +95,13 @@ def test_fused_modules_and_a_layers_experts_stay_together(name, dtype, tmp_path,
 def test_the_search_has_only_what_the_target_runs(plain_llama, search):
     def plan(gpu, bits, **more):
         section = {"format": "auto", "bits": bits} | more
-        return trtq.plan({"model": plain_llama, "quantize": section, "target": {"gpu": gpu}})
+        return trtq.plan(
+            {
+                "model": plain_llama,
+                "quantize": section,
+                "target": {"gpu": gpu, "kernels": "portable"},
+            }
+        )
 
     assert (
         "the least for this model is 8.01" in findings(plan("l4", 6), "error")["bits-unreachable"]

@@ -21,6 +21,8 @@ from support.producers import TOKENS
 
 import trtq
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
 FP4_GROUP = {"num_bits": 4, "type": "float", "group_size": 16}
 CONFIGS = {
@@ -112,7 +114,6 @@ def test_mixed_precision_with_weight_only_nvfp4_and_a_quantized_head(tmp_path):
     plan = trtq.plan(folder)
     assert plan["quantization"]["weights"] == "mixed"
     assert [finding["code"] for finding in plan["findings"]] == [
-        "faster-backend",
         "unquantized-math",
     ]
     expected = producers.logits(producers.dequantized_model(folder))
@@ -147,9 +148,11 @@ def test_block_fp8_with_partial_blocks(tmp_path):
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]},
     )
     assert trtq.plan(folder)["quantization"]["weights"] == "fp8"
-    assert_parity(on_cpu(folder, tmp_path / "exact", {}), TOKENS, expected, (1, 7))
+    assert_parity(
+        on_cpu(folder, tmp_path / "exact", {"activations": "unquantized"}), TOKENS, expected, (1, 7)
+    )
     results = built(folder, tmp_path, precision={"dtype": "bfloat16"})
-    assert {results[name.removesuffix(".weight")] for name in names} == {("fp8", "bfloat16")}
+    assert {results[name.removesuffix(".weight")] for name in names} == {("fp8", "fp8")}
 
 
 @pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])

@@ -7,6 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 from support.helpers import assert_parity, build, cli_json, on_cpu, shared
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 ALL = shared("checkpoints/*")
 
 

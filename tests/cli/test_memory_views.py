@@ -55,7 +55,7 @@ def about_memory(result):
 def test_weights_that_fit_with_smaller_caches_get_a_note_and_a_count(configs, target):
     result = plan(configs(EIGHT_B), "h100", target, max_batch_size=64, max_seq_len=2**17)
     memory = result["memory"]
-    expected = 0.9 * (80e9 - memory["weights_bytes"]) / 2**16
+    expected = 0.9 * (80e9 - memory["weights_bytes"] - (memory["scratch_bytes"] or 0)) / 2**16
     assert expected - 3 * 32 <= memory["cache_tokens"] <= expected  # whole pages, two reserved
     assert about_memory(result) == {"caches-limited"}
     note = findings(result, "note")["caches-limited"]
@@ -71,6 +71,31 @@ def test_weights_that_fit_with_smaller_caches_get_a_note_and_a_count(configs, ta
     )
     assert (about_memory(whole), whole["memory"]["cache_tokens"]) == (set(), 64 * 2**17)
     assert "h100" in whole["memory"]["fits"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "sizes", "outputs"),
+    [
+        ("rtx5090", (5120, 25600, 64, 151936), 0),
+        ("h100", (8192, 28672, 80, 128256), 8192 * 160 * 1024),
+    ],
+    ids=["Qwen3-32B", "Llama-70B"],
+)
+def test_a_nearly_full_card_keeps_room_for_its_largest_step(configs, gpu, sizes, outputs):
+    """Plugins return the new keys and values of 8,192 tokens, and segments store them."""
+    keys = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
+    config = EIGHT_B | dict(zip(keys, sizes, strict=True)) | {"num_attention_heads": 64}
+    result = plan(configs(config), gpu, max_batch_size=64, max_seq_len=32768)
+    memory = result["memory"]
+    assert memory["scratch_bytes"] > outputs + 2 * 4 * 512 * config["vocab_size"]
+    taken = memory["weights_bytes"] + memory["scratch_bytes"]
+    if memory["cache_tokens"]:
+        assert (
+            taken + memory["cache_tokens"] * memory["kv_bytes_per_token"] < gpus.CARDS[gpu].memory
+        )
+    assert about_memory(result) == {
+        "caches-limited" if memory["cache_tokens"] else "exceeds-gpu-memory"
+    }
 
 
 def test_the_note_says_when_no_request_can_reach_the_limit(configs):
@@ -99,7 +124,9 @@ def test_the_tokens_are_those_that_the_runtimes_allocator_admits(family, tmp_pat
     for share in (0.0001, 0.05, 0.3, 0.7, 1.05, 1.5):
         free = int(share * memory["cache_bytes"])
         monkeypatch.setitem(
-            gpus.CARDS, "h100", gpus.Gpu("h100", 90, memory["weights_bytes"] + free)
+            gpus.CARDS,
+            "h100",
+            gpus.Gpu("h100", 90, memory["weights_bytes"] + memory["scratch_bytes"] + free),
         )
         try:
             allocator = Allocator(contract, room_for(contract, 16, int(0.9 * free)))
@@ -145,10 +172,10 @@ def test_a_card_is_listed_exactly_if_planning_for_it_finds_no_fault(configs, alg
     assert {card: p["memory"]["fits"] for card, p in plans.items()} == dict.fromkeys(plans, good)
 
 
-def test_nvfp4_fits_an_rtx_4090_only_with_the_backend_that_builds_it(configs):
+def test_nvfp4_fits_an_rtx_4090_only_with_kernels(configs):
     model = configs(EIGHT_B, "NVFP4")
-    assert "rtx4090" not in plan(model, "sm_120")["memory"]["fits"]
-    assert "rtx4090" in plan(model, "sm_120", {"backend": "tensorrt"})["memory"]["fits"]
+    assert "rtx4090" not in plan(model, "sm_120", {"kernels": "portable"})["memory"]["fits"]
+    assert "rtx4090" in plan(model, "sm_120")["memory"]["fits"]
 
 
 def test_a_model_that_no_build_takes_fits_no_card(configs):
@@ -200,7 +227,6 @@ def test_a_bundle_whose_caches_must_shrink_says_what_its_plan_said(fp8_llama, tm
     config = write_yaml(tmp_path, model=fp8_llama, limits=LARGE, target={"gpu": "l4", **target})
     text = cli("build", config, "--until", "lower").stdout
     tokens = assert_views_agree(tmp_path / "bundle")["cache_tokens"]
-    # The plan counts the norms' weights too, which become constants of the engines.
     assert abs(tokens - cli_json("plan", config)["memory"]["cache_tokens"]) <= 32
     assert f"\nl4 has room for {tokens:,} tokens of cache" in text
     assert "more than one card has" not in text

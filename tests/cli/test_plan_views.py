@@ -37,7 +37,7 @@ def test_88_layers_and_67584_experts_fold_into_one_screen(large):
     text = cli("plan", large).stdout
     assert len(text.splitlines()) <= 32
     assert re.search(
-        r"mlp\.experts\.\*\.up_proj +nvfp4 +nvfp4 +portable +22,528 +13\.3 GB +0-87", text
+        r"mlp\.experts\.\*\.up_proj +nvfp4 +nvfp4 +plugin +22,528 +13\.3 GB +0-87", text
     )
     assert re.search(r"self_attn\.q_proj +bfloat16 +bfloat16 +native +4 .* 0-2, 87", text)
 
@@ -62,9 +62,8 @@ def test_memory_and_the_cards_that_hold_it(large):
     assert memory["kv_bytes_per_token"] == 88 * 2 * 2 * 32
     assert memory["cache_bytes"] == 8 * 4096 * memory["kv_bytes_per_token"]
     assert memory["weights_by_part"]["experts"] == 88 * 256 * 3 * (2048 * 512 * 9 // 16 + 8)
-    assert {"rtxpro6000", "h100"} <= set(memory["fits"])
-    # Too small; no FP8; and `auto` takes a backend that has no NVFP4 for sm_89.
-    assert {"rtx5090", "a100", "l40s"}.isdisjoint(memory["fits"])
+    assert {"rtxpro6000", "h100", "l40s"} <= set(memory["fits"])
+    assert {"rtx5090", "a100"}.isdisjoint(memory["fits"])  # too small; no FP8
     assert (
         "32.0 GB"
         in findings(cli_json("plan", large, "--gpu", "RTX 5090"), "warning")["exceeds-gpu-memory"]

@@ -10,6 +10,8 @@ from support.helpers import cli, wait_until, write_yaml
 from trtq.cli import progress_view
 from trtq.cli.progress_view import showing_progress
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 
 @pytest.fixture
 def log(monkeypatch):
@@ -50,5 +52,5 @@ def test_a_terminal_gets_bars_and_no_lines(monkeypatch):
 def test_the_builder_has_a_heartbeat_on_stderr(fp8_llama, tmp_path, monkeypatch, empty_cache):
     monkeypatch.setattr(progress_view, "LOG_SECONDS", 0.01)
     result = cli("build", write_yaml(tmp_path, model=fp8_llama), "--until", "build")
-    assert re.search(r"^prefill engine: \w+ \(\S+ elapsed\)$", result.stderr, re.M)
+    assert re.search(r"^engines: the \w+.*, \d of 8 \(\S+ elapsed\)$", result.stderr, re.M)
     assert "elapsed" not in result.stdout

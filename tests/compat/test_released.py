@@ -15,7 +15,7 @@ from support.serving import http, post, served, tritonserver
 
 import trtq
 from trtq.bundle.store import Bundle
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.runner import Row, Runner
 from trtq_plugins import registry
 
@@ -91,7 +91,7 @@ def test_a_stored_bundle_decodes_a_large_batch_with_its_third_graph(stored):
     bundle, tokens = Bundle.open(stored / "bundles" / "large-batch"), record.TOKENS
     contract = bundle.manifest.contract
     assert contract.decode_phase(20) == "batch_decode"
-    runner = Runner(contract, ReferenceExecutor(bundle), 20)
+    runner = Runner(contract, reference_executor(bundle), 20)
     leases = [runner.pools.reserve(3) for _ in range(20)]
     for token, logits in zip(
         tokens[:3], np.load(stored / "expected/large-batch.npy"), strict=False

@@ -6,7 +6,7 @@ from support import producers, split
 from support.helpers import assert_parity, editing_json, editing_tensors, findings, on_cpu
 
 import trtq
-from trtq.runtime.executors import reference
+from trtq.runtime.executors import graph_weights
 
 TOKENS = producers.TOKENS[:27]
 BANK = "model.layers.0.mlp.experts.down_proj"
@@ -46,7 +46,7 @@ def test_fp8_banks_match_whole_split_and_one_expert_at_a_time(block, tmp_path, m
     assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, expected, [13])
     bundle = split.lowered(folder, tmp_path / "split", 2)
     assert_parity(split.InThreads(bundle), TOKENS, expected, [13])
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", 0)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
     assert_parity(split.InThreads(bundle), TOKENS, expected, [13])
 
 
@@ -85,7 +85,7 @@ def test_a_fault_in_a_banks_scales_is_named(spoil, code, tmp_path):
 def test_modelopts_transposed_banks_match_one_expert_at_a_time(recipe, tmp_path, monkeypatch):
     folder = producers.quantize(split.model("llama4"), tmp_path / "model", recipe, kv_cache=False)
     expected = producers.logits(producers.dequantized_model(folder), TOKENS)
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", 0)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
     assert_parity(
         split.InThreads(split.lowered(folder, tmp_path / "split", 2)), TOKENS, expected, [13]
     )

@@ -25,6 +25,8 @@ from trtq.checkpoint.stored import read_modules
 from trtq.checkpoint.values import read_values, whole_view
 from trtq.core.findings import Findings
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 DOWN = "model.layers.0.mlp.down_proj"
 TENSORRT_LLM = {"gpu": "b200", "backend": "tensorrt-llm", "version": "1.3.0"}
 

@@ -1,7 +1,5 @@
 """MXFP4: in linear modules as llm-compressor stores it, and in gpt-oss's experts."""
 
-import json
-
 import pytest
 import torch
 from support import families, producers, split
@@ -58,7 +56,7 @@ def test_the_plan_is_weight_only_and_the_graph_is_right(checkpoint, tmp_path):
     assert not findings(plan, "error") and not findings(plan, "warning")
     packed = [module for module in plan["modules"] if module["name"].endswith("_proj")]
     assert {(m["weights"], m["activations"], m["implementation"]) for m in packed} == {
-        ("mxfp4", "bfloat16", "portable")
+        ("mxfp4", "bfloat16", "plugin")
     }
     assert_parity(on_cpu(folder, tmp_path / "bundle"), producers.TOKENS, expected)
 
@@ -145,4 +143,3 @@ def test_gpt_oss_stays_packed_in_audited_engines_and_verifies(gpt_oss, tmp_path)
     } == {"fp4", "uint8"}
     checks = {check["name"]: check["status"] for check in cli_json("verify", bundle)["checks"]}
     assert [checks[name] for name in ("audit", "graph", "transformers")] == ["passed"] * 3
-    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 2

@@ -12,7 +12,7 @@ from trtq.bundle.store import Bundle
 from trtq.graph.ops.expert_blocks import sort_by_expert
 from trtq.graph.tensor import Graph, concat
 from trtq.runtime.executors.evaluator import Constants, Evaluator
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import ListExecutor
 
 
 @given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 40), st.integers(0, 50), st.randoms())
@@ -36,19 +36,21 @@ def test_each_choice_gets_a_row_of_its_own_in_a_block_of_its_expert(
 
 @pytest.mark.filterwarnings("ignore:context-beyond-training")
 @pytest.mark.parametrize(
-    ("family", "gpu", "length", "expected"),
+    ("family", "kernels", "length", "expected"),
     [
-        (None, "sm_120", 4096, (4, 2048)),
-        (None, "sm_120", 2**17, (2, 2048)),
-        (None, "sm_120", 2**20, (1, 512)),
-        (None, "h100", 2**20, (4, 2048)),
-        ("nemotron", "sm_120", 4096, (1, 2048)),
-        ("nemotron", "h100", 8192, (4, 4096)),
+        (None, "portable", 4096, (4, 2048)),
+        (None, "portable", 2**17, (2, 2048)),
+        (None, "portable", 2**20, (1, 512)),
+        (None, "segments", 2**20, (4, 2048)),
+        ("nemotron", "portable", 4096, (1, 2048)),
+        ("nemotron", "plugins", 8192, (4, 4096)),
     ],
 )
-def test_a_step_is_as_large_as_scratch_allows(family, gpu, length, expected, plain_llama, tmp_path):
+def test_a_step_is_as_large_as_scratch_allows(
+    family, kernels, length, expected, plain_llama, tmp_path
+):
     folder = producers.save(families.model(family), tmp_path / "model") if family else plain_llama
-    sections = {"target": {"gpu": gpu}, "limits": {"max_seq_len": length}}
+    sections = {"target": {"gpu": "sm_120", "kernels": kernels}, "limits": {"max_seq_len": length}}
     contract = Bundle.open(build(folder, tmp_path / "b", "lower", **sections)).manifest.contract
     assert (contract.max_prefill_batch, contract.max_chunk) == expected
 
@@ -58,12 +60,12 @@ def test_only_a_prompts_last_chunk_asks_for_logits(plain_llama, tmp_path, monkey
     monkeypatch.setattr("trtq.planning.steps._TOKENS", 16)
     monkeypatch.setenv("TRTQ_CACHE", str(tmp_path / "cache"))
     model = trtq.load(build(plain_llama, tmp_path / "bundle", "lower"), "reference")
-    asked, run = [], ReferenceExecutor.run
+    asked, run = [], ListExecutor.run
 
     def recording(executor, phase, feeds):
         asked.append(len(feeds["logit_rows"]))
         return run(executor, phase, feeds)
 
-    monkeypatch.setattr(ReferenceExecutor, "run", recording)
+    monkeypatch.setattr(ListExecutor, "run", recording)
     model.generate("a" * 40, max_tokens=1)
     assert asked == [0, 0, 1]

@@ -17,7 +17,7 @@ from support.kernels.plugin_executor import PluginExecutor
 from support.split import InThreads, lowered
 
 from trtq.graph import quantization
-from trtq.runtime.executors import reference
+from trtq.runtime.executors import graph_weights
 
 TOKENS = producers.TOKENS[:40]
 ROUNDING = {"dtype": "float32", "kv_cache": "unquantized"}
@@ -49,20 +49,26 @@ def test_ranks_round_their_inputs_as_the_whole_model_does(format_, tmp_path, mon
     folder = producers.quantize(model, tmp_path / "model", split.RECIPES[format_], kv_cache=False)
     per_token, tokens = format_ == "fp8-per-token", TOKENS[:9]
     expected = producers.logits(producers.simulated_model(folder, per_token=per_token), tokens)
-    bundle = lowered(folder, tmp_path / "bundle", 2, precision=ROUNDING)
+    # A kernel cannot agree on a token's scale with other ranks, so there its experts round nothing.
+    kernels = {"kernels": "portable" if per_token else "segments"}
+    bundle = lowered(
+        folder, tmp_path / "bundle", target=split.target(2) | kernels, precision=ROUNDING
+    )
     assert_parity(InThreads(bundle), tokens, expected, [4])
     if per_token:
         with monkeypatch.context() as patch:
-            patch.setattr(reference, "LARGEST_WHOLE_BANKS", 0)
+            patch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
             assert_parity(InThreads(bundle), tokens, expected, [4])
         monkeypatch.setattr(quantization, "all_reduce", lambda x, *_: x)
-        each_its_own = lowered(folder, tmp_path / "wrong", 4, precision=ROUNDING)
+        each_its_own = lowered(
+            folder, tmp_path / "wrong", target=split.target(4) | kernels, precision=ROUNDING
+        )
         assert np.abs(InThreads(each_its_own).logits(tokens) - expected).max() > 1e-2
 
 
 @pytest.mark.parametrize("largest", [0, 2**24], ids=["one by one", "by their body"])
 def test_ranks_round_block_fp8_inputs_in_the_same_groups(largest, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", largest)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", largest)
     unrounded = split.checkpoint("qwen3_moe", "block-fp8", tmp_path / "model", block=(16, 32))
     whole, halves = (
         lowered(tmp_path / "model", tmp_path / f"{n}", target=on_h100, precision=ROUNDING)
@@ -90,7 +96,7 @@ def test_fused_modules_input_factors_and_a_vocabulary_that_does_not_divide(tmp_p
 
 @pytest.mark.parametrize("largest", [0, 2**24], ids=["one by one", "by their body"])
 def test_experts_that_are_stored_as_one_tensor(largest, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", largest)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", largest)
     model = split.model("qwen3_moe", torch.float32, num_hidden_layers=1)
     folder = producers.save(model, tmp_path / "model", save_original_format=False)
     ranks = InThreads(lowered(folder, tmp_path / "bundle", 2))

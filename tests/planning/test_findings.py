@@ -12,6 +12,8 @@ from support.helpers import build, cli, cli_json, editing_json, editing_tensors,
 
 import trtq
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 EXPERT = "backbone.layers.1.mixer.experts.7.up_proj"
 
@@ -330,10 +332,8 @@ def test_nvfp4_without_fp4_hardware_is_weight_only_where_the_backend_can(nvfp4_l
         module(plan, Q_PROJ)["activations"],
         "weight-only" in module(plan, Q_PROJ)["reason"],
     ) == ("bfloat16", True)
-    plan = trtq.plan({"model": nvfp4_llama, "target": {"gpu": gpu, "backend": "tensorrt-rtx"}})
-    assert re.search(
-        "backend: tensorrt`|tensorrt backend has it", findings(plan, "error")["target-unsupported"]
-    )
+    plan = trtq.plan({"model": nvfp4_llama, "target": {"gpu": gpu, "kernels": "portable"}})
+    assert re.search("kernels: segments`", findings(plan, "error")["target-unsupported"])
 
 
 def test_fp8_is_refused_for_a_gpu_without_it(fp8_llama):
@@ -425,4 +425,7 @@ def test_the_spellings_of_block_fp8_agree(plain_llama, tmp_path, embedded):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
     plan = trtq.plan(tmp_path)
     assert problems(plan) == {} and "config-silent" in findings(plan, "note")
-    assert module(plan, Q_PROJ)["activations"] == module(plan, "lm_head")["weights"] == "bfloat16"
+    assert (module(plan, Q_PROJ)["activations"], module(plan, "lm_head")["weights"]) == (
+        "fp8",
+        "bfloat16",
+    )

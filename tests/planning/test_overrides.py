@@ -19,7 +19,10 @@ from trtq.formats.nvfp4 import nvfp4_scale, to_nvfp4
 from trtq.runtime.runner import Runner
 
 GLOBS = ("*.conv1d", "*_latent_proj")
-pytestmark = pytest.mark.filterwarnings("ignore:weight-only-on-target")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:weight-only-on-target"),
+    pytest.mark.usefixtures("engines_only"),
+]
 
 
 def rounded_by_modelopt(weight, kind):

@@ -77,8 +77,8 @@ def test_plugins_keep_the_split_input_of_experts_unquantized_if_its_scale_is_per
         modules = plan(tmp_path / "model", *sizes, gpu=gpu)["modules"]
         return [m["activations"] for m in modules if ".layers.0.mlp.experts.0." in m["name"]]
 
-    assert inputs(2, gpu="h100") == ["fp8", "fp8", "bfloat16"]
-    assert inputs(1, 2, gpu="h100") == inputs(2, gpu="sm_120") == ["fp8"] * 3
+    assert inputs(2, gpu="h100") == inputs(2, gpu="sm_120") == ["fp8", "fp8", "bfloat16"]
+    assert inputs(1, 2, gpu="h100") == ["fp8"] * 3
 
 
 def test_the_smallest_split_that_is_suggested_fits(tmp_path, monkeypatch):

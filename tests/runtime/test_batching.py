@@ -13,13 +13,13 @@ from support.idle_runtime import IdleExecutor, decoding_batch, finish, request
 from trtq.bundle.store import Bundle
 from trtq.core.shapes import Shape
 from trtq.runtime.batcher import Batcher
-from trtq.runtime.executors.reference import reference_executor
+from trtq.runtime.executors.reference import ListExecutor
 from trtq.runtime.runner import Runner
 
 LIMITS = {"max_batch_size": 8, "max_seq_len": 128}
 
 
-class Padding(reference_executor):
+class Padding(ListExecutor):
     """Pads every axis of a step, as the engine executor does."""
 
     def pad(self, shape):

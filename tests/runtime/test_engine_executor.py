@@ -38,6 +38,7 @@ def bundles(fp8_bundle, portable_bundle, stand_in, monkeypatch):
     target = portable.manifest.target.model_copy(update=renamed)
     plugins = Bundle(portable_bundle, portable.manifest.model_copy(update={"target": target}))
     monkeypatch.setattr(Backend, "installed_version", lambda backend: target.version)
+    monkeypatch.setitem(sys.modules, "tensorrt", sys.modules["tensorrt_rtx"])
     monkeypatch.setattr(session, "checked_executor", lambda bundle, depth: unchecked(bundle))
     return {"segments": Bundle.open(fp8_bundle), "portable": portable, "plugins": plugins}
 

@@ -6,7 +6,7 @@ from support import families, producers
 from support.helpers import assert_parity, on_cpu
 from support.producers import TOKENS
 
-from trtq.runtime.executors import experts, reference
+from trtq.runtime.executors import experts, graph_weights
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_experts_that_run_one_by_one_match(name, recipe, tmp_path, monkeypatch):
         folder = producers.save(model, tmp_path / "model", save_original_format=False)
     calls, run = [], experts._Layer.run
     monkeypatch.setattr(experts._Layer, "run", lambda *given: calls.append(1) or run(*given))
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", 0)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
     expected = producers.logits(model, TOKENS[:20])
     assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS[:20], expected, (1, None))
     assert calls

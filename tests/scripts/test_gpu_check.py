@@ -79,7 +79,7 @@ def test_only_the_probe_may_find_that_an_unlisted_gpu_has_no_engines(tmp_path):
 
 
 def test_engines_bundles_and_timings_are_rehearsed(fp8_bundle, tmp_path):
-    names = ("rtx nemotron_h FP8 weight-only", "tensorrt llama NONE", "attention, fused", "bundle ")
+    names = ("rtx nemotron_h FP8 weight-only", "tensorrt llama NONE", "bundle ")
     results = rehearse(tmp_path, *names, more=[fp8_bundle])
     assert statuses(results) == {
         "tensorrt-rtx works here": "passed",
@@ -88,12 +88,12 @@ def test_engines_bundles_and_timings_are_rehearsed(fp8_bundle, tmp_path):
         **{
             f"{name}: {part}": "passed"
             for name in ("tensorrt-rtx nemotron_h FP8 weight-only", f"bundle {fp8_bundle}")
-            for part in ("audit", "each block")
+            for part in ("audit", "first use", "each block")
         },
-        "speed of tensorrt-rtx attention, fused": "measured",
         f"speed of bundle {fp8_bundle}": "measured",
         f"speed of bundle {fp8_bundle} in transformers": "measured",
     }
+    assert "kernels and segments match" in results[f"bundle {fp8_bundle}: each block"]["detail"]
 
 
 def test_a_wrong_kernel_fails_by_itself_and_inside_its_model(tmp_path):

@@ -259,10 +259,12 @@ def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
 
 def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of):
     damaged = copy_of(bundle, "models/tiny")
-    (damaged / "engines" / "decode.engine").unlink()
+    next(damaged.glob("engines/decode.*.engine")).unlink()
     starting, _ = serve(damaged, TRTQ_EXECUTOR="reference")
     with (
-        pytest.raises(trtq.TrtqError, match=r"decode\.engine is missing\. Copy the bundle again"),
+        pytest.raises(
+            trtq.TrtqError, match=r"decode\.\w+\.engine is missing\. Copy the bundle again"
+        ),
         starting,
     ):
         pass

@@ -62,7 +62,7 @@ class Gpu:
     can_capture: bool = True
     keeps_first_binding: bool = False  # within a capture, a context ignores later addresses
     most_pages: int = 2**31
-    free: int = 10**10
+    free: int = 10**9
     graphs: int = 0
     replays: int = 0
     compiled: list[str] = field(default_factory=list)  # how each new shape was
@@ -317,14 +317,14 @@ def _aligned(allocate: Any) -> Any:
         plain: torch.Tensor = allocate(*size, **options)
         if plain.data_ptr() % _ALIGNMENT == 0 or plain.is_meta:
             return plain
-        room = torch.ones(plain.nbytes + _ALIGNMENT, dtype=torch.uint8)
+        room = torch.from_numpy(np.zeros(plain.nbytes + _ALIGNMENT, np.uint8))  # left untouched
         moved = room[-room.data_ptr() % _ALIGNMENT :][: plain.nbytes].view(plain.dtype)
-        return moved.view(plain.shape).copy_(plain)
+        return moved.view(plain.shape)
 
     return aligned
 
 
-def install(monkeypatch: Any) -> Gpu:
+def install(monkeypatch: Any, sm: int = 120) -> Gpu:
     gpu, opened, launch = Gpu(), engine.EngineExecutor.__init__, Plugin.launch
     runtime = SimpleNamespace(deserialize_cuda_engine=functools.partial(_deserialize, gpu))
     library = SimpleNamespace(
@@ -342,8 +342,7 @@ def install(monkeypatch: Any) -> Gpu:
         gpu.bundles.append(bundle)
         opened(executor, bundle, *arguments, **options)
 
-    for name in ("tensorrt_rtx", "tensorrt"):
-        monkeypatch.setitem(sys.modules, name, library)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", library)
     for name in ("empty", "zeros", "empty_like"):
         monkeypatch.setattr(torch, name, _aligned(getattr(torch, name)))
     monkeypatch.setattr(contexts, "register", lambda trt: None)
@@ -359,5 +358,5 @@ def install(monkeypatch: Any) -> Gpu:
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(availability, "why_no_cuda", lambda: None)
     for module in (gpus, checks):
-        monkeypatch.setattr(module, "local_gpu", lambda: gpus.Gpu("a stand-in", 120, 10**10))
+        monkeypatch.setattr(module, "local_gpu", lambda: gpus.Gpu("a stand-in", sm, 10**10))
     return gpu

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support.helpers import PATIENCE, child_of, has_ended, started, wait_until, write_yaml
+from support.helpers import PATIENCE, PORTABLE, child_of, has_ended, started, wait_until, write_yaml
 from support.mock_hub import HANG, REPO, serving_hub
 from support.serving import free_ports
 
@@ -25,7 +25,7 @@ def assert_stops_on_a_signal_to_a_worker(process, number=signal.SIGTERM, status=
 @pytest.mark.parametrize(
     ("module", "model", "sections"),
     [
-        ("trtq.backends.tensorrt.builder", "fp8_llama", {}),
+        ("trtq.backends.tensorrt.builder", "fp8_llama", {"target": PORTABLE}),
         ("trtq.backends.tensorrt.kernels", "fp8_llama", {"target": {"gpu": "h100"}}),
         ("trtq.building.quantizing.export", "plain_llama", {"quantize": {}}),
     ],

@@ -17,7 +17,7 @@ from support.verifying import faults, judged, source_of
 from trtq.core.contract import PHASES
 from trtq.graph.stream import Stream, is_experts
 from trtq.runtime.executors import reference
-from trtq.runtime.executors.reference import reference_executor
+from trtq.runtime.executors.reference import GraphExecutor
 from trtq.util.progress import Progress
 from trtq.verify.graphs import check_graphs
 
@@ -28,14 +28,12 @@ EACH_FAMILY = [
 RECURRENT = [param for param in EACH_FAMILY if param.values[0].startswith(("nemotron", "qwen3_5"))]
 
 
-class Twin(reference_executor):
+class Twin(GraphExecutor):
     """The graphs that twins are built from, on the CPU. `spoil` may change each step's inputs."""
 
     def __init__(self, bundle, spoil=lambda phase, feeds: feeds, mode="as_typed"):
-        for phase in bundle.manifest.contract.phases:
-            graph, _ = Stream(reference.load_graph(bundle, phase)).tapped()
-            onnx.save(graph, bundle.folder / "graphs" / f"{phase}.onnx")
-        super().__init__(bundle, mode)
+        (tapped,) = reference.tapped_graphs(bundle)
+        super().__init__(bundle.manifest.contract, bundle.tensors(), tapped.graphs, mode)
         self._spoil = spoil
 
     def run(self, phase, feeds):
@@ -270,17 +268,20 @@ def test_a_block_that_reads_another_ones_state_is_named(tiny, lowered):
     assert list(faults(judged(bundle))) == ["backbone.layers.3.mixer"]
 
 
-@pytest.mark.parametrize("phase", ["decode", "batch_decode"])
-def test_an_expert_that_is_wrong_only_when_decoding_is_named(phase, tiny, lowered):
+def test_an_expert_that_is_wrong_only_when_decoding_is_named(tiny, lowered):
     bundle = lowered(tiny("qwen3_moe"), {"max_batch_size": 20, "max_seq_len": 128})
-    graph = reference.load_graph(bundle, phase)
-    node = next(node for node in graph.graph.node if is_experts(node))
-    (scales,) = (tensor for tensor in graph.graph.initializer if tensor.name == node.input[4])
-    values = onnx.numpy_helper.to_array(scales) * np.float32([1, 1, 1, 1, 0])
-    scales.CopyFrom(onnx.numpy_helper.from_array(values, scales.name))
-    onnx.save(graph, bundle.folder / "graphs" / f"{phase}.onnx")
-    fault = faults(judged(bundle))["model.layers.0.mlp"]
-    assert f"in the {phase} engine on the tokens of expert 4 " in fault
+    graph = reference.load_graph(bundle, "decode")
+    place, node = next(pair for pair in enumerate(graph.graph.node) if is_experts(pair[1]))
+    graph.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.float32([1, 1, 1, 1, 0]), "lost")
+    )
+    spoil = onnx.helper.make_node("Mul", [node.input[4], "lost"], ["wrong scales"])
+    node.input[4] = "wrong scales"
+    graph.graph.node.insert(place, spoil)
+    onnx.save(graph, bundle.folder / "graphs" / "decode.onnx")
+    assert (
+        "when decoding on the tokens of expert 4 " in faults(judged(bundle))["model.layers.0.mlp"]
+    )
 
 
 def test_an_overflow_is_named_where_it_begins(plain_llama, copy_of, lowered):

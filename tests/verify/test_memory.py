@@ -12,7 +12,7 @@ from support.helpers import cli, cli_json
 from support.synthetic import write_checkpoint
 from support.verifying import faults, source_of
 
-from trtq.runtime.executors import reference
+from trtq.runtime.executors import cpu_calls, graph_weights
 from trtq.util import memory
 from trtq.util.progress import silent
 from trtq.verify import graphs
@@ -43,7 +43,7 @@ def test_a_quarter_of_the_model_is_enough(config, tmp_path, lowered, monkeypatch
     size = sum(shard.stat().st_size for shard in checkpoint.glob("*.safetensors"))
     bundle = lowered(checkpoint, {"max_batch_size": 1, "max_seq_len": 16})
     monkeypatch.setattr("trtq.verify.reference.available_memory", lambda: size // 4)
-    monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", 2**20)
+    monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 2**20)
     source, probe = source_of(bundle), probe_for(bundle)
     trace = trace_graphs(probe, bundle, streams_of(bundle))
     trace = itertools.chain([next(trace)], trace)  # which opens the shards
@@ -92,7 +92,7 @@ def test_a_containers_limit_counts(line, folder, limit, use, tmp_path, monkeypat
 
 def test_running_out_of_host_memory_is_a_message(fp8_llama, lowered, monkeypatch):
     bundle = lowered(fp8_llama)
-    monkeypatch.setattr(reference, "evaluator_for", lambda *_, **__: bytearray(2**60))
+    monkeypatch.setattr(cpu_calls, "evaluator_for", lambda *_, **__: bytearray(2**60))
     assert "ran out of memory" in cli("run", bundle.folder, "Hi", status=1).stderr
 
 

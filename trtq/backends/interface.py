@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from trtq.bundle.manifest import BuiltCallList, Check, Engine, Export
 from trtq.bundle.store import Bundle
+from trtq.bundle.stored_plan import stored_plan
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig, TargetSection
 from trtq.core.contract import Contract, Phase
@@ -218,6 +219,8 @@ class Backend(PlanningBackend):
         """The cache that fits beside its weights and scratch. None if that cannot be told."""
         manifest = bundle.manifest
         taken = manifest.memory.total - manifest.memory.cache_bytes
+        if not manifest.engines:
+            taken += stored_plan(bundle).memory.scratch_bytes or 0
         stages = manifest.contract.pipeline_parallel
         return room_beside([taken] * stages, manifest.contract, gpu_named(manifest.target.gpu))
 

@@ -8,7 +8,7 @@ from trtq.building.output import check_output, replacing
 from trtq.building.readers import Readers
 from trtq.building.report.page import render
 from trtq.building.users_files import keep_users_files
-from trtq.bundle.layout import CHECKPOINT, EXPORTED_ENGINES, MANIFEST, REPORT
+from trtq.bundle.layout import CHECKPOINT, DERIVED, EXPORTED_ENGINES, MANIFEST, REPORT
 from trtq.bundle.manifest import Check, File, Manifest
 from trtq.bundle.store import Bundle
 from trtq.bundle.triton_config import write_model
@@ -133,7 +133,7 @@ def _write(
             manifest = manifest.model_copy(update={"verification": check})
         if doubt and manifest.verification.status != "passed":
             raise KernelsError(
-                f"The audit found a fault that would make the results wrong: {doubt}. `audit: warn` "
+                f"The audit found a fault that would spoil the results: {doubt}. `audit: warn` "
                 "keeps such a bundle only if it passes its check on the GPU, which was not run: "
                 f"{manifest.verification.detail}."
             )
@@ -154,7 +154,9 @@ def _place(sources: dict[str, Path], staging: Path, readers: Readers, update: Up
     placed: dict[Path, Path] = {}  # a shard that is there twice crosses file systems once
     for done, (name, source) in enumerate(sources.items()):
         update(name, done, len(sources))
-        large = name.endswith(".safetensors") or name.startswith(EXPORTED_ENGINES)
+        large = (name.endswith(".safetensors") and name != DERIVED) or name.startswith(
+            EXPORTED_ENGINES
+        )
         origin, target = placed.get(source, source), staging / name
         with carrying_digest(origin, target):
             copy_file(origin, target, link=large and readers.can_read(origin))

@@ -128,7 +128,7 @@ class Product(Schema):
     expands_in: list[Phase] = []  # noqa: RUF012  # where the plan accepts a copy of the weight
     # Where it has no GEMM: its operands are rounded as planned, then multiplied and summed.
     summed_in: list[Phase] = []  # noqa: RUF012
-    # Where both operands are FP8 codes already, so that an FP8 GEMM rounds nothing more.
+    # Before format 3: where both operands are FP8 codes, so that an FP8 GEMM rounds nothing more.
     exact_fp8_in: list[Phase] = []  # noqa: RUF012
     plugin: bool = False
     stage: int = 0

@@ -66,7 +66,7 @@ def padded(shape: Shape, contract: Contract, kernels: Kernels | None) -> Shape:
 
 
 def is_captured(shape: Shape, kernels: Kernels | None) -> bool:
-    """Whether a padded step is a CUDA graph. A long one keeps the GPU busy while the host launches."""
+    """Whether a padded step is a CUDA graph. A long one hides the time of its launches."""
     is_short = shape.batch * shape.tokens <= MAX_CAPTURED_TOKENS and shape.logits == shape.batch
     return shape.tokens == 1 or (kernels == "segments" and is_short)
 

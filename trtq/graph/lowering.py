@@ -97,7 +97,7 @@ def _merged(by_phase: list[list[Product]]) -> list[Product]:
         same[0].model_copy(
             update={
                 key: [phase for product in same for phase in getattr(product, key)]
-                for key in ("expands_in", "summed_in", "exact_fp8_in")
+                for key in ("expands_in", "summed_in")
             }
         )
         for same in zip(*by_phase, strict=True)

@@ -16,13 +16,9 @@ def judge_room(
     findings: Findings,
     smallest_split: Callable[[], Parallel | None] = lambda: None,
     settings: str = "",
-    scratch: int = 0,
 ) -> Memory:
-    """`settings` are the other keys that the suggested split needs, as a message has them.
-
-    `scratch` is that of one GPU, if `room` has counted it.
-    """
-    weights = memory.weights_bytes or 0
+    """`settings` are the other keys that the suggested split needs, as a message has them."""
+    weights, scratch = memory.weights_bytes or 0, memory.scratch_bytes or 0
     if room is None:
         if message := shortfall(weights, target.gpu):
             findings.add("exceeds-gpu-memory", message)

@@ -33,6 +33,7 @@ class Memory:
     max_seq_len: int
     card: str  # the target, or the largest card of its compute capability
     cache_tokens: int | None = None  # that fit on `card` beside the weights, up to the limits
+    scratch_bytes: int | None = None  # of one GPU, with its buffers; an estimate
     fits: list[str] = field(default_factory=list)  # cards that take it, with its caches whole
     ranks: list[Rank] = field(default_factory=list)  # empty for one GPU with own engines
     suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not

@@ -5,8 +5,8 @@ from trtq.core.declarations import Inventory
 from trtq.core.target import Target
 
 _ROWS, _TOKENS = 4, 2048
-# The rows of logits that a step may give. They have their memory for good, and only a prompt that is
-# scored needs more than one.
+# The rows of logits that a step may give. They have their memory for good, and only a prompt that
+# is scored needs more than one.
 MAX_LOGITS = 512
 _LARGEST_MASK = 2**29  # values, which take 1 GiB
 

@@ -1,7 +1,7 @@
 import pytest
 
-from trtq.formats.fp8 import dequantize
 from trtq.graph.ops import linear
+from trtq.graph.quantization import fp8_values
 
 
 @pytest.fixture
@@ -12,6 +12,6 @@ def one_16_bit_gemm(monkeypatch, empty_cache):
     def forget_to_quantize_one_input(x, stack):
         if stack.name != "model.layers.1.mlp.down_proj":
             return planned(x, stack)
-        return stack.gemm(x, dequantize(stack.packed(x.dtype).codes, stack.scale(), x.dtype))
+        return stack.gemm(x, fp8_values(stack.packed(x.dtype).codes, x.dtype))
 
     monkeypatch.setattr(linear, "_fp8", forget_to_quantize_one_input)

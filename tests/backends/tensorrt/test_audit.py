@@ -17,6 +17,8 @@ from trtq.backends.tensorrt.layer_report import parse_report, stored_kernels
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
 
+pytestmark = pytest.mark.usefixtures("engines_only")
+
 FAULT = "model.layers.1.mlp.down_proj: planned fp8, built bfloat16 (decode)"
 
 
@@ -50,8 +52,8 @@ def test_audit_warn_does_not_mark_a_good_bundle(fp8_llama, tmp_path):
     assert "audit failed" not in (tmp_path / "bundle" / "report.html").read_text()
 
 
-def test_a_manifest_without_the_newer_fields_opens(fp8_bundle, copy_of):
-    bundle = copy_of(fp8_bundle)
+def test_a_manifest_without_the_newer_fields_opens(portable_bundle, copy_of):
+    bundle = copy_of(portable_bundle)
     with editing_json(bundle / "manifest.json") as manifest:
         del manifest["audit_faults"]
         for built in (b for engine in manifest["engines"] for b in engine["built"].values()):
@@ -59,9 +61,9 @@ def test_a_manifest_without_the_newer_fields_opens(fp8_bundle, copy_of):
     assert cli_json("inspect", bundle)["audit_status"] == "passed"
 
 
-def test_an_unknown_kind_of_kernel_is_named_and_not_called_float32(fp8_bundle):
-    contract = Bundle.open(fp8_bundle).manifest.contract
-    report = (fp8_bundle / "engines" / "decode.layers.txt").read_text()
+def test_an_unknown_kind_of_kernel_is_named_and_not_called_float32(portable_bundle):
+    contract = Bundle.open(portable_bundle).manifest.contract
+    report = (portable_bundle / "engines" / "decode.layers.txt").read_text()
     renamed = re.sub(r"LayerType: \w*gemm", "LayerType: hopper_mma", report).replace("Fc", "Mma")
     renamed = re.sub(r"(Name: __myl_\w*Mma\S*, LayerType: )\w+", r"\1hopper_mma", renamed)
     built = audit(contract, parse_report(renamed))
@@ -138,15 +140,18 @@ def test_fp8_experts_are_fp8_only_on_the_planned_operands(hybrid, x, codes, expe
 
 
 def test_a_real_engine_without_plugins_does_not_pass_for_one_with_them(
-    fp8_llama, fp8_bundle, tmp_path
+    fp8_llama, portable_bundle, tmp_path
 ):
     settings = {"precision": {"activations": "unquantized"}}
     wanted = lowered_for_an_h100(fp8_llama, tmp_path / "bundle", **settings)
-    contract, kernels = wanted.manifest.contract, stored_kernels(Bundle.open(fp8_bundle), "decode")
+    contract, kernels = (
+        wanted.manifest.contract,
+        stored_kernels(Bundle.open(portable_bundle), "decode"),
+    )
     built = audit(contract, kernels)
     assert [built[p.node].precision for p in contract.products if p.plugin] == ["no plugin"] * 8
     faults = plugin_faults(wanted.folder / graph_path("decode"), contract, kernels)
-    assert sum("_cache" in fault for fault in faults) == 4
+    assert sum("_cache" in fault.message for fault in faults) == 4
 
 
 @pytest.mark.parametrize(
@@ -172,7 +177,13 @@ def test_a_copy_of_a_pool_is_caught_before_after_and_around_its_plugin(hybrid, n
     def faults(*layers):
         graph, contract = hybrid.folder / graph_path("decode"), hybrid.manifest.contract
         found = plugin_faults(graph, contract, parse_report("".join(layers)))
-        return [fault.removeprefix(f"{node}: ") for fault in found if fault.startswith(f"{node}:")]
+        own = [
+            fault
+            for fault in found
+            if fault.message.startswith(f"{node}:") and pools[0] in fault.message
+        ]
+        assert all(fault.spoils_results == pools[0].endswith("state") for fault in own)
+        return [fault.message.removeprefix(f"{node}: ") for fault in own]
 
     def copied_by(name):
         return [f"{name} copies {pools[0]}, which only its plugin may touch"]

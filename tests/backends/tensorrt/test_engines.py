@@ -4,15 +4,15 @@ import re
 
 import pytest
 from support import producers
-from support.helpers import build, cli, cli_json, editing_tensors, write_yaml
+from support.helpers import PORTABLE, build, cli, cli_json, editing_tensors, write_yaml
 
 import trtq
 from trtq.backends.tensorrt.audit import audit
-from trtq.backends.tensorrt.engines import allocated_bytes
 from trtq.backends.tensorrt.layer_report import parse_report
 from trtq.bundle.store import Bundle
-from trtq.core.contract import Weight
 from trtq.graph.ops import linear
+
+pytestmark = pytest.mark.usefixtures("engines_only")
 
 BOTH = ("prefill", "decode")
 
@@ -36,27 +36,29 @@ def test_every_projection_is_a_quantized_gemm_in_both_engines(kind, request, tmp
         assert not row["weight_copied_in"]
 
 
-def test_inspect_lists_the_inputs_and_outputs_that_the_builder_reports(fp8_bundle):
-    document = cli_json("inspect", fp8_bundle)
+def test_inspect_lists_the_inputs_and_outputs_that_the_builder_reports(portable_bundle):
+    document = cli_json("inspect", portable_bundle)
     names = {"FP8": "fp8", "BFloat16": "bfloat16", "Int32": "int32", "Float": "float32"}
     for engine in document["engines"]:
-        path = fp8_bundle / engine["path"]
+        path = portable_bundle / engine["path"]
         assert path.stat().st_size == engine["bytes"] > 10**5
         found = re.findall(
             r"Name: (\S+), IOMode: \w+, DataType: (\w+)",
             path.with_suffix(".layers.txt").read_text(),
         )
+        unused = {"token_positions"} if engine["phase"] == "decode" else set()
         assert {name: names[dtype] for name, dtype in found} == {
-            t["name"]: t["dtype"] for t in document["io"]
+            t["name"]: t["dtype"] for t in document["io"] if t["name"] not in unused
         }
     caches = [tensor["dtype"] for tensor in document["io"] if tensor["role"] == "kv_cache"]
     assert caches == ["fp8"] * 5  # K and V of two layers, and the stacked new rows
 
 
-def test_an_fp8_decode_layer_is_at_most_12_kernels(fp8_bundle):
-    names = [kernel.name for kernel in kernels(fp8_bundle, "decode")]
-    first, second = (index for index, name in enumerate(names) if "q_proj+k_proj+v_proj" in name)
-    assert second - first <= 12
+def test_an_fp8_decode_layer_is_at_most_13_kernels(fp8_bundle):
+    bundle = Bundle.open(fp8_bundle)
+    between_two_attentions = bundle.call_list("decode").calls[2]
+    # The attention, the sum of its splits, and the store of its keys are three more.
+    assert bundle.manifest.engine_for("decode", between_two_attentions).kernels + 3 <= 13
 
 
 def test_a_16_bit_fallback_fails_the_audit(fp8_llama, tmp_path, one_16_bit_gemm):
@@ -115,7 +117,9 @@ def test_nvfp4_modules_with_different_global_scales_stay_one_gemm(nvfp4_llama, c
 def test_weight_only_decoding_expands_nothing(kind, request, tmp_path):
     folder = request.getfixturevalue(f"{kind}_llama")
     for row in projections(
-        build(folder, tmp_path / "bundle", precision={"activations": "unquantized"})
+        build(
+            folder, tmp_path / "bundle", target=PORTABLE, precision={"activations": "unquantized"}
+        )
     ):
         assert (row["stored"], row["planned"], row["built"]) == (kind, "bfloat16", "bfloat16")
         assert "decode" not in row["weight_copied_in"]
@@ -132,49 +136,31 @@ def test_other_targets_and_types_build(fp8_llama, gpu, dtype, tmp_path):
     assert {row["built"] for row in cli_json("inspect", bundle)["audit"]} == {"fp8", dtype}
 
 
-@pytest.mark.parametrize(("heads", "fused"), [(4, ["prefill"]), (16, BOTH)])
-def test_a_context_of_131072_tokens_builds_with_fused_attention(heads, fused, tmp_path):
-    """Decoding uses the fused kernel only where many heads share a KV head."""
-    model = producers.random_model("llama", num_attention_heads=heads, num_key_value_heads=1)
-    folder = producers.quantize(model, tmp_path / "model")
+def test_a_portable_context_of_131072_tokens_has_fused_attention_and_can_be_captured(
+    fp8_llama, tmp_path
+):
     with pytest.warns(UserWarning, match="context-beyond-training"):
-        bundle = build(folder, tmp_path / "bundle", limits={"max_seq_len": 131072})
+        bundle = build(fp8_llama, tmp_path / "b", target=PORTABLE, limits={"max_seq_len": 131072})
     for phase in BOTH:
-        assert sum("mha" in kernel.name for kernel in kernels(bundle, phase)) == 2 * (
-            phase in fused
-        )
+        assert sum("mha" in kernel.name for kernel in kernels(bundle, phase)) == 2
+        assert all(kernel.is_launch for kernel in kernels(bundle, phase))  # none allocates
 
 
 def test_the_same_inputs_give_the_same_engine_bytes(
-    fp8_bundle, fp8_llama, copy_of, tmp_path, empty_cache
+    portable_bundle, fp8_llama, copy_of, tmp_path, empty_cache
 ):
-    stages = cli_json("build", write_yaml(tmp_path, model=copy_of(fp8_llama)))["stages"]
+    stages = cli_json("build", write_yaml(tmp_path, model=copy_of(fp8_llama), target=PORTABLE))[
+        "stages"
+    ]
     assert {"name": "build", "status": "done"}.items() <= stages[5].items()
     for name in (f"engines/{phase}.engine" for phase in BOTH):
-        assert (tmp_path / "bundle" / name).read_bytes() == (fp8_bundle / name).read_bytes()
+        assert (tmp_path / "bundle" / name).read_bytes() == (portable_bundle / name).read_bytes()
 
 
 def test_inspect_shows_planned_against_built(fp8_bundle):
     text = cli("inspect", fp8_bundle).stdout
     assert re.search(r"self_attn.q_proj +2 +fp8 +fp8 +fp8 +fp8 +never", text)
     assert re.search(r"kv_cache +4 +fp8", text)
-
-
-def test_temporaries_that_a_step_allocates_count_as_scratch(fp8_bundle):
-    def line(kind, shape):
-        tensor = f"{{ Name: t, Dimensions: {shape}, Datatype: Half }}"
-        return f"Name: n, LayerType: {kind}, Inputs: [ {tensor}], "
-
-    bank = Weight(name="bank", dtype="fp8", shape=[7, 30, 20], tensors=[])
-    contract = Bundle.open(fp8_bundle).manifest.contract.model_copy(update={"weights": [bank]})
-    steps = [
-        ("allocate", "[-1,30,20]"),
-        ("allocate", "[-1,2,-1,8]"),
-        ("deallocate", "[-1,30,20]"),
-        ("allocate", "[9]"),
-    ]
-    kernels = parse_report("\n".join(line(*step) for step in steps))
-    assert allocated_bytes(kernels, contract, "decode") == 2 * (7 * 30 * 20 + 4 * 2 * 256 * 8)
 
 
 def test_the_report_parser_reads_tensorrt_10s_spelling():
@@ -202,9 +188,9 @@ def test_other_batch_limits_keep_the_quantized_gemms(kind, batch, request, tmp_p
     assert {row["engines"]["decode"] for row in projections(bundle)} == {kind}
 
 
-def test_the_audit_finds_weights_whose_names_the_builder_rewrote(fp8_bundle):
-    bundle = Bundle.open(fp8_bundle)
-    report = (fp8_bundle / "engines" / "decode.layers.txt").read_text()
+def test_the_audit_finds_weights_whose_names_the_builder_rewrote(portable_bundle):
+    bundle = Bundle.open(portable_bundle)
+    report = (portable_bundle / "engines" / "decode.layers.txt").read_text()
     rewritten = re.sub(r"Metadata:.*", "", report).replace(".", "_")
     assert (
         audit(bundle.manifest.contract, parse_report(rewritten)) == bundle.manifest.engines[1].built

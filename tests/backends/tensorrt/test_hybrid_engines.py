@@ -1,41 +1,39 @@
 """Real engines for the hybrid and mixture-of-experts families."""
 
-import json
+import itertools
 
 import onnx
 import pytest
 from support import families, producers
-from support.gpu.cases import ModelCase
 from support.helpers import build, cli, cli_json, formats, write_yaml
-from support.synthetic import write_checkpoint
 
 import trtq
-from trtq.backends.tensorrt.audit import faults
-from trtq.bundle.store import Bundle
 from trtq.core.names import common_name
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "kind", "kernels"),
     [
-        ("nemotron", "nvfp4"),
-        ("nemotron-latent", "fp8"),
-        ("glm", "fp8"),
-        ("deepseek-plain-q", "nvfp4"),
-        ("mimo", "nvfp4"),
-        ("qwen3_5", "nvfp4"),
-        ("qwen3_5_moe", "fp8"),
-        ("qwen3_moe", "fp8"),
+        ("nemotron", "nvfp4", "portable"),
+        ("nemotron-latent", "fp8", "segments"),
+        ("glm", "fp8", "segments"),
+        ("deepseek-plain-q", "nvfp4", "segments"),
+        ("mimo", "nvfp4", "segments"),
+        ("qwen3_5", "nvfp4", "segments"),
+        ("qwen3_5_moe", "fp8", "portable"),
     ]
     if not families.ASKED
-    else [(name, kind) for name in families.chosen() for kind in ("fp8", "nvfp4")],
+    else list(itertools.product(families.chosen(), ("fp8", "nvfp4"), ("segments", "portable"))),
 )
 @pytest.mark.each_family
 @pytest.mark.filterwarnings("ignore:kv-scales-missing")
-def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_this_process):
+def test_each_family_is_quantized_and_built(
+    name, kind, kernels, tmp_path, modelopt_in_this_process
+):
     folder = producers.save(families.model(name), tmp_path / "model")
     predicted = trtq.plan({"model": folder, "quantize": {"format": kind}})
-    bundle = build(folder, tmp_path / "bundle", quantize={"format": kind, "eval_tokens": 0})
+    target, quantize = {"gpu": "sm_120", "kernels": kernels}, {"format": kind, "eval_tokens": 0}
+    bundle = build(folder, tmp_path / "bundle", target=target, quantize=quantize)
 
     def quantized(plan):
         return {
@@ -61,25 +59,16 @@ def test_each_family_is_quantized_and_built(name, kind, tmp_path, modelopt_in_th
     assert [check["status"] for check in cli_json("verify", bundle)["checks"]][:3] == ["passed"] * 3
 
 
-@pytest.mark.filterwarnings("ignore:kv-scales-missing")
-def test_an_fp8_gemm_may_expand_a_latent_cache_only_if_that_is_fp8(tmp_path):
-    config = ModelCase("glm4_moe_lite").config() | {"num_hidden_layers": 1}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    write_checkpoint(tmp_path, folder := tmp_path / "model")
-    manifest = Bundle.open(build(folder, tmp_path / "bundle")).manifest
-    built = manifest.engines[0].built
-    assert built["model.layers.0.self_attn.kv_b_proj:0"].precision == "fp8"
-    assert not faults(manifest.contract, "prefill", built)
-    assert "planned bfloat16, built fp8" in faults(manifest.contract, "decode", built)[0]
-    wide = build(folder, tmp_path / "wide", "lower", precision={"kv_cache": "unquantized"})
-    assert "built fp8" in faults(Bundle.open(wide).manifest.contract, "prefill", built)[0]
-
-
 @pytest.mark.filterwarnings("error:pattern-unmatched", "error:quantized-but")
 def test_experts_can_be_excluded_from_quantizing(tmp_path, modelopt_in_this_process):
     folder = producers.save(families.model("nemotron"), tmp_path / "model")
     plan = trtq.plan(
-        build(folder, tmp_path / "bundle", quantize={"exclude": ["*.experts", "*.0.mixer.in_proj"]})
+        build(
+            folder,
+            tmp_path / "bundle",
+            "lower",
+            quantize={"exclude": ["*.experts", "*.0.mixer.in_proj"]},
+        )
     )
     unquantized = {
         name for name, weights in formats(plan).items() if weights == "bfloat16" and "_proj" in name

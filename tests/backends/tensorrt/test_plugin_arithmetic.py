@@ -19,7 +19,7 @@ from trtq.backends.tensorrt.backend import TensorRt
 from trtq.backends.tensorrt.plugins import programs_of
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
-from trtq.runtime.executors import reference
+from trtq.runtime.executors import graph_weights, reference
 from trtq.runtime.runner import Row, Runner
 from trtq.verify.checks import verify
 
@@ -87,7 +87,8 @@ def lowered(folder, output):
 
 
 def planned(folder, name, gpu, backend="tensorrt"):
-    plan = trtq.plan({"model": folder, "target": {"gpu": gpu, "backend": backend}})
+    chosen = {"kernels" if backend == "portable" else "backend": backend}
+    plan = trtq.plan({"model": folder, "target": {"gpu": gpu, **chosen}})
     return next(module for module in plan["modules"] if module["name"] == name)
 
 
@@ -97,11 +98,11 @@ def test_rounded_inputs_match_the_simulation(checkpoint, way, request, tmp_path,
     folder, expected = request.getfixturevalue(checkpoint)
     bundle = lowered(folder, tmp_path / "bundle")
     if way == "experts one by one":
-        monkeypatch.setattr(reference, "LARGEST_WHOLE_BANKS", 0)
+        monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
     if way == "kernels":
         executor = PluginExecutor(bundle, Device(100, is_rehearsal=True))
     else:
-        executor = reference.ReferenceExecutor(bundle)
+        executor = reference.reference_executor(bundle)
     runner = Runner(bundle.manifest.contract, executor, 1)
     lease = runner.pools.reserve(len(TOKENS))
     steps = [
@@ -132,7 +133,8 @@ def compressed(**inputs):
     [
         (BLOCKS, "tensorrt", None),
         (compressed(strategy="group", group_size=128), "tensorrt", None),
-        (BLOCKS, "tensorrt-rtx", "no GEMM"),
+        (BLOCKS, "tensorrt-rtx", None),
+        (BLOCKS, "portable", "no GEMM"),
         (BLOCKS | {"activation_scheme": "static"}, "tensorrt", "block by block"),
         (BLOCKS | {"weight_block_size": [16, 16]}, "tensorrt", "no multiple of 32"),
         ({"quant_algo": "FP8_PB_WO"}, "tensorrt", "block by block"),

@@ -16,7 +16,7 @@ from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
 from trtq.backends.tensorrt.plugins import direct_operands
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.store import Bundle
-from trtq.runtime.executors.reference import ReferenceExecutor
+from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.runner import Row, Runner
 
 H100 = {"gpu": "h100"}
@@ -64,7 +64,7 @@ def test_quantized_experts_and_caches_match_the_portable_graph(tmp_path):
         "fp8"
     }
     np.testing.assert_allclose(
-        ragged(bundle, interpreted), ragged(bundle, ReferenceExecutor), rtol=0, atol=1e-4
+        ragged(bundle, interpreted), ragged(bundle, reference_executor), rtol=0, atol=1e-4
     )
 
 
@@ -88,11 +88,15 @@ def nemotron(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "fused", "latent", "experts_input"),
-    [("h100", "plugin", "plugin", "fp8"), ("rtx5090", "portable", "native", "fp8")],
+    ("kernels", "fused", "latent", "experts_input"),
+    [
+        ("plugins", "plugin", "plugin", "fp8"),
+        ("segments", "plugin", "plugin", "fp8"),
+        ("portable", "portable", "native", "fp8"),
+    ],
 )
-def test_the_plan_says_how_each_module_runs(nemotron, gpu, fused, latent, experts_input):
-    plan = trtq.plan({"model": nemotron, "target": {"gpu": gpu}})
+def test_the_plan_says_how_each_module_runs(nemotron, kernels, fused, latent, experts_input):
+    plan = trtq.plan({"model": nemotron, "target": {"gpu": "rtx5090", "kernels": kernels}})
     modules = {m["name"].removeprefix("backbone.layers."): m for m in plan["modules"]}
     assert {
         name: modules[name]["implementation"]
@@ -109,7 +113,7 @@ def test_the_plan_says_how_each_module_runs(nemotron, gpu, fused, latent, expert
         "1.mixer.fc1_latent_proj": latent,
     }
     assert modules["1.mixer.experts.3.up_proj"]["activations"] == experts_input
-    assert plan["target"]["fused_ops"] == fused
+    assert (plan["target"]["kernels"], plan["target"]["fused_ops"]) == (kernels, fused)
 
 
 def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemotron, tmp_path):
@@ -132,9 +136,9 @@ def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemo
             )
             for node, names in operands.items()
         ]
-        return len(bypassed(operands, kernels))
+        return len(bypassed(operands, (), kernels))
 
     assert found() == found("custom_layer", "{}_myl0_7".format) == 0
-    assert len(bypassed(operands, [])) == len(wanted)
+    assert len(bypassed(operands, (), [])) == len(wanted)
     assert found("Reformat") == found(layer="TopK {}".format) == len(wanted)
     assert found(operand="Reformatted {}".format) == len(wanted)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import onnx
 import pytest
 from support import producers, split
-from support.helpers import build, cli_json
+from support.helpers import PORTABLE, build, cli_json
 
-from trtq.backends.registry import BACKENDS
+from trtq.backends.registry import BACKENDS, backend_of
 from trtq.backends.tensorrt.collectives import collective_faults
 from trtq.backends.tensorrt.engines import compare_ranks
 from trtq.backends.tensorrt.layer_report import stored_kernels
@@ -24,16 +24,28 @@ def bundle(tmp_path_factory):
     checkpoint = producers.quantize(
         model, folder / "model", "FP8_PER_CHANNEL_PER_TOKEN_CFG", kv_cache=False
     )
-    return Bundle.open(build(checkpoint, folder / "bundle", target=split.target(2)))
+    return Bundle.open(build(checkpoint, folder / "bundle", target=split.target(2) | PORTABLE))
 
 
 def test_ranks_share_their_engines_and_the_audit_counts_the_collectives(bundle):
     document = cli_json("inspect", bundle.folder)
-    assert (document["audit_status"], document["format_version"]) == ("passed", 2)
+    assert (document["audit_status"], document["format_version"]) == ("passed", 3)
     # Each block has a sum and a token's scale, and the head a gather.
     assert [(e["ranks"], e["collectives"]) for e in document["engines"]] == [([0, 1], 5)] * 2
-    check = BACKENDS["tensorrt-rtx"].check_audit(bundle)
+    check = backend_of(bundle).check_audit(bundle)
     assert (check.status, check.detail[-25:]) == ("passed", "5 collectives for 2 ranks")
+
+
+def test_segments_have_no_collective_and_ranks_share_them(bundle, tmp_path, engines_only):
+    document = cli_json("inspect", build(bundle.folder, tmp_path / "b", target=split.target(2)))
+    assert {(*e["ranks"], e["collectives"]) for e in document["engines"]} == {(0, 1, 0)}
+    assert [calls["collectives"] for calls in document["call_lists"]] == [5, 5]
+    cut = Bundle.open(tmp_path / "b")
+    assert "5 collectives for 2 ranks" in backend_of(cut).check_audit(cut).detail
+    calls = cut.call_list("decode")
+    del calls.calls[next(n for n, call in enumerate(calls.calls) if call.kind == "all_reduce")]
+    (cut.folder / "graphs" / "decode.calls.json").write_text(calls.model_dump_json())
+    assert backend_of(cut).check_audit(cut).status == "failed"
 
 
 def test_a_lost_collective_or_a_wrong_rank_count_fails_the_audit(bundle):

@@ -36,6 +36,7 @@ class Catalogue:
     def _all(self) -> Iterator[Check]:
         yield from self._probes()
         yield from self._engines(MAIN_CASES[:1])
+        yield from self._fallbacks(MAIN_CASES[0])
         yield from self._plugins(MAIN_CASES)
         for folder in self._bundles:
             yield self._check(f"bundle {folder}", "support.gpu.models:check_bundle", folder)
@@ -99,6 +100,12 @@ class Catalogue:
                 needs = f"{backend} works here"
                 yield self._check(name, "support.gpu.models:check_engines", *given, needs=needs)
 
+    def _fallbacks(self, case: ModelCase) -> Iterator[Check]:
+        for backend, kernels in (("tensorrt", "segments"), ("tensorrt-rtx", "portable")):
+            name, needs = f"{backend} with {kernels} kernels", f"{backend} works here"
+            given = case, self._model(name), backend, kernels
+            yield self._check(name, "support.gpu.models:check_engines", *given, needs=needs)
+
     def _splits(self, cases: Sequence[ModelCase]) -> Iterator[Check]:
         for case, backend, kind in itertools.product(cases, _BACKENDS, ("tensor", "pipeline")):
             name, needs = f"{kind} split of {case.name} on {backend}", f"{backend} works here"
@@ -123,10 +130,6 @@ class Catalogue:
             yield self._check(f"speed of bundle {folder}", "support.gpu.models:time_bundle", folder)
             name = f"speed of bundle {folder} in transformers"
             yield self._check(name, "support.gpu.models:time_transformers", folder)
-        for form in ("summed", "fused"):
-            name, needs = f"speed of tensorrt-rtx attention, {form}", "tensorrt-rtx works here"
-            given = self._model(name), form
-            yield self._check(name, "support.gpu.models:time_attention", *given, needs=needs)
         # Those with a target come first, and of those the ones that are quick to set up.
         for name in sorted(REFERENCE, key=lambda n: (not any(REFERENCE[n][1:]), "experts" in n)):
             function, needs = "support.kernels.checks:check_full_size", f"compile: {name}"

@@ -1,6 +1,7 @@
 """The checks of scripts/gpu_check.py that take a whole model.
 
-In a rehearsal, the reference executor takes the engines' place.
+In a rehearsal, the reference executor takes the engines' place. For the checks of one GPU's
+segments, the real `engine` executor runs on `support.stand_in` instead.
 """
 
 import json
@@ -23,7 +24,6 @@ from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.graph.ops import attention
 from trtq.runtime.executors.availability import why_no_engine
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.runner import Row, Runner
@@ -39,20 +39,21 @@ def build_case(
     folder: Path,
     backend: str,
     until: str,
-    split: dict[str, int] | None = None,
-    **sizes: int,
+    target: dict[str, Any] | None = None,
 ) -> Bundle | Result:
     """A result says why the target cannot have this model."""
     # TensorRT-RTX lists no data-centre GPU, but by now its probe has run an engine on this one.
     type(BACKENDS[backend]).sms += (device.sm,)
     gpus.SMS += (device.sm,)
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(case.config() | sizes))
+    (folder / "config.json").write_text(json.dumps(case.config()))
     slow = {"max_seq_len": 40, "max_batch_size": 2}  # for Triton's interpreter
     plugin_limits = slow if device.is_rehearsal else {"max_seq_len": 256}
+    # With its kernels named, a build does not hide a fault by falling back.
+    named = {"backend": backend, "gpu": f"sm_{device.sm}", "kernels": BACKENDS[backend].kernels}
     config: dict[str, Any] = {
         "model": folder,
-        "target": {"backend": backend, "gpu": f"sm_{device.sm}", **(split or {})},
+        "target": named | (target or {}),
         "precision": case.precision(),
         "limits": {"max_seq_len": 8448} if until == "build" else plugin_limits,
         "audit": "warn",  # an engine that fails its audit is still worth running
@@ -93,8 +94,11 @@ def check_plugins(device: Device, case: ModelCase, folder: Path) -> Iterator[Res
     yield _result(whole)
 
 
-def check_engines(device: Device, case: ModelCase, folder: Path, backend: str) -> Iterator[Result]:
-    bundle = build_case(device, case, folder, backend, "build")
+def check_engines(
+    device: Device, case: ModelCase, folder: Path, backend: str, kernels: str | None = None
+) -> Iterator[Result]:
+    target = {"kernels": kernels} if kernels else None
+    bundle = build_case(device, case, folder, backend, "build", target)
     if isinstance(bundle, Result):
         yield bundle
     else:
@@ -105,13 +109,33 @@ def check_bundle(device: Device, folder: Path) -> Iterator[Result]:
     bundle = Bundle.open(folder)
     bundle.require_whole()
     yield _result(backend_of(bundle).check_audit(bundle))
-    if device.is_rehearsal:
+    is_real, is_whole = not device.is_rehearsal, bundle.manifest.contract.parallel.gpus == 1
+    if not is_real and not (is_whole and bundle.has_segments):
         check = check_graphs(bundle, source_of(bundle), None, Progress())
-    else:
-        check = verify.check_engines(bundle, patient=True)
-    yield _result(
-        check.model_copy(update={"name": "each block"}), on_engines=not device.is_rehearsal
-    )
+        yield _result(check.model_copy(update={"name": "each block"}))
+        return
+    if not is_real:
+        import pytest
+
+        from support import stand_in
+
+        stand_in.install(pytest.MonkeyPatch(), bundle.manifest.target.sm)
+    yield _first_use(bundle, is_real)
+    check = verify.check_engines(bundle)
+    yield _result(check.model_copy(update={"name": "each block"}), on_engines=is_real)
+
+
+def _first_use(bundle: Bundle, is_real: bool) -> Result:
+    if obstacle := why_no_engine(bundle):
+        return Result("first use", "not run", obstacle)
+    start = time.perf_counter()
+    try:
+        executor = open_executor(bundle, "engine")
+    except trtq.TrtqError as error:
+        return Result("first use", "failed", str(error), engine_ran=is_real)
+    executor.close()
+    detail = f"{executor.checked}; {time.perf_counter() - start:.1f} s with loading"
+    return Result("first use", "passed", detail, engine_ran=is_real)
 
 
 def _tokens_per_second(device: Device, step: Callable[[], object], batch: int = 1) -> str:
@@ -137,19 +161,6 @@ def _time_decoding(device: Device, bundle: Bundle, batch: int, context: int) -> 
 
 def time_bundle(device: Device, folder: Path) -> Iterator[Result]:
     yield _time_decoding(device, Bundle.open(folder), 1, 0)
-
-
-def time_attention(device: Device, folder: Path, form: str) -> Iterator[Result]:
-    """Decode attention, `summed` over FP8 pages, or `fused` on a 16-bit copy of them."""
-    if form == "fused":
-        attention.MOST_SUMMED_HEADS = 0
-    sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    bundle = build_case(device, ModelCase("llama"), folder, "tensorrt-rtx", "build", None, **sizes)
-    if isinstance(bundle, Result):
-        yield bundle
-        return
-    for load in ((2, 40),) if device.is_rehearsal else ((1, 1024), (8, 8192)):
-        yield _time_decoding(device, bundle, *load)
 
 
 def time_transformers(device: Device, folder: Path) -> Iterator[Result]:

@@ -25,7 +25,7 @@ def room_for_plan(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
         return room_on(memory.ranks, _sharding(draft).pools(parallel), gpu)
     if parallel.gpus > 1 or memory.weights_bytes is None:
         return None
-    return room_beside([memory.weights_bytes + _sharding(draft).scratch(1)], draft.pools, gpu)
+    return room_beside([memory.weights_bytes + (memory.scratch_bytes or 0)], draft.pools, gpu)
 
 
 def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings) -> Memory:
@@ -39,6 +39,7 @@ def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings)
             return memory
         memory = replace(memory, ranks=sharding.ranks(parallel))
 
+    memory = replace(memory, scratch_bytes=_sharding(draft).scratch(parallel.tensor))
     room = room_for_plan(memory, draft, target.gpu)
 
     def smallest() -> Parallel | None:
@@ -49,4 +50,4 @@ def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings)
             return split
         return _sharding(draft).smallest(target.gpu, whole=False)
 
-    return judge_room(memory, room, target, findings, smallest, scratch=_sharding(draft).scratch(1))
+    return judge_room(memory, room, target, findings, smallest)

@@ -84,6 +84,7 @@ def _run_builder(
 ) -> None:
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    network.name = "trtq"  # or the engine's bytes would count the networks before it
     parser = trt.OnnxParser(network, logger)
     parsed = (
         parser.load_model_proto(serialized)

@@ -55,7 +55,7 @@ def call_programs(
 def kernel_work(
     calls: CallList, programs: Mapping[str, Program], contract: Contract, phase: Phase
 ) -> tuple[int, int]:
-    """In the largest step: how many kernels its fused ops launch, and the scratch that they need."""
+    """In the largest step: how many kernels its fused ops launch, and their scratch."""
     most = {axis: greatest for axis, (_, _, greatest) in contract.ranges(phase).items()}
     most |= step_lengths(most["batch"], most["tokens"] if phase == "prefill" else 1, most["logits"])
     uses = Counter(call.target for call in calls.calls if call.kind == "kernel")

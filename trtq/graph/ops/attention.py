@@ -31,7 +31,7 @@ def latent_attention(
     rows = range(width), range(width, step.stored(module).shape[0] // heads)
     expands = not (step.decoding or step.plan.target.has_kernels or picked)
     attend = functools.partial(sparse_attention, picked) if picked else paged_attention
-    for_keys, for_values = (head_weights(plain, module, heads, r, for_cache=expands) for r in rows)
+    for_keys, for_values = (head_weights(plain, module, heads, r) for r in rows)
     if expands:
         weights = {
             "key_weight": for_keys.to(plain.dtype),

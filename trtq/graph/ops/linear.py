@@ -100,7 +100,6 @@ def _record_product(
     *,
     unpacked: bool,
     plugin: bool = False,
-    exact_fp8: bool = False,
 ) -> None:
     """Record a product with its planned precision, which the audit compares with the engine.
 
@@ -116,25 +115,20 @@ def _record_product(
             stored=stack.parts[0].format,
             planned=activations,
             expands_in=[step.phase] if unpacked and not (plugin or step.has_few_tokens) else [],
-            exact_fp8_in=[step.phase] if exact_fp8 else [],
             plugin=plugin,
             stage=step.placement.stage,
         )
     )
 
 
-def head_weights(x: Tensor, name: str, heads: int, rows: range, *, for_cache: bool) -> Tensor:
-    """Each head's own `rows` of a module's weight, as [heads, rows, inputs].
-
-    They multiply x, or with `for_cache` the entries of the KV cache.
-    """
+def head_weights(x: Tensor, name: str, heads: int, rows: range) -> Tensor:
+    """Each head's own `rows` of a module's weight, as [heads, rows, inputs]."""
     step = Step.of(x)
     stored = step.stored(name)
     # Each use gets an input of its own, in the same memory; a shared one would be cut up in a copy.
     stack = _Stack(step, f"{name}:{rows.start}", [stored])
-    exact_fp8 = for_cache and stored.format == step.plan.kv_cache.dtype == "fp8"
     modules = [] if rows.start else [name]
-    _record_product(stack, modules, x.dtype, unpacked=True, exact_fp8=exact_fp8)
+    _record_product(stack, modules, x.dtype, unpacked=True)
     whole = stack.packed(x.dtype)
     step.note_share(len(rows) * heads / stored.shape[0], *whole[:2], gathered=False)
     weight = whole.unpack()

@@ -76,7 +76,7 @@ class Engines:
         )
         if self._kernels:
             self._kernels.attach(config)
-            # Otherwise a new shape runs on slower kernels, and a capture or a check sees only those.
+            # Or a new shape runs on slower kernels, and a capture or a check sees only those.
             strategies = trt.DynamicShapesKernelSpecializationStrategy
             config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
         handle = engine.create_execution_context(config)

@@ -62,7 +62,7 @@ def free_memory(device: torch.device) -> int:
 
 
 class EngineExecutor(Executor):
-    """Its weights are zero until they are loaded. `first_use.checked_executor` gives a ready one."""
+    """Its weights are zero until they are loaded. `checked_executor` gives one that is ready."""
 
     device = torch.device("cuda", 0)
 

@@ -55,7 +55,7 @@ def checked_executor(
     device: torch.device | None = None,
     ranks: Ranks = Ranks(),  # noqa: B008
 ) -> EngineExecutor:
-    """With its weights loaded. It raises `KernelsError` if it does not compute what the CPU does."""
+    """With its weights loaded. It raises `KernelsError` if it differs from the CPU."""
     with _naming_the_remedy(bundle):
         executor = EngineExecutor(bundle, twins, rank, device, ranks)
         known = remembered(bundle, rank) if depth == "first use" else None

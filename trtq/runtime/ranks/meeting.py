@@ -84,7 +84,7 @@ def check_in(hosts: Hosts, rank: int, bundle: Bundle) -> tuple[TCPStore, Setting
         ) from None
     fault = None
     if settings.bundle != identity(bundle):
-        fault = "has another bundle or another release of trtq than rank 0. Copy node 0's to it"
+        fault = "has another bundle or other code of trtq than rank 0. Copy node 0's to it"
     elif settings.nodes != hosts.nodes:
         fault = f"was given --nodes {hosts.nodes}, and rank 0 --nodes {settings.nodes}"
     elif store.add(f"rank {rank}", 1) > 1:

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.helpers import ROOT, build, cli, cli_json
+from support.helpers import PORTABLE, ROOT, build, cli, cli_json
 from support.synthetic import write_checkpoint
 
 from trtq_plugins.ops import OPS
@@ -54,8 +54,8 @@ def cost_grid(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("algorithm", "kernels"), [("FP8", 10), ("NVFP4", 18)])
-def test_llama_8b_layers_stay_near_their_floors(algorithm, kernels, tmp_path):
+@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
+def test_llama_8b_layers_stay_near_their_floors(algorithm, tmp_path):
     config = {
         **{"model_type": "llama", "vocab_size": 256, "num_hidden_layers": 2, "hidden_size": 4096},
         **{"intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
@@ -65,9 +65,11 @@ def test_llama_8b_layers_stay_near_their_floors(algorithm, kernels, tmp_path):
             "ignore": ["lm_head"],
         },
     }
-    bundle = build(hollow(config, tmp_path), tmp_path / "bundle", limits={"max_seq_len": 8448})
+    bundle = build(
+        hollow(config, tmp_path), tmp_path / "bundle", "lower", limits={"max_seq_len": 8448}
+    )
     step = cli_json("inspect", bundle, "--batch", 8, "--context", 8192)["decode_step"]
-    assert step["kernels"] == 2 * kernels + 2
+    assert (step["kernels"], step["runtime_kernels"]) == (25, 2)
     assert 1 < step["ratio"] < 1.3
     assert "not a measurement" in cli("inspect", bundle).stdout
     assert "up to 8 sequences" in cli("inspect", bundle, "--batch", 9, status=1).stderr
@@ -76,18 +78,19 @@ def test_llama_8b_layers_stay_near_their_floors(algorithm, kernels, tmp_path):
     layer = 4096 * (6144 + 4096 + 3 * 14336)
     attention = 2 * 32 * 256 * (4096 * 4097 // 2)
     assert prefill["floor_flops"] == 2 * (2 * 4096 * layer + attention) + 2 * 256 * 4096
-    assert 1 < prefill["flops_ratio"] < 1.1
+    assert prefill["flops_ratio"] == 1
     assert "copies of weights" not in named(prefill["sources"])
     done = {row["operands"]: row["flops"] for row in prefill["arithmetic"]}
     assert done[algorithm.lower()] == 2 * 2 * 4096 * layer
 
 
 def test_a_weight_that_the_builder_copies_is_seen(fp8_llama, tmp_path, one_16_bit_gemm):
-    bundle = build(fp8_llama, tmp_path / "bundle", audit="warn")
+    bundle = build(fp8_llama, tmp_path / "bundle", target=PORTABLE, audit="warn")
     config = json.loads((fp8_llama / "config.json").read_text())
     values = config["hidden_size"] * config["intermediate_size"]
     prefill = cli_json("inspect", bundle, "--prompt", 32)["prefill"]
-    assert named(prefill["sources"])["copies of weights"]["bytes"] == 2 * values  # out and in
+    copied = named(prefill["sources"])["copies of weights"]["bytes"]
+    assert 0 <= copied - 2 * 2 * values < 100  # out and in, in 16 bits, and a few scales
     (fp8,) = (row for row in prefill["arithmetic"] if row["operands"] == "fp8")
     assert fp8["floor_flops"] - fp8["flops"] == 2 * 32 * values
 
@@ -167,7 +170,7 @@ def test_a_plugin_costs_what_its_program_launches(with_plugins, monkeypatch):
 def test_a_prompt_that_cannot_be_modelled_is_refused_with_a_remedy(with_plugins, tmp_path):
     too_long = cli("inspect", with_plugins, "--prompt", 256, status=1).stderr
     assert "up to 255 tokens. Lower --prompt" in too_long
-    bare = build(with_plugins.parent / "model", tmp_path / "bundle", "lower")
+    bare = build(with_plugins.parent / "model", tmp_path / "bundle", "lower", target=PORTABLE)
     document = cli_json("inspect", bare)
     assert (document["decode_step"], document["prefill"]) == (None, None)
     assert "has no engines. `trtq build" in cli("inspect", bare, "--prompt", 9, status=1).stderr

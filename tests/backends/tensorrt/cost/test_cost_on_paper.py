@@ -110,7 +110,7 @@ def costs(contract=CONTRACT, **planted):
         sketch = whole_model(phase, **planted)
         return ReportedStep(sketch.indexed(contract), sketch.report)
 
-    return StepCosts(contract, load)
+    return StepCosts(contract, "portable", load)
 
 
 def by_source(cost):
