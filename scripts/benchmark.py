@@ -1,4 +1,4 @@
-"""Measure every figure of docs/performance.md, side by side in one run. Needs no GPU.
+"""Measure figures of docs/performance.md, side by side in one run. Needs no GPU.
 
     python scripts/benchmark.py [--only PART ...] [--peer EXPORT] [LARGE_CHECKPOINT ...]
 
@@ -124,13 +124,9 @@ class Benchmark:
     def lower(self, model: Path) -> Run:
         return median([self.build(model, "--until", "lower") for _ in range(3)])
 
-    def against_builder(self, model: Path) -> Iterator[str]:
-        """The engines are built at once, so the floor is the longer of the two."""
-        cold = self.build(model, "--json")
-        floor = max(json.loads(cold.output)["builder_seconds"])
-        again = self.build(model, cold=False).seconds
-        yield f"cold {cold}, {cold.seconds / floor:.2f}x the builder's {floor:.1f} s"
-        yield f"unchanged {again:.2f} s, {again / cold.seconds:.3f} of cold"
+    def cold_and_again(self, model: Path) -> str:
+        cold, again = self.build(model), self.build(model, cold=False).seconds
+        return f"cold {cold}; unchanged {again:.2f} s, {again / cold.seconds:.3f} of cold"
 
     def step(self, batch: int, context: int) -> str:
         bundle = Bundle.open(self.bundle)
@@ -161,7 +157,7 @@ class Benchmark:
             )
 
     def builder(self) -> Iterator[str]:
-        yield from (f"SmolLM2-135M: {line}" for line in self.against_builder(self.smollm2))
+        yield f"SmolLM2-135M: {self.cold_and_again(self.smollm2)}"
 
     def growth(self) -> Iterator[str]:
         base = self.lower(self.checkpoint(EXPERTS, "FP8"))
@@ -191,7 +187,7 @@ class Benchmark:
             runs = [[run(sys.executable, *c, model) for c in commands] for _ in range(5)]
             parse, plan = (median(list(side)).seconds for side in zip(*runs, strict=True))
             yield f"{model.name}: plan {plan:.2f} s, {plan / parse:.1f}x parsing its headers"
-            yield from (f"  {line}" for line in self.against_builder(model))
+            yield f"  {self.cold_and_again(model)}"
             memory = Bundle.open(self.bundle).manifest.memory.model_dump()
             yield "  " + ", ".join(f"{part} {human_bytes(size)}" for part, size in memory.items())
             yield f"  {self.step(1, 1024)}"

@@ -133,7 +133,7 @@ def host_times(commit: str) -> Iterator[str]:
 
 def shapes(rows: int) -> Iterator[str]:
     """64 clients send 512 prompts of 16 to 16,384 tokens, evenly spread on a log scale."""
-    from trtq.core.shapes import Shape, padded, served_shapes
+    from trtq.core.shapes import Shape, is_captured, padded, served_shapes
 
     contract = contract_of(64, 32768, rows)
     exact: list[Shape] = []
@@ -150,22 +150,17 @@ def shapes(rows: int) -> Iterator[str]:
     while not batcher.is_idle:
         batcher.step()
 
-    def work(steps: list[Shape]) -> tuple[int, int]:
-        """Tokens, and pairs of a query and a key."""
-        keys = sum(s.batch * s.tokens * (32 * s.pages + s.tokens) for s in steps)
-        return sum(s.batch * s.tokens for s in steps), keys
-
-    served = served_shapes(contract, contract.max_seq_len, "portable")
+    served = served_shapes(contract, contract.max_seq_len, "segments")
     for phase, is_decode in (("prefill", False), ("decode", True)):
         steps = [shape for shape in exact if (shape.tokens == 1) == is_decode]
-        run = [padded(shape, contract, "portable") for shape in steps]
-        more, keys = (a / b - 1 for a, b in zip(work(run), work(steps), strict=True))
+        run = [padded(shape, contract, "segments") for shape in steps]
+        more = sum(s.batch * s.tokens for s in run) / sum(s.batch * s.tokens for s in steps) - 1
         yield (
-            f"tensorrt-rtx {phase}, up to {rows} prompts a step: {len(set(steps)):,} shapes become "
+            f"segments {phase}, up to {rows} prompts a step: {len(set(steps)):,} shapes become "
             f"{len(set(run))}, of {sum((s.tokens == 1) == is_decode for s in served)} warmed up; "
-            f"padding adds {more:.1%} to the tokens and {keys:.1%} to attention"
+            f"padding adds {more:.1%} to the tokens"
         )
-    yield f"tensorrt decode: {len(served_shapes(contract, 32768, 'plugins'))} CUDA graphs"
+    yield f"{sum(is_captured(shape, 'segments') for shape in served)} CUDA graphs"
 
 
 if __name__ == "__main__":

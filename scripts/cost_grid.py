@@ -3,7 +3,7 @@
     python scripts/cost_grid.py BUNDLE... [--tokens 4096] [--batches 1 8 64 256]
 
 Nothing is run or timed. For the whole grid, build each bundle with limits.max_batch_size of 256
-and limits.max_seq_len above 4096. A bundle for the tensorrt backend needs only `--until lower`.
+and limits.max_seq_len above 4096. Unless it is portable, a bundle needs only `--until lower`.
 """
 
 import argparse

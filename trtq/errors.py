@@ -1,5 +1,6 @@
 """The one error that users are meant to see, and the kinds of it that trtq acts on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,11 @@ class NoRoomError(TrtqError):
 
 class KernelsError(TrtqError):
     """The chosen `target.kernels` does not work on the target, and another one may."""
+
+
+def lacks_memory(message: str) -> bool:
+    """Whether TensorRT, the CUDA driver or torch says so here. None has a type for it."""
+    return bool(re.search(r"out.?of.?memory|insufficient (?:device )?memory", message, re.I))
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def card(fp8_bundle, portable_bundle, stand_in, instead, monkeypatch):
 
 def wrong_attention(kind, inputs):
     if kind == "PagedAttention":
-        inputs["v_scale"] = inputs["v_scale"] * 2
+        inputs["v"] = inputs["v"] * 2
 
 
 def raising(error):

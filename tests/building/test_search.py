@@ -99,7 +99,7 @@ def test_the_search_has_only_what_the_target_runs(plain_llama, search):
             {
                 "model": plain_llama,
                 "quantize": section,
-                "target": {"gpu": gpu, "kernels": "portable"},
+                "target": {"gpu": gpu, "kernels": "portable" if gpu == "l4" else "auto"},
             }
         )
 

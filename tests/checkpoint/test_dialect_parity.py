@@ -152,7 +152,11 @@ def test_block_fp8_with_partial_blocks(tmp_path):
         on_cpu(folder, tmp_path / "exact", {"activations": "unquantized"}), TOKENS, expected, (1, 7)
     )
     results = built(folder, tmp_path, precision={"dtype": "bfloat16"})
-    assert {results[name.removesuffix(".weight")] for name in names} == {("fp8", "fp8")}
+    # The weight that expands the latent is absorbed, so its input is not rounded.
+    assert {results[n.removesuffix(".weight")] for n in names} == {
+        ("fp8", "fp8"),
+        ("fp8", "bfloat16"),
+    }
 
 
 @pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])

@@ -67,7 +67,7 @@ def test_its_modules_can_be_converted(checkpoint, tmp_path):
     assert_parity(on_cpu(folder, tmp_path / "bundle", precision), producers.TOKENS, expected)
 
 
-def test_its_engines_pass_the_audit(checkpoint, tmp_path):
+def test_its_engines_pass_the_audit(checkpoint, tmp_path, engines_only):
     document = cli_json("inspect", build(checkpoint[0], tmp_path / "bundle"))
     assert document["audit_status"] == "passed"
     assert "mxfp4" in {module["stored"] for module in document["audit"]}

@@ -23,11 +23,11 @@ from support.helpers import build, cli_json, write_yaml
 from support.synthetic import write_checkpoint
 
 import trtq
+from trtq.backends.tensorrt import kernels
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
 from trtq.core.contract import PHASES
-from trtq.util import extras
 from trtq_plugins import driver, registry
 from trtq_plugins.cubin import KernelError
 from trtq_plugins.ops import OPS
@@ -283,10 +283,10 @@ def test_tensorrt_rtx_never_sees_a_plugin():
 def test_a_compiled_bundle_is_finished_without_a_compiler(
     bundles, copy_of, empty_cache, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(extras, "installed", lambda module: module != "triton")
+    monkeypatch.setattr(kernels, "installed", lambda module: module != "triton")
     moved = copy_of(bundles[0].folder)
     report = cli_json("build", moved, "--until", "compile")
     assert {s["name"]: s["status"] for s in report["stages"]}["compile"] == "reused"
     assert Bundle.open(moved).manifest.files.keys() == bundles[0].manifest.files.keys()
-    with pytest.raises(trtq.TrtqError, match=r"needs triton.*\[plugins\]"):
+    with pytest.raises(trtq.TrtqError, match=r"needs triton\. Run pip"):
         trtq.build(write_yaml(tmp_path, model=moved, target={"gpu": "h100"}), until="compile")

@@ -110,7 +110,7 @@ def test_the_stand_in_refuses_what_tensorrt_would(bundles, stand_in):
     (graph := torch.cuda.CUDAGraph()).capture_begin("thread_local")
     try:
         with pytest.raises(trtq.TrtqError, match="could not run"):
-            context.enqueue(0, is_capturing=True)
+            context.enqueue(engine.Launch(0, "a graph", is_capturing=True))
     finally:
         graph.capture_end()
 

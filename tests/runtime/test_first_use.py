@@ -12,17 +12,18 @@ import trtq
 from trtq.backends.interface import Backend
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.errors import KernelsError
+from trtq.errors import KernelsError, NoRoomError
 from trtq.runtime.executors.collectives import HostPeers
 from trtq.runtime.executors.engine import Ranks, Replay
 from trtq.runtime.first_use import calls
 from trtq.runtime.first_use.check import checked_executor
+from trtq.runtime.first_use.compare import Compared, fault_in_outputs
 from trtq.runtime.runner import Runner
 
 pytestmark = pytest.mark.xdist_group("first use")
 LAYERS = ["linear_attention", "moe", "full_attention"]
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-LIMITS = {"max_batch_size": 4, "max_seq_len": 48}
+LIMITS = {"max_batch_size": 24, "max_seq_len": 48}
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +106,53 @@ def test_a_wrong_call_is_named_with_the_setting_that_avoids_it(
     assert not list(empty_cache.glob("checked/*"))
 
 
+def test_a_kernel_that_is_wrong_only_for_a_lone_sequence_is_caught(segments, stand_in, empty_cache):
+    def spoil(kind, inputs):
+        if kind == "PagedAttention" and inputs["q"].shape[:2] == (1, 1):
+            inputs["table"] = inputs["table"] * 0
+
+    stand_in.spoil = spoil
+    with pytest.raises(KernelsError, match="in decode: its result in step 1 is off"):
+        checked_executor(segments)
+
+
+def test_one_token_that_rounds_the_other_way_fails_nothing():
+    exact = np.random.default_rng(0).standard_normal((24, 64))
+    chosen = np.arange(24, dtype=np.int32)[:, None]
+    steps = np.repeat([0, 1, 2], [1, 3, 20])
+
+    def fault(rows, factor):
+        actual, other = exact.copy(), chosen.copy()
+        actual[rows] *= factor
+        other[1] += 1
+        return fault_in_outputs(
+            [Compared(actual, exact, exact), Compared(other, chosen, chosen)], steps
+        )
+
+    assert fault(0, 0.9) is None
+    assert "in step 1" in fault(0, 0.5) and "0.90 times" in fault(slice(4, None), 0.9)
+
+
+@pytest.mark.parametrize(
+    ("error", "free", "kind"),
+    [
+        (RuntimeError("CUDA error: an illegal memory access"), 10**9, KernelsError),
+        (RuntimeError("CUDA could not load attend: CUDA_ERROR_OUT_OF_MEMORY"), 10**9, NoRoomError),
+        (trtq.TrtqError("TensorRT could not create a context"), 10**8, NoRoomError),
+        (torch.distributed.DistBackendError("NCCL error"), 10**9, torch.distributed.DistError),
+    ],
+)
+def test_memory_and_links_are_not_blamed_on_the_kernels(
+    segments, stand_in, empty_cache, error, free, kind
+):
+    def fail(*given):
+        raise error
+
+    stand_in.spoil, stand_in.free = fail, free
+    with pytest.raises(kind):
+        checked_executor(segments)
+
+
 def only_in(bundle, layer):
     """A kernel that is wrong only with one layer's experts."""
     scale = bundle.tensors().array(f"derived.backbone.layers.{layer}.mixer.experts.down_proj.scale")
@@ -158,10 +206,13 @@ def test_graphs_that_replay_wrongly_give_way_to_slower_steps(
         assert (
             np.abs(generated(segments, checked_executor(segments, "none")) - expected).max() > 0.1
         )
-    for _ in ("checked", "remembered"):
-        executor = checked_executor(segments)
-        assert executor.replay == replay
-        np.testing.assert_array_equal(generated(segments, executor), expected)
+    executor = checked_executor(segments)
+    assert executor.replay == replay
+    np.testing.assert_array_equal(generated(segments, executor), expected)
+    if replay == Replay.OWN_CONTEXTS:
+        assert checked_executor(segments).replay == replay
+    else:  # a failed capture may have been a lack of memory
+        assert not list(empty_cache.glob("checked/*"))
 
 
 def test_a_graph_that_is_wrong_with_any_contexts_is_not_used(

@@ -40,7 +40,9 @@ def bundle(tmp_path_factory):
     checkpoint = producers.quantize(
         families.model("nemotron", max_position_embeddings=4096), folder / "model"
     )
-    built = build(checkpoint, folder / "built", precision=EXACT, limits={"max_batch_size": 4})
+    built = build(
+        checkpoint, folder / "built", "lower", precision=EXACT, limits={"max_batch_size": 4}
+    )
     shutil.rmtree(checkpoint)
     (folder / "my models").mkdir()
     return built.rename(folder / "my models" / "tiny")
@@ -246,24 +248,24 @@ def test_the_front_runs_alone_and_answers_generate_as_triton_does(server, alone)
 
 
 @pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
-def test_without_a_gpu_the_model_fails_to_load_and_says_why(bundle, copy_of):
+def test_without_a_gpu_the_model_fails_to_load_and_says_why(fp8_bundle, copy_of):
     with (
         pytest.raises(
             trtq.TrtqError, match=r"start: The engines cannot run here.*no NVIDIA GPU.*reference"
         ),
-        serve(copy_of(bundle, "models/tiny"))[0],
+        serve(copy_of(fp8_bundle, "models/tiny"))[0],
     ):
         pass
-    assert "no NVIDIA GPU" in cli("serve", bundle, status=1).stderr
+    assert "no NVIDIA GPU" in cli("serve", fp8_bundle, status=1).stderr
 
 
 def test_a_bundle_with_a_file_missing_is_refused_before_loading(bundle, copy_of):
     damaged = copy_of(bundle, "models/tiny")
-    next(damaged.glob("engines/decode.*.engine")).unlink()
+    (damaged / "graphs" / "decode.calls.json").unlink()
     starting, _ = serve(damaged, TRTQ_EXECUTOR="reference")
     with (
         pytest.raises(
-            trtq.TrtqError, match=r"decode\.\w+\.engine is missing\. Copy the bundle again"
+            trtq.TrtqError, match=r"decode\.calls\.json is missing\. Copy the bundle again"
         ),
         starting,
     ):

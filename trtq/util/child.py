@@ -148,8 +148,23 @@ def serve(kind: type[ChildJob]) -> NoReturn:
     if os.getppid() != int(sys.argv[2]):
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _end_after(lambda: kind(**json.loads(sys.argv[1])).run())
+
+
+def in_fork(work: Callable[[], None]) -> None:
+    """In a child: do a part of its job, and keep nothing of it. A failure ends the whole child."""
+    if (fork := os.fork()) == 0:
+        die_with_parent(signal.SIGKILL)()
+        _end_after(work)
+    if (status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])) < 0:
+        signal.raise_signal(-status)
+    if status:
+        os._exit(status)
+
+
+def _end_after(work: Callable[[], None]) -> NoReturn:
     try:
-        kind(**json.loads(sys.argv[1])).run()
+        work()
     except Exception as error:
         traceback.print_exception(error)
         message = str(error).strip()[:1500]

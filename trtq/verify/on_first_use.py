@@ -7,7 +7,7 @@ from pathlib import Path
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.errors import NoRoomError, as_kernels_error
+from trtq.errors import KernelsError, NoRoomError, TrtqError, as_kernels_error
 from trtq.util import child
 from trtq.util.cache import cache_folder
 from trtq.util.extras import install_command, installed
@@ -20,16 +20,22 @@ class FirstUseJob(child.ChildJob):
     out: str
 
     def run(self) -> None:
+        from torch.distributed import DistError
+
         from trtq.runtime.executors.availability import why_no_engine
         from trtq.runtime.session import open_executor
 
         bundle = Bundle.open(self.bundle)
-        if obstacle := why_no_engine(bundle):
-            check = _not_run(obstacle)
-        else:
+        try:
+            if obstacle := why_no_engine(bundle):
+                raise TrtqError(obstacle)
             executor = open_executor(bundle, "engine")
             check = passed(executor.checked)
             executor.close()
+        except KernelsError:
+            raise
+        except (TrtqError, DistError) as error:  # of memory or links, which no other kernels mend
+            check = _not_run(str(error).partition("\n")[0])
         Path(self.out).write_text(check.model_dump_json())
 
 

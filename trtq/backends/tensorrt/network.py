@@ -16,10 +16,9 @@ from trtq.checkpoint.views import weight_bytes
 from trtq.core.contract import Weight
 from trtq.core.dtypes import DTYPES, Array
 from trtq.core.findings import Findings
-from trtq.errors import NoRoomError, TrtqError
+from trtq.errors import NoRoomError, TrtqError, lacks_memory
 
 ENGINE_FILE, REPORT_FILE, _FACTS_FILE = "engine", "layers.txt", "facts.json"
-_LACKS_MEMORY = re.compile(r"out ?of ?memory|insufficient (?:device )?memory", re.IGNORECASE)
 
 Ranges = Mapping[str, tuple[int, int, int]]  # as `Contract.ranges` gives them
 
@@ -84,7 +83,6 @@ def _run_builder(
 ) -> None:
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    network.name = "trtq"  # or the engine's bytes would count the networks before it
     parser = trt.OnnxParser(network, logger)
     parsed = (
         parser.load_model_proto(serialized)
@@ -122,7 +120,7 @@ def _run_builder(
     if writer.error:
         raise writer.error
     if not built:
-        kind = NoRoomError if any(map(_LACKS_MEMORY.search, logger.errors)) else TrtqError
+        kind = NoRoomError if any(map(lacks_memory, logger.errors)) else TrtqError
         raise kind(f"{trt.__name__} {trt.__version__} built no engine: {logger.first_error()}")
 
 

@@ -1,8 +1,10 @@
 """The child process that builds segments' engines. One takes less time than a process to start."""
 
+import functools
 import importlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -35,16 +37,21 @@ class SegmentsJob(child.ChildJob):
     def run(self) -> None:
         trt = importlib.import_module(self.module)
         for folder in map(Path, self.folders):
-            order = SegmentOrder.model_validate_json((folder / ORDER_FILE).read_bytes())
-            (folder / ORDER_FILE).unlink()
-            child.report(order.label)
-            model = onnx.load(order.graph)
-            embedded = embed_weights(model, order.constants, self.checkpoint)
-            try:
-                ranges = {ROWS: order.rows}
-                build_engine(trt, model, embedded, ranges, folder, sm=self.sm, is_segment=True)
-            except TrtqError as error:
-                raise type(error)(f"for {order.label}, {error}") from None
+            build = functools.partial(self._build, trt, folder)
+            # An engine's bytes depend on the heap, so each starts from the same one. A build on the
+            # GPU is not repeatable anyway, and a fork would need a CUDA context of its own.
+            child.in_fork(build) if self.sm else build()
+
+    def _build(self, trt: Any, folder: Path) -> None:
+        order = SegmentOrder.model_validate_json((folder / ORDER_FILE).read_bytes())
+        (folder / ORDER_FILE).unlink()
+        child.report(order.label)
+        model, ranges = onnx.load(order.graph), {ROWS: order.rows}
+        embedded = embed_weights(model, order.constants, self.checkpoint)
+        try:
+            build_engine(trt, model, embedded, ranges, folder, sm=self.sm, is_segment=True)
+        except TrtqError as error:
+            raise type(error)(f"for {order.label}, {error}") from None
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import functools
 import hashlib
 import importlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,12 @@ from trtq_plugins.registry import register
 def _logger(kind: Any) -> Any:
     """TensorRT keeps the first logger that it is given for the life of the process."""
     return kind(kind.WARNING)
+
+
+class Launch(NamedTuple):
+    stream: int
+    graph: Hashable | None = None  # the CUDA graph that the step is for, if it is for one
+    is_capturing: bool = False
 
 
 class Engines:
@@ -95,6 +101,7 @@ class Context:
         self.handle, self._config, self._label = handle, config, label
         self._shapes: dict[str, Sequence[int]] = {}
         self._addresses: dict[str, int] = {}
+        self._can_capture = True
 
     def shape(self, name: str, dims: Sequence[int]) -> None:
         if self._shapes.get(name) != dims:
@@ -106,11 +113,16 @@ class Context:
             require(self.handle.set_tensor_address(name, address), f"bind {name}")
             self._addresses[name] = address
 
-    def enqueue(self, stream: int, *, is_capturing: bool) -> None:
+    def enqueue(self, launch: Launch) -> None:
+        require(self._can_capture or not launch.is_capturing, f"capture {self._label}")
+        require(self.handle.execute_async_v3(launch.stream), f"run {self._label}")
         # Only TensorRT-RTX can tell beforehand.
-        if is_capturing and hasattr(self.handle, "is_stream_capturable"):
-            require(self.handle.is_stream_capturable(stream), f"capture {self._label}")
-        require(self.handle.execute_async_v3(stream), f"run {self._label}")
+        if (
+            launch.graph
+            and not launch.is_capturing
+            and hasattr(self.handle, "is_stream_capturable")
+        ):
+            self._can_capture = self.handle.is_stream_capturable(launch.stream)
 
 
 def require(succeeded: object, action: str) -> None:

@@ -18,9 +18,10 @@ from trtq.core.shapes import Shape, is_captured, padded, served_shapes
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.errors import NoRoomError, TrtqError
 from trtq.runtime.executors.collectives import Gather, alone
+from trtq.runtime.executors.contexts import Launch
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
 from trtq.runtime.executors.player import Peers
-from trtq.runtime.executors.steps import Launch, SegmentSteps, Steps, Twins, WholeSteps
+from trtq.runtime.executors.steps import SegmentSteps, Steps, Twins, WholeSteps
 from trtq.util.collector import collector_paused
 from trtq.util.messages import human_bytes
 
@@ -99,6 +100,7 @@ class EngineExecutor(Executor):
         self._tables = list({pool.table: None for pool in manifest.contract.pools})
         self._graphs: dict[Hashable, _Graph] = {}
         self.replay = Replay.SHARED_CONTEXTS
+        self.capture_failure: str | None = None
 
     def use(self, replay: Replay) -> None:
         self.forget_addresses()
@@ -109,6 +111,7 @@ class EngineExecutor(Executor):
     def forget_addresses(self) -> None:
         self.mark()()  # a graph may still be running
         self.close()
+        torch.cuda.empty_cache()  # TensorRT, NCCL and CUDA graphs cannot use what torch keeps
 
     def close(self) -> None:
         self._graphs.clear()
@@ -197,9 +200,9 @@ class EngineExecutor(Executor):
                 finally:
                     graph.capture_end()
             except (RuntimeError, TrtqError) as error:
-                failure = str(error).partition("\n")[0]
+                failure = str(error.__context__ or error).partition("\n")[0]
         if self.ranks.greatest(failure is not None):  # NCCL needs its ranks to replay alike
-            why = failure or "it failed on another rank"
+            why = self.capture_failure = failure or "it failed on another rank"
             print(f"trtq: steps run without CUDA graphs, which is slower: {why}", file=sys.stderr)
             self.use(Replay.UNCAPTURED)
         else:

@@ -18,7 +18,7 @@ from trtq.core.calls import ALIGNMENT, Call, Operand, port_operand
 from trtq.core.contract import PHASES, RESERVED, Phase
 from trtq.core.dtypes import byte_size
 from trtq.errors import TrtqError
-from trtq.runtime.executors.contexts import Context, Engines
+from trtq.runtime.executors.contexts import Context, Engines, Launch
 from trtq.runtime.executors.interface import TORCH_DTYPES
 from trtq.runtime.executors.player import Frame, Peers, play
 from trtq_plugins.cubin import Cubin, KernelError
@@ -39,12 +39,6 @@ class Twins(NamedTuple):
 
     files: Mapping[Phase, Path]
     taps: Sequence["Tap"]
-
-
-class Launch(NamedTuple):
-    stream: int
-    graph: Hashable | None = None  # the CUDA graph that the step is for, if it is for one
-    is_capturing: bool = False
 
 
 class Steps(ABC):
@@ -126,7 +120,7 @@ class WholeSteps(Steps):
             buffer = self._buffers[name] if size <= len(self._buffers[name]) else self._bytes(size)
             context.point(name, buffer.data_ptr())
             outputs[name] = buffer[:size].view(TORCH_DTYPES[dtype]).view(shape)
-        context.enqueue(launch.stream, is_capturing=launch.is_capturing)
+        context.enqueue(launch)
         return outputs
 
 
@@ -189,7 +183,7 @@ class SegmentSteps(Steps):
                     context.shape(name, frame.dims(operand))
                 for name, operand in (*engine.inputs, *engine.outputs):
                     context.point(name, frame.address(operand))
-                context.enqueue(launch.stream, is_capturing=launch.is_capturing)
+                context.enqueue(launch)
 
         return {self._result: play(frame, compute, self._peers)}
 

@@ -20,7 +20,7 @@ from trtq.graph.tensor import FUSED_DOMAIN, VIEWS, keep_needed
 from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.evaluator import Mode
 from trtq.runtime.executors.reference import GraphExecutor, load_graph
-from trtq.runtime.first_use.compare import fault_in
+from trtq.runtime.first_use.compare import Compared, fault_in
 from trtq.runtime.first_use.probe import Probe, ProbeRunner, Results
 
 _ROUTED_VOCABULARY = 6  # tokens, because the CPU unpacks each expert that they choose
@@ -65,7 +65,7 @@ class BlockCheck:
             exact, noisy = (self._on_cpu(probe, silent, mode) for mode in ("float32", rounding))
             tokens = sorted(actual.keys() & exact.keys())
             three = (np.stack([each[token] for token in tokens]) for each in (actual, exact, noisy))
-            fault = fault_in(*three, keep=0.6 if is_routed else 1)
+            fault = fault_in(Compared(*three), keep=0.6 if is_routed else 1)
             if executor.ranks.greatest(fault is not None):  # the ranks must stay in step
                 name = (
                     f"the block of {weights[0].name.removesuffix('.weight')}"

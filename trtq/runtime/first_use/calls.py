@@ -20,7 +20,7 @@ from trtq.runtime.executors.cpu_calls import CpuCall, CpuCalls
 from trtq.runtime.executors.evaluator import Constants, Mode
 from trtq.runtime.executors.interface import to_numpy
 from trtq.runtime.executors.player import Frame
-from trtq.runtime.first_use.compare import fault_in_outputs
+from trtq.runtime.first_use.compare import Compared, fault_in_outputs
 from trtq.util.memory import available_memory
 
 # Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
@@ -100,18 +100,27 @@ class CallRecorder:
             "float32",
             "rounded" if self._contract.dtype == "float32" else "as_typed",
         )
-        for name, uses in self._uses.items():
-            exact, noisy = (list(self._on_cpu(uses, mode)) for mode in modes)
-            for use, *results in zip(uses, exact, noisy, strict=True):
-                call = self._cpu.lists[use.phase].calls[use.place]
+        for uses in self._uses.values():
+            exact, noisy = (self._on_cpu(uses, mode) for mode in modes)
+            by_call: dict[tuple[Phase, int], list[list[Compared]]] = defaultdict(list)
+            for use, *results in zip(uses, list(exact), list(noisy), strict=True):
+                operands = self._cpu.lists[use.phase].calls[use.place].outputs
+                by_call[use.phase, use.place].append(
+                    [
+                        Compared(*(_by_token(values, operand)[use.rows] for values in three))
+                        for operand, *three in zip(operands, use.outputs, *results, strict=True)
+                    ]
+                )
+            for (phase, place), steps in by_call.items():
                 outputs = [
-                    tuple(_by_token(values, operand)[use.rows] for values in three)
-                    for operand, *three in zip(call.outputs, use.outputs, *results, strict=True)
+                    Compared(*map(np.concatenate, zip(*same, strict=True)))
+                    for same in zip(*steps, strict=True)
                 ]
-                if fault := fault_in_outputs(outputs):  # type: ignore[arg-type]
+                counts = [len(step[0].actual) for step in steps]
+                if fault := fault_in_outputs(outputs, np.repeat(range(len(steps)), counts)):
+                    call = self._cpu.lists[phase].calls[place]
                     op = f" ({call.target.partition('_')[0]})" if call.kind == "kernel" else ""
-                    yield f"{name}{op}, in a {use.phase} step: {fault}"
-                    break
+                    yield f"{call.name}{op}, in {phase}: {fault}"
 
     def _on_cpu(self, uses: list[_Use], mode: Mode) -> Iterator[list[Array]]:
         constants = Constants(available_memory() // 4 // self._contract.parallel.gpus)

@@ -1,5 +1,6 @@
 """Opening the `engine` executor: it is compared with the CPU, once for each bundle and card."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -12,7 +13,8 @@ from trtq.bundle.store import Bundle
 from trtq.core import gpus
 from trtq.core.contract import room_for
 from trtq.core.schema import Schema
-from trtq.errors import KernelsError, NoRoomError, TrtqError
+from trtq.errors import KernelsError, NoRoomError, TrtqError, lacks_memory
+from trtq.runtime.executors import engine
 from trtq.runtime.executors.engine import EngineExecutor, Ranks, Replay
 from trtq.runtime.executors.steps import SegmentSteps, Twins
 from trtq.runtime.first_use.blocks import BlockCheck
@@ -35,6 +37,7 @@ Depth = Literal["first use", "every call", "none"]
 _STAGE, _FILE = "checked", "passed.json"
 # Two runs of a whole model may round apart by this much. A wrong one is about 1 apart.
 _MAX_DRIFT = 0.1
+_MIN_FREE_BYTES = 2**28
 _REPLAYS = {
     Replay.SHARED_CONTEXTS: "replayed steps match uncaptured ones",
     Replay.OWN_CONTEXTS: "replayed steps match uncaptured ones if each use has its own context",
@@ -56,21 +59,23 @@ def checked_executor(
     ranks: Ranks = Ranks(),  # noqa: B008
 ) -> EngineExecutor:
     """With its weights loaded. It raises `KernelsError` if it differs from the CPU."""
-    with _naming_the_remedy(bundle):
+    with _blaming_the_kernels(bundle, device):
         executor = EngineExecutor(bundle, twins, rank, device, ranks)
-        known = remembered(bundle, rank) if depth == "first use" else None
-        if depth != "none" and ranks.greatest(known is None):
-            known = _check(executor, every=depth == "every call")
+    known = remembered(bundle, rank) if depth == "first use" else None
+    if depth != "none" and ranks.greatest(known is None):
+        with _blaming_the_kernels(bundle, device):
+            known = _compare(executor, every=depth == "every call")
+        if not executor.capture_failure:  # which may have been a lack of memory
             with suppress(OSError):  # it only saves time
                 text = known.model_dump_json()
                 replace(_STAGE, _key(bundle, rank), lambda out: (out / _FILE).write_text(text))
-            executor.checked = known.detail
-            executor.use(known.replay)
-            return executor
-    executor.load_weights(executor.bundle.manifest.contract.weights)
+    else:
+        executor.load_weights(executor.bundle.manifest.contract.weights)
     if known:
         executor.checked = known.detail
-        executor.use(Replay(ranks.greatest(known.replay)))
+        executor.use(replay := Replay(ranks.greatest(known.replay)))
+        if replay == Replay.UNCAPTURED and not executor.capture_failure:
+            print(f"trtq: {_REPLAYS[replay]}, which is slower", file=sys.stderr)
     return executor
 
 
@@ -89,30 +94,35 @@ def remembered(bundle: Bundle, rank: int = 0) -> Passed | None:
 
 
 @contextmanager
-def _naming_the_remedy(bundle: Bundle) -> Iterator[None]:
+def _blaming_the_kernels(bundle: Bundle, device: torch.device | None) -> Iterator[None]:
+    """For any failure but those of memory and links. CUDA reports a stray access only later."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise NoRoomError("The GPU ran out of memory. Free some, or use a larger one.") from None
-    except KernelsError as error:
+    except (NoRoomError, torch.distributed.DistError):
+        raise
+    except (TrtqError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        if lacks_memory(cause) or (not isinstance(error, KernelsError) and _is_full(device)):
+            raise NoRoomError(
+                "The GPU ran out of memory. Free some, or use a larger one."
+            ) from None
         gpu, other = gpus.local_gpu(), backend_of(bundle).fallback()
         remedy = f"--set target.kernels={other}" if other else "another target.backend"
         raise KernelsError(
-            f"The engines fail their check on {gpu.name if gpu else 'this GPU'}: {error}. To avoid "
+            f"The engines fail their check on {gpu.name if gpu else 'this GPU'}: {cause}. To avoid "
             f"that, build the bundle again with {remedy}."
         ) from None
 
 
-def _check(executor: EngineExecutor, *, every: bool) -> Passed:
+def _is_full(device: torch.device | None) -> bool:
+    """TensorRT's runtime only logs why it failed."""
     try:
-        return _compare(executor, every)
-    except (NoRoomError, KernelsError, torch.OutOfMemoryError):
-        raise
-    except (TrtqError, RuntimeError) as error:  # CUDA reports a stray access at the next wait
-        raise KernelsError(str(error).partition("\n")[0].rstrip(".")) from None
+        return engine.free_memory(device or EngineExecutor.device) < _MIN_FREE_BYTES
+    except RuntimeError:  # a kernel has broken the context
+        return False
 
 
-def _compare(executor: EngineExecutor, every: bool) -> Passed:
+def _compare(executor: EngineExecutor, *, every: bool) -> Passed:
     contract, steps = executor.bundle.manifest.contract, executor.steps
     sequences = _sequences(executor)
     probe = Probe.of(contract, sequences)
@@ -180,6 +190,7 @@ def _best_replay(executor: EngineExecutor, probe: Probe, uncaptured: Results) ->
         runner = ProbeRunner(probe, executor)
         runner.play()  # so that every graph is captured before any is replayed
         replayed = runner.play()
+        del runner  # and its pools
         drift = (distance(replayed[token][None], x[None]) for token, x in uncaptured.items())
         if not executor.ranks.greatest(max(drift) > _MAX_DRIFT):
             return executor.replay  # which a failed capture has changed

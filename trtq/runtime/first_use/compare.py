@@ -1,6 +1,7 @@
 """Whether what the GPU gave differs from the CPU's by more than rounding would make it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,17 +9,27 @@ from trtq.core.dtypes import Array
 from trtq.core.tolerance import Errors, errors_of, judge_errors, sizes
 
 _MAX_OTHER_CHOICES = 0.25  # the share that near ties may change, beyond twice what rounding does
+_MAX_NEAR_TIES = 2  # so few tokens may have any choices
+# One value that rounds the other way can move a token by a tenth. So a group of few tokens is
+# wrong only if it is off by this much, and by several times its noise.
+_MIN_GROUP, _GROSS_ERROR, _GROSS_FACTOR = 4, 0.3, 6
 
 
-def fault_in(actual: Array, exact: Array, noisy: Array, *, keep: float = 1.0) -> str | None:
-    """Each has a row for each token. `noisy` is right, and rounds as `actual` may.
+class Compared(NamedTuple):
+    """One result, with a row for each token."""
+
+    actual: Array
+    exact: Array
+    noisy: Array  # it is right, and rounds as `actual` may
+
+
+def fault_in(result: Compared, steps: Array | None = None, keep: float = 1.0) -> str | None:
+    """`steps` has each row's, because steps of other sizes launch other kernels.
 
     Only the best rows are judged if `keep` is below 1, because a near tie in a router gives a token
     other experts.
     """
-    actual, exact, noisy = (
-        x.astype(np.float32).reshape(len(x), -1) for x in (actual, exact, noisy)
-    )
+    actual, exact, noisy = (x.astype(np.float32).reshape(len(x), -1) for x in result)
     if not np.isfinite(exact).all():
         return None  # it was given values that are not finite, and their maker is to blame
     if not np.isfinite(actual).all():
@@ -26,23 +37,34 @@ def fault_in(actual: Array, exact: Array, noisy: Array, *, keep: float = 1.0) ->
     noise = np.nan_to_num(np.linalg.norm(noisy - exact, axis=-1) / sizes(exact), posinf=0)
     errors = errors_of(actual - exact, exact, noise)
     kept = np.argsort(errors.total)[: max(1, round(keep * len(exact)))]
-    everything = {"": np.ones(len(kept), bool)}
-    return judge_errors(Errors(*(values[kept] for values in errors)), everything).fault
+    errors = Errors(*(values[kept] for values in errors))
+    groups = {"": np.ones(len(kept), bool)}
+    if steps is not None:
+        groups |= {f"in step {n + 1}": steps[kept] == n for n in np.unique(steps)}
+    gross = max(_GROSS_ERROR, _GROSS_FACTOR * float(np.median(errors.noise)))
+    for phrase, mask in groups.items():
+        if mask.any() and (error := errors.total[mask].min()) > gross:
+            return f"its result {phrase}".rstrip() + f" is off by {error:.2g}"
+    large = {phrase: mask for phrase, mask in groups.items() if mask.sum() >= _MIN_GROUP}
+    return judge_errors(errors, large).fault
 
 
-def fault_in_outputs(outputs: Sequence[tuple[Array, Array, Array]]) -> str | None:
-    """Each is as `fault_in` takes them. Integers are choices, of experts or keys, in any order."""
-    agreed, widths = np.ones(len(outputs[0][0]), bool), set()
-    for actual, exact, noisy in (three for three in outputs if three[0].dtype == np.int32):
+def fault_in_outputs(outputs: Sequence[Compared], steps: Array) -> str | None:
+    """Integers are choices, of experts or of keys, in any order."""
+    agreed, widths = np.ones(len(steps), bool), set()
+    for actual, exact, noisy in (output for output in outputs if output.actual.dtype == np.int32):
         ours, rounded = _other_choices(actual, exact), _other_choices(noisy, exact)
-        if ours.mean() > 2 * rounded.mean() + _MAX_OTHER_CHOICES:
-            return f"it makes other choices for {np.count_nonzero(ours)} of {len(ours)} tokens"
+        count = np.count_nonzero(ours)
+        if count > _MAX_NEAR_TIES and ours.mean() > 2 * rounded.mean() + _MAX_OTHER_CHOICES:
+            return f"it makes other choices for {count} of {len(ours)} tokens"
         agreed &= (ours == 0) & (rounded == 0)
         widths.add(actual.shape[1:])
-    for three in (three for three in outputs if three[0].dtype != np.int32 and agreed.any()):
-        rows = [values[agreed].astype(np.float32) for values in three]
-        follows_choices = three[0].shape[1:] in widths  # as the experts' shares do
-        if fault := fault_in(*(map(np.sort, rows) if follows_choices else rows)):
+    for output in (x for x in outputs if x.actual.dtype != np.int32 and agreed.any()):
+        rows = [values[agreed].astype(np.float32) for values in output]
+        follows_choices = output.actual.shape[1:] in widths  # as the experts' shares do
+        if fault := fault_in(
+            Compared(*map(np.sort, rows) if follows_choices else rows), steps[agreed]
+        ):
             return fault
     return None
 

@@ -24,10 +24,11 @@ Results = dict[Token, Array]  # its logits, or what the next pipeline stage take
 
 
 class Probe(NamedTuple):
-    contract: Contract  # one rank's, with limits that just hold it
+    contract: Contract  # one rank's, with a longest sequence that just holds it
     tokens: list[Array]  # of each sequence
     rounds: list[list[int]]  # how many of them each round feeds
     tail: int
+    together: int  # how many sequences run at once
 
     @staticmethod
     def of(contract: Contract, sequences: int, vocabulary: int | None = None) -> "Probe":
@@ -48,14 +49,14 @@ class Probe(NamedTuple):
         text = generator.choice(known, _HEAD + _TAIL + _DECODED + len(rounds))
         starts = [0, 0, total - tail, *range(3, len(rounds))]
         tokens = [text[start:][: sum(fed)] for start, fed in zip(starts, rounds, strict=True)]
-        limits = {"max_seq_len": total + sum(decode), "max_batch_size": sequences}
-        return Probe(contract.model_copy(update=limits), tokens, rounds, tail)
+        short = contract.model_copy(update={"max_seq_len": total + sum(decode)})
+        return Probe(short, tokens, rounds, tail, sequences)
 
     def fed_whole(self) -> "Probe":
         return self._replace(rounds=[[sum(fed)] for fed in self.rounds])
 
     def sizes(self) -> Sizes:
-        return Sizes(room_for(self.contract, self.contract.max_batch_size))
+        return Sizes(room_for(self.contract, self.together))
 
     def steps(self, sequences: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
         """Each row's sequence, and how many tokens it has."""
@@ -78,14 +79,13 @@ class ProbeRunner:
             values = np.random.default_rng(0).standard_normal((_STAGE_INPUTS, contract.hidden_size))
             exact = torch.from_numpy(values).to(torch.float8_e4m3fn)  # in any type of the stream
             self._table = exact.to(TORCH_DTYPES[contract.dtype]).to(executor.device)
-            shape = max(contract.max_tokens, MAX_SEQUENCES), contract.hidden_size
+            shape = contract.max_tokens, contract.hidden_size
             self._stream = torch.empty(shape, dtype=self._table.dtype, device=executor.device)
 
     def play(self) -> Results:
         probe, pools, results = self._probe, self._runner.pools, Results()
-        together = probe.contract.max_batch_size
-        for first in range(0, len(probe.tokens), together):
-            wave = range(len(probe.tokens))[first : first + together]
+        for first in range(0, len(probe.tokens), probe.together):
+            wave = range(len(probe.tokens))[first : first + probe.together]
             leases = {n: pools.reserve(max(1, len(probe.tokens[n]))) for n in wave}
             for step in probe.steps(wave):
                 rows, wanted = [], list[Token]()

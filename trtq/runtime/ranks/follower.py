@@ -7,11 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from trtq.bundle.store import Bundle
-from trtq.errors import NoRoomError, TrtqError
+from trtq.errors import TrtqError
 from trtq.runtime.ranks.hosts import Hosts
 from trtq.util import child
 
@@ -38,7 +39,7 @@ class Follower(child.ChildJob):
         from trtq.runtime.executors.availability import require_engine
         from trtq.runtime.ranks.executor import RankExecutor
         from trtq.runtime.ranks.links import Links
-        from trtq.runtime.ranks.meeting import check_in, report_fault, report_no_room
+        from trtq.runtime.ranks.meeting import check_in, report_fault, report_kind
         from trtq.runtime.ranks.watch import Watch
 
         bundle, hosts = Bundle.open(self.bundle), Hosts(self.nodes, self.address, self.port)
@@ -67,8 +68,8 @@ class Follower(child.ChildJob):
         except Exception as error:
             if "gloo" in str(error):  # another rank is gone, and the heartbeat says how
                 time.sleep(_LAST_WORDS_SECONDS)
-            if isinstance(error, NoRoomError):
-                report_no_room(store)
+            with suppress(RuntimeError):  # rank 0 may be gone
+                report_kind(store, error)
             kind = "" if isinstance(error, TrtqError) else f"{type(error).__name__}: "
             watch.fail(f"Rank {self.rank} failed: {kind}{str(error)[:1500]}")
             threading.Event().wait()  # for the thread that failed first

@@ -12,7 +12,7 @@ import torch
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase, Weight
 from trtq.core.shapes import Shape
-from trtq.errors import NoRoomError, TrtqError
+from trtq.errors import TrtqError
 from trtq.runtime.executors.interface import Executor, Followers
 from trtq.runtime.first_use.check import Depth
 from trtq.runtime.orders import Orders
@@ -22,9 +22,9 @@ from trtq.runtime.ranks.links import Links
 from trtq.runtime.ranks.meeting import (
     Settings,
     await_followers,
-    lacks_room,
     open_store,
     reported_fault,
+    reported_kind,
 )
 from trtq.runtime.ranks.messages import Allocate, ChangeWeights, Message, WarmUp, send
 from trtq.runtime.ranks.node import Node
@@ -94,9 +94,7 @@ class Team(Followers):
         self.watch.fail(f"Rank 0 failed: {kind}{error}" if is_own else "A rank has ended.")
         self._is_settled.wait()
         if isinstance(error, Exception) and not is_own:
-            raise (NoRoomError if lacks_room(self._store) else TrtqError)(
-                f"{self._cause} All ranks have stopped."
-            ) from None
+            raise reported_kind(self._store)(f"{self._cause} All ranks have stopped.") from None
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

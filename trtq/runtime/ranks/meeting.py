@@ -10,12 +10,13 @@ from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
 from trtq.core.schema import Schema
-from trtq.errors import TrtqError
+from trtq.errors import KernelsError, NoRoomError, TrtqError
 from trtq.runtime.first_use.check import Depth
 from trtq.runtime.ranks.hosts import PATIENCE, Hosts, identity, rank_timeout
 from trtq.util.messages import spans
 
-_SETTINGS, _FAULT, _COMPLETE, _NO_ROOM = "settings", "fault", "complete", "no room"
+_SETTINGS, _FAULT, _COMPLETE, _KIND = "settings", "fault", "complete", "kind"
+_KINDS = (KernelsError, NoRoomError)
 _POLL_SECONDS = 0.02
 
 
@@ -114,12 +115,15 @@ def report_fault(store: TCPStore, message: str) -> None:
     store.compare_set(_FAULT, "", message)
 
 
-def report_no_room(store: TCPStore) -> None:
-    store.set(_NO_ROOM, "")
+def report_kind(store: TCPStore, error: Exception) -> None:
+    """A build treats a fault in the kernels otherwise than a lack of memory, or a broken link."""
+    if type(error) in _KINDS:
+        store.compare_set(_KIND, "", type(error).__name__)
 
 
-def lacks_room(store: TCPStore) -> bool:
-    return store.check([_NO_ROOM])
+def reported_kind(store: TCPStore) -> type[TrtqError]:
+    name = store.get(_KIND).decode() if store.check([_KIND]) else ""
+    return next((kind for kind in _KINDS if kind.__name__ == name), TrtqError)
 
 
 def reported_fault(store: TCPStore) -> str | None:
