@@ -333,7 +333,7 @@ def test_nvfp4_without_fp4_hardware_is_weight_only_where_the_backend_can(nvfp4_l
         "weight-only" in module(plan, Q_PROJ)["reason"],
     ) == ("bfloat16", True)
     plan = trtq.plan({"model": nvfp4_llama, "target": {"gpu": gpu, "kernels": "portable"}})
-    assert re.search("kernels: segments`", findings(plan, "error")["target-unsupported"])
+    assert re.search("kernels: auto`", findings(plan, "error")["target-unsupported"])
 
 
 def test_fp8_is_refused_for_a_gpu_without_it(fp8_llama):

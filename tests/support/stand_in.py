@@ -250,7 +250,9 @@ def _deserialize(gpu: Gpu, data: bytes) -> Engine:
             report = (bundle.folder / layer_report_path(entry.path)).read_text()
             ports = {port for port, *_ in _IO.findall(report)}
             held = [x.name for x in onnx.load(graph).graph.input if x.name not in ports]
-            values = [weight_array(weights[name], own.tensors()) for name in entry.constants]
+            values = [
+                weight_array(weights[name], own.tensors()) for name in entry.constants or held
+            ]
             return Engine(gpu, entry.path, report, graph, dict(zip(held, values, strict=True)))
     twin = next(p.parent for p in cache_folder().glob("twin/*/engine") if p.read_bytes() == data)
     report = (twin / "layers.txt").read_text()

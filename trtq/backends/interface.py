@@ -174,11 +174,10 @@ class Backend(PlanningBackend):
             return f"{self.name} builds for {supported}, not sm_{gpu.sm}.{other}"
         for format_ in formats:
             if format_.codes == "fp4" and gpu.sm < self.first_fp4_sm:
-                return (
-                    f"{self.name} cannot build {format_.name.upper()} for sm_{gpu.sm}, even "
-                    "weight-only. It builds for sm_120 and sm_121; for sm_89 and sm_90, "
-                    "`target.kernels: segments` builds it weight-only."
-                )
+                refusal = f"{self.name} cannot build {format_.name.upper()} for sm_{gpu.sm}"
+                if gpu.sm < FP8_SM:
+                    return f"{refusal}, even weight-only. That needs sm_{FP8_SM} or later."
+                return f"With portable kernels, {refusal}. `target.kernels: auto` can, weight-only."
         return None
 
     # On this machine

@@ -102,7 +102,7 @@ def overview(plan: Plan) -> Overview:
         layers=plan.layers,
         basis=plan.basis,
         gpu=plan.target.gpu.name,
-        backend=plan.target.backend,
+        backend=plan.target.backend_and_kernels,
         weights=plan.weights,
         dialect=plan.scheme.dialect if plan.scheme else None,
         kv_cache=plan.kv_cache,

@@ -131,7 +131,7 @@ def build(
     until: Annotated[
         Until,
         typer.Option(
-            help="Stop after this stage. lower writes the ONNX graphs, compile the plugins' "
+            help="Stop after this stage. lower writes the ONNX graphs, compile trtq's own "
             "kernels, and build the engines.",
             case_sensitive=False,
         ),

@@ -28,7 +28,7 @@ def show_plan(plan: Plan) -> None:
     facts = [
         ("weights", f"{plan.weights or 'unquantized'}{producer}"),
         ("KV cache", f"{plan.kv_cache.dtype}: {plan.kv_cache.reason}"),
-        ("target", f"{plan.target.gpu.name}, {plan.target.backend}"),
+        ("target", f"{plan.target.gpu.name}, {plan.target.backend_and_kernels}"),
     ]
     split = plan.target.parallel
     if route := plan.route:

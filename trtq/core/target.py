@@ -46,6 +46,10 @@ class Target:
     parallel: Parallel = Parallel()  # noqa: RUF009
 
     @property
+    def backend_and_kernels(self) -> str:
+        return f"{self.backend} ({self.kernels})" if self.kernels else self.backend
+
+    @property
     def has_kernels(self) -> bool:
         return self.kernels in ("plugins", "segments")
 

@@ -8,7 +8,9 @@ from support import families, producers
 from support.helpers import build, cli, cli_json, formats, write_yaml
 
 import trtq
+from trtq.bundle.store import Bundle
 from trtq.core.names import common_name
+from trtq.runtime.first_use.check import checked_executor
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,7 @@ from trtq.core.names import common_name
 @pytest.mark.each_family
 @pytest.mark.filterwarnings("ignore:kv-scales-missing")
 def test_each_family_is_quantized_and_built(
-    name, kind, kernels, tmp_path, modelopt_in_this_process
+    name, kind, kernels, tmp_path, modelopt_in_this_process, request
 ):
     folder = producers.save(families.model(name), tmp_path / "model")
     predicted = trtq.plan({"model": folder, "quantize": {"format": kind}})
@@ -57,6 +59,11 @@ def test_each_family_is_quantized_and_built(
         assert row["built"] == row["planned"]
         assert "decode" not in row["weight_copied_in"]
     assert [check["status"] for check in cli_json("verify", bundle)["checks"]][:3] == ["passed"] * 3
+    if families.ASKED or name == "mimo":  # the first-use check raises no false alarm
+        request.getfixturevalue("stand_in")
+        assert (
+            "replayed steps match uncaptured ones" in checked_executor(Bundle.open(bundle)).checked
+        )
 
 
 @pytest.mark.filterwarnings("error:pattern-unmatched", "error:quantized-but")

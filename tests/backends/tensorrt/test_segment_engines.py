@@ -68,3 +68,20 @@ def test_an_engines_bytes_do_not_depend_on_what_its_process_built_before(
     again = build(fp8_llama, tmp_path / "bundle")
     for path in fp8_bundle.glob("engines/*.engine"):
         assert (again / "engines" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_the_modelled_launches_of_built_segments_are_their_reports(
+    nvfp4_llama, tmp_path, engines_only
+):
+    document = cli_json(
+        "inspect", build(nvfp4_llama, tmp_path / "bundle"), "--batch", 4, "--context", 255
+    )
+    step, counted = document["decode_step"], document["call_lists"][1]["kernels"]
+    assert step["kernels"] + step["runtime_kernels"] == counted
+
+
+@pytest.mark.parametrize("name", ["graphs/decode.programs.json", "kernels/*.cubin", "derived.*"])
+def test_a_rebuild_makes_a_lost_file_again(name, fp8_bundle, copy_of):
+    next((bundle := copy_of(fp8_bundle)).glob(name)).unlink()
+    cli_json("build", bundle)
+    assert Bundle.open(bundle).damage() is None

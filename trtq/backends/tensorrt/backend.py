@@ -99,7 +99,7 @@ class GraphBackend(Backend):
             findings.add(
                 "faster-backend",
                 "With `target.kernels: portable`, every step copies the caches that it reads, and "
-                "may unpack weights to 16 bits. `target.kernels: segments` does neither.",
+                "may unpack weights to 16 bits. trtq's own kernels do neither.",
             )
         return fit(memory, target, draft, findings)
 
@@ -188,7 +188,7 @@ class GraphBackend(Backend):
             if bundle.has_segments:
                 engines = bundle.of_rank(step.ranks[0]).manifest.engines
                 count = sum(engine.phase == step.phase for engine in engines)
-                facts.append((f"{step.phase} engines", f"{count} that layers share: {text}"))
+                facts.append((f"{step.phase} engines", f"{count} segments: {text}"))
             else:
                 facts.append((f"{step.phase} engine", text))
         split = [("split", f"{parallel.gpus} GPUs, with {parallel}")] if parallel.gpus > 1 else []
@@ -235,7 +235,7 @@ class TensorRt(GraphBackend):
         return [
             Ability.unless(
                 None if installed("triton") else "run pip install triton",
-                "compile plugins",
+                "compile kernels",
                 f"the Triton compiler: {versions('triton')}",
             ),
             Ability.unless(

@@ -85,8 +85,8 @@ def compile_kernels(programs: Programs, sm: int, bundle: Path, update: Update) -
         (out / _STAMP).write_text(stamp)
 
     carried = bundle / KERNELS / _STAMP
-    if carried.is_file() and carried.read_text() == stamp:
-        Bundle.open(bundle).require_whole()
+    is_current = carried.is_file() and carried.read_bytes() == stamp.encode()
+    if is_current and not Bundle.open(bundle).damage(f"{KERNELS}/"):
         key = key_of(list(map(digest, sorted(carried.parent.iterdir()))))
         return cached("compile", key, copy)[0], True
     if not installed("triton"):

@@ -44,7 +44,15 @@ class CpuCalls:
         """What a fused op's body calls its inputs. One that reads pages has `slot_mapping` too."""
         return [*self._bodies[phase, call.target].input, "slot_mapping"][: len(call.inputs)]
 
-    def prepare(self, phase: Phase, call: Call, constants: Constants, mode: Mode) -> "CpuCall":
+    def prepare(
+        self,
+        phase: Phase,
+        call: Call,
+        constants: Constants,
+        mode: Mode,
+        *,
+        one_by_one: bool = False,
+    ) -> "CpuCall":
         if call.kind == "engine":
             model = self._segments[call.target]
             names = [value.name for value in model.graph.input]
@@ -56,7 +64,7 @@ class CpuCalls:
             if operand.name in self.weights
         ]
         given = model, weights, self._tensors, constants, mode, self._contract.dtype
-        return CpuCall(evaluator_for(*given), names, mode)
+        return CpuCall(evaluator_for(*given, one_by_one=one_by_one), names, mode)
 
     def _alone(self, phase: Phase, call: Call) -> onnx.ModelProto:
         """The graph of one fused op. It also returns the scales of its cache, if it has any."""

@@ -16,6 +16,7 @@ from trtq.core.calls import Call, Operand
 from trtq.core.contract import Phase
 from trtq.core.dtypes import Array
 from trtq.core.step_inputs import LENGTHS, POSITIONS, SLOTS
+from trtq.core.tolerance import USUAL, Allowance
 from trtq.runtime.executors.cpu_calls import CpuCall, CpuCalls
 from trtq.runtime.executors.evaluator import Constants, Mode
 from trtq.runtime.executors.interface import to_numpy
@@ -25,6 +26,8 @@ from trtq.util.memory import available_memory
 
 # Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
 _MAX_ROWS, _MAX_ROUTED_ROWS = 24, 3
+# So few rows may show none of the noise of a hidden value that is quantized the other way.
+_OF_EXPERTS = Allowance(least_noise=2.0**-6)
 
 
 class _Use(NamedTuple):
@@ -75,7 +78,7 @@ class CallRecorder:
         inputs = {n: x for n, x in enumerate(call.inputs) if x.name not in self._cpu.weights}
         has_pools = any(operand.name in self._pools for operand in call.inputs)
         if not has_pools:
-            most = _MAX_ROUTED_ROWS if call.target.startswith("RoutedExperts") else _MAX_ROWS
+            most = _MAX_ROUTED_ROWS if _is_experts(call) else _MAX_ROWS
             rows = rows[np.unique(np.linspace(0, len(rows) - 1, most).astype(int))]
 
         def copied(operand: Operand) -> Array:
@@ -117,8 +120,11 @@ class CallRecorder:
                     for same in zip(*steps, strict=True)
                 ]
                 counts = [len(step[0].actual) for step in steps]
-                if fault := fault_in_outputs(outputs, np.repeat(range(len(steps)), counts)):
-                    call = self._cpu.lists[phase].calls[place]
+                call = self._cpu.lists[phase].calls[place]
+                allowance = _OF_EXPERTS if _is_experts(call) else USUAL
+                if fault := fault_in_outputs(
+                    outputs, np.repeat(range(len(steps)), counts), allowance
+                ):
                     op = f" ({call.target.partition('_')[0]})" if call.kind == "kernel" else ""
                     yield f"{call.name}{op}, in {phase}: {fault}"
 
@@ -129,13 +135,20 @@ class CallRecorder:
         for use in uses:
             call, given = self._cpu.lists[use.phase].calls[use.place], dict(use.given)
             if (use.phase, use.place) not in prepared:
-                prepared[use.phase, use.place] = self._cpu.prepare(use.phase, call, constants, mode)
+                # One by one, experts round their hidden layer as a kernel does, and a body may not.
+                prepared[use.phase, use.place] = self._cpu.prepare(
+                    use.phase, call, constants, mode, one_by_one=True
+                )
             for place, name in enumerate(operand.name for operand in call.inputs):
                 if name in self._pools:
                     given[place] = pools.setdefault(name, self._empty_pools[name].copy())
                     if self._pools[name].role == "state":
                         given[place][use.new_slots] = 0
             yield prepared[use.phase, use.place](given)
+
+
+def _is_experts(call: Call) -> bool:
+    return call.target.startswith("RoutedExperts")
 
 
 def _flat_axis(operand: Operand) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.core.dtypes import Array
-from trtq.core.tolerance import Errors, errors_of, judge_errors, sizes
+from trtq.core.tolerance import USUAL, Allowance, Errors, errors_of, judge_errors, sizes
 
 _MAX_OTHER_CHOICES = 0.25  # the share that near ties may change, beyond twice what rounding does
 _MAX_NEAR_TIES = 2  # so few tokens may have any choices
@@ -23,7 +23,9 @@ class Compared(NamedTuple):
     noisy: Array  # it is right, and rounds as `actual` may
 
 
-def fault_in(result: Compared, steps: Array | None = None, keep: float = 1.0) -> str | None:
+def fault_in(
+    result: Compared, steps: Array | None = None, keep: float = 1.0, allowance: Allowance = USUAL
+) -> str | None:
     """`steps` has each row's, because steps of other sizes launch other kernels.
 
     Only the best rows are judged if `keep` is below 1, because a near tie in a router gives a token
@@ -46,10 +48,12 @@ def fault_in(result: Compared, steps: Array | None = None, keep: float = 1.0) ->
         if mask.any() and (error := errors.total[mask].min()) > gross:
             return f"its result {phrase}".rstrip() + f" is off by {error:.2g}"
     large = {phrase: mask for phrase, mask in groups.items() if mask.sum() >= _MIN_GROUP}
-    return judge_errors(errors, large).fault
+    return judge_errors(errors, large, allowance).fault
 
 
-def fault_in_outputs(outputs: Sequence[Compared], steps: Array) -> str | None:
+def fault_in_outputs(
+    outputs: Sequence[Compared], steps: Array, allowance: Allowance = USUAL
+) -> str | None:
     """Integers are choices, of experts or of keys, in any order."""
     agreed, widths = np.ones(len(steps), bool), set()
     for actual, exact, noisy in (output for output in outputs if output.actual.dtype == np.int32):
@@ -63,7 +67,9 @@ def fault_in_outputs(outputs: Sequence[Compared], steps: Array) -> str | None:
         rows = [values[agreed].astype(np.float32) for values in output]
         follows_choices = output.actual.shape[1:] in widths  # as the experts' shares do
         if fault := fault_in(
-            Compared(*map(np.sort, rows) if follows_choices else rows), steps[agreed]
+            Compared(*map(np.sort, rows) if follows_choices else rows),
+            steps[agreed],
+            allowance=allowance,
         ):
             return fault
     return None

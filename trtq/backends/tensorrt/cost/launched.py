@@ -7,7 +7,15 @@ from trtq.backends.tensorrt.cost.floor import distinct_share
 from trtq.backends.tensorrt.cost.fusion import fuse
 from trtq.backends.tensorrt.cost.shapes import Node, Shapes
 from trtq.backends.tensorrt.cost.step_graph import Call, Load, StepGraph
-from trtq.backends.tensorrt.cost.tally import ATTENTION, BY_TOKEN, CACHE, STATE, WEIGHTS, Tally
+from trtq.backends.tensorrt.cost.tally import (
+    ATTENTION,
+    BY_TOKEN,
+    CACHE,
+    OTHER,
+    STATE,
+    WEIGHTS,
+    Tally,
+)
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.core.dtypes import byte_size
 from trtq.graph.tensor import attributes_of
@@ -18,8 +26,9 @@ from trtq_plugins.program import Shapes as Lengths
 class LaunchedStep:
     basis = "a model from the graph and this release's launch programs, not a measurement"
 
-    def __init__(self, graph: StepGraph, sm: int) -> None:
-        self.graph = graph
+    def __init__(self, graph: StepGraph, sm: int, reported: int | None = None) -> None:
+        """`reported` counts all launches but the fused ops', if there are engines to say."""
+        self.graph, self._reported = graph, reported
         plugged = with_plugins(graph.model, graph.contract, graph.phase, sm)[0].graph
         nodes = [Node.of(node) for node in plugged.node]
         texts = {
@@ -34,6 +43,8 @@ class LaunchedStep:
     def add(self, tally: Tally, shapes: Shapes, load: Load) -> None:
         for kernel in self._kernels:
             kernel.add(tally, self.graph, shapes)
+        if self._reported:  # the builder fuses otherwise than the model does
+            tally.launches[OTHER] += self._reported - len(self._kernels)
         self._arithmetic.add(tally, shapes, load)
         for call, program in self._plugins:
             self._add_plugin(tally, call, program, shapes, load)

@@ -18,7 +18,7 @@ def costs_of(bundle: Bundle, kernels: Kernels) -> StepCosts:
     def load(stage: Bundle, phase: Phase) -> ModelledStep:
         graph = StepGraph(onnx.load(stage.graph(phase)), stage.manifest.contract, phase)
         return (
-            LaunchedStep(graph, bundle.manifest.target.sm)
+            LaunchedStep(graph, bundle.manifest.target.sm, _reported_launches(stage, phase))
             if kernels != "portable"
             else ReportedStep(graph, stored_kernels(stage, phase))
         )
@@ -26,3 +26,11 @@ def costs_of(bundle: Bundle, kernels: Kernels) -> StepCosts:
     return StepCosts(
         bundle.manifest.contract, kernels, *(partial(load, s) for s in bundle.of_each_stage())
     )
+
+
+def _reported_launches(stage: Bundle, phase: Phase) -> int | None:
+    manifest = stage.manifest
+    if not manifest.call_lists:
+        return None
+    calls = [call for call in stage.call_list(phase).calls if call.kind != "kernel"]
+    return sum(manifest.engine_for(phase, c).kernels if c.kind == "engine" else 1 for c in calls)
