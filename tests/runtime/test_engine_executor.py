@@ -188,7 +188,7 @@ def test_the_largest_step_needs_no_memory_that_the_caches_could_have(
     runner = Runner(contract, executor := unchecked(bundles[kernels]), 4)
     assert executor.memory_for_caches() <= 0.9 * (stand_in.free - 4 * 256 * contract.vocab_size)
     for name in ("empty", "zeros"):
-        monkeypatch.setattr(torch, name, None)
+        monkeypatch.setattr(stand_ins.AlignedTorch, name, None)
     rows = [Row(runner.pools.reserve(256), [1] * 256, 64) for _ in range(4)]
     assert len(runner.step(rows)) == 256
 

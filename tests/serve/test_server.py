@@ -11,7 +11,7 @@ import psutil
 import pytest
 from google.protobuf import text_format
 from support import families, producers
-from support.helpers import EXACT, PATIENCE, build, cli
+from support.helpers import EXACT, PATIENCE, build, cli, has_ended, wait_until
 from support.serving import (
     events,
     free_ports,
@@ -241,7 +241,10 @@ def test_the_front_runs_alone_and_answers_generate_as_triton_does(server, alone)
         triton = psutil.Process(server.pid)
         triton.children()[0].kill()
         assert http.get(f"{front.url}/health", timeout=PATIENCE).status_code == 503
-    assert "is stopping" in list(events(stream))[-1]["error"]
+    error = list(events(stream))[-1]["error"]
+    if "is stopping" not in error:  # Triton aborts if the model held their shared lock as it died
+        wait_until(lambda: has_ended(triton))
+        assert error == "Triton did not answer: UNAVAILABLE."
     for path in {each.path for each in triton.memory_maps() if each.path.startswith("/dev/shm/")}:
         Path(path).unlink(missing_ok=True)
     triton.kill()  # it would wait for the dead

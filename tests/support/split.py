@@ -12,6 +12,7 @@ import transformers
 import trtq
 from support import families, producers
 from support.helpers import EXACT, build, editing_json, editing_tensors
+from support.stand_in import AlignedTorch
 from trtq.bundle.store import Bundle
 from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT
 from trtq.runtime.executors.interface import Executor
@@ -125,7 +126,7 @@ class _Rank(Executor):
         given = {}
         if self._before:  # at one address, for CUDA graphs
             stream = self._before.get(timeout=60)
-            place = self._received.setdefault(stream.shape, torch.empty_like(stream))
+            place = self._received.setdefault(stream.shape, AlignedTorch().empty_like(stream))
             given[STAGE_INPUT] = place.copy_(stream)
         outputs = self._inner.run(phase, {**feeds, **given})
         if self._after:

@@ -33,9 +33,11 @@ from trtq.core import gpus
 from trtq.core.contract import PHASES
 from trtq.core.dtypes import Array, byte_size, from_bytes
 from trtq.graph.tensor import attributes_of, described
-from trtq.runtime.executors import availability, contexts, engine
+from trtq.runtime import pools, runner, transfers
+from trtq.runtime.executors import availability, contexts, engine, steps
 from trtq.runtime.executors.evaluator import Constants, Evaluator
 from trtq.runtime.executors.interface import TORCH_DTYPES
+from trtq.runtime.first_use import probe
 from trtq.util.cache import cache_folder
 from trtq.verify import checks
 from trtq_plugins.plugin import Plugin
@@ -312,18 +314,21 @@ def _launch(gpu: Gpu, real: Any, plugin: Any, *arguments: Any) -> None:
     gpu.queue(compute)
 
 
-def _aligned(allocate: Any) -> Any:
-    """As CUDA's allocator is. The CPU's aligns to 64 bytes."""
+class AlignedTorch:
+    """torch, with allocations that are aligned as CUDA's are. The CPU's are to 64 bytes."""
 
-    def aligned(*size: Any, **options: Any) -> torch.Tensor:
-        plain: torch.Tensor = allocate(*size, **options)
-        if plain.data_ptr() % _ALIGNMENT == 0 or plain.is_meta:
-            return plain
-        room = torch.from_numpy(np.zeros(plain.nbytes + _ALIGNMENT, np.uint8))  # left untouched
-        moved = room[-room.data_ptr() % _ALIGNMENT :][: plain.nbytes].view(plain.dtype)
-        return moved.view(plain.shape)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
-    return aligned
+    def empty_like(self, like: torch.Tensor) -> torch.Tensor:
+        return self.zeros(like.shape, dtype=like.dtype)
+
+    def zeros(self, size: Any, dtype: torch.dtype, device: object = None) -> torch.Tensor:
+        count = int(np.prod(size)) * dtype.itemsize
+        room = torch.from_numpy(np.zeros(count + _ALIGNMENT, np.uint8))  # its pages stay untouched
+        return room[-room.data_ptr() % _ALIGNMENT :][:count].view(dtype).view(size)
+
+    empty = zeros
 
 
 def install(monkeypatch: Any, sm: int = 120) -> Gpu:
@@ -345,8 +350,8 @@ def install(monkeypatch: Any, sm: int = 120) -> Gpu:
         opened(executor, bundle, *arguments, **options)
 
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", library)
-    for name in ("empty", "zeros", "empty_like"):
-        monkeypatch.setattr(torch, name, _aligned(getattr(torch, name)))
+    for allocating in (contexts, engine, steps, pools, probe, runner, transfers):
+        monkeypatch.setattr(allocating, "torch", AlignedTorch())
     monkeypatch.setattr(contexts, "register", lambda trt: None)
     monkeypatch.setattr(Plugin, "load", lambda plugin: _load(gpu, plugin))
     monkeypatch.setattr(Plugin, "launch", lambda *given: _launch(gpu, launch, *given))

@@ -25,8 +25,9 @@ class Pools(Allocator):
         prefixes = PrefixCache(contract.page_size, sizes.snapshots) if sizes.caches else None
         super().__init__(contract, sizes.entries, prefixes)
         self._device = device
-        self._bytes: dict[str, torch.Tensor] = {}  # by pool: [caches, pages or slots, rows, bytes]
-        self._snapshots: dict[str, torch.Tensor] = {}  # the same, for each snapshot
+        self._bytes: dict[str, torch.Tensor] = {}  # by pool: [all pages or slots, rows, bytes]
+        self._snapshots: dict[str, torch.Tensor] = {}  # [snapshots, caches, entries, rows, bytes]
+        self._firsts: dict[str, torch.Tensor] = {}  # [caches, 1]: each cache's first page or slot
         self.feeds: dict[str, torch.Tensor] = {}
         for pool in self._held:
             page = [contract.page_size] if pool.role == "kv_cache" else []
@@ -39,7 +40,10 @@ class Pools(Allocator):
             raw[:, :RESERVED] = 0
             if raw.shape[-1] % 8 == 0:  # a scatter moves one element a thread
                 raw = raw.view(torch.int64)
-            self._bytes[pool.name] = raw
+            # Torch splits a copy into many launches if its other axes pass 32-bit offsets. So the
+            # caches lie along the one that is indexed.
+            self._bytes[pool.name] = raw.flatten(0, 1)
+            self._firsts[pool.name] = torch.arange(len(raw), device=device)[:, None] * raw.shape[1]
             self._snapshots[pool.name] = raw.new_empty(
                 (sizes.snapshots, len(raw), snapshot_entries(contract, pool), *raw.shape[2:])
             )
@@ -101,15 +105,15 @@ class Pools(Allocator):
         for pool in self._held:
             if (index := places.get(pool.table)) is None:
                 continue
-            data = self._bytes[pool.name]
+            data, each = self._bytes[pool.name], (self._firsts[pool.name] + index).view(-1)
             if isinstance(change, Zero):
-                data.index_fill_(1, index, 0)
+                data.index_fill_(0, each, 0)
                 continue
             snapshot = self._snapshots[pool.name][change.snapshot, :, : len(index)]
             if isinstance(change, Save):
-                snapshot.copy_(data.index_select(1, index))
+                snapshot.copy_(data.index_select(0, each).view(snapshot.shape))
             else:
-                data.index_copy_(1, index, snapshot)
+                data.index_copy_(0, each, snapshot.flatten(0, 1))
 
     def store(
         self, outputs: Mapping[str, torch.Tensor], places: Mapping[str, torch.Tensor]
@@ -118,6 +122,7 @@ class Pools(Allocator):
         for pool in self._held:
             if pool.name not in outputs:  # a kernel has updated it in place
                 continue
-            target = self._bytes[pool.name].flatten(1, 2)
-            rows = outputs[pool.name].view(torch.uint8).flatten(2).view(target.dtype)
-            target.index_copy_(1, places[pool.table], rows)
+            data = self._bytes[pool.name]
+            rows = outputs[pool.name].view(torch.uint8).flatten(2).view(data.dtype).flatten(0, 1)
+            each = torch.add(places[pool.table], self._firsts[pool.name], alpha=data.shape[1])
+            data.flatten(0, 1).index_copy_(0, each.view(-1), rows)

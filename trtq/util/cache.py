@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from trtq.util.files import recover, staged
+from trtq.util.files import recover, sibling, staged
 
 SEAL = ".seal"  # lists the files of an entry. Its modification time is the entry's last use.
 
@@ -63,6 +63,19 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
             make(staging)
             (staging / SEAL).write_bytes(_seal(staging))
     return entry, False
+
+
+@contextmanager
+def working_folder(stage: str, key: str) -> Iterator[Path]:
+    """On the cache's disk, for making several entries at once. `cached` cleans up after a kill."""
+    entry = cache_folder() / stage / key
+    with making(entry):
+        recover(entry)
+        (folder := sibling(entry, "partial")).mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            recover(entry)
 
 
 def is_cached(stage: str, key: str) -> bool:

@@ -14,6 +14,7 @@ from trtq.core.dtypes import Array
 from trtq.core.tolerance import Verdict
 from trtq.graph.stream import Stages
 from trtq.planning.convert import convert
+from trtq.runtime.first_use.compare import noisy_mode
 from trtq.util.progress import Update
 from trtq.verify.judge import judge, judge_states
 from trtq.verify.probe import DECODING, Probe
@@ -126,8 +127,7 @@ def _judge_passage(source: Source, passage: Passage, tally: Tally) -> None:
         plan, tensors, _ = convert(source.as_planned(part), source.tensors, Path(scratch))
         reference = Reference(part, plan, tensors, hidden.shape[1], sequences)
         exact = reference.run(hidden)
-        # A float32 graph still has products that a GPU does not accumulate exactly.
-        noisy = reference.run(hidden, "rounded" if plan.dtype == "float32" else "as_typed")
+        noisy = reference.run(hidden, noisy_mode(plan.dtype))
     values: Array = seen.values.astype(np.float32)
     slack: Array | float = 0.0
     if not part.is_head:

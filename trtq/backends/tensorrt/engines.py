@@ -41,7 +41,7 @@ class Builder(NamedTuple):
 
 
 @dataclass
-class Built:
+class AuditedEngines:
     """All of a build's engines, with their audit. The caller decides what a departure means."""
 
     keys: list[str]
@@ -71,7 +71,7 @@ def builder_key(builder: Builder, sm: int) -> str:
     return key_of(code, builder, sm, local and local.name)
 
 
-def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Built:
+def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> AuditedEngines:
     """One for each phase, and for each group of ranks that can share it."""
     lowered, sm, checkpoint = job.lowered, job.target.gpu.sm, job.checkpoint.folder
     inputs = (
@@ -123,7 +123,7 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Built
     with Workers(workers) as pool, Children() as children:
         built = pool.map(build, list(itertools.product(groups, job.contract.phases)))
     compare_ranks(built, job.contract)
-    return Built(
+    return AuditedEngines(
         keys=[engine.key for engine in built],
         reused=all(engine.reused for engine in built),
         engines=[engine.entry for engine in built],
@@ -183,7 +183,7 @@ def plugin_faults(
     return bypassed(direct_operands(onnx.load(graph), contract), states, kernels)
 
 
-def require_as_planned(built: Built) -> None:
+def require_as_planned(built: AuditedEngines) -> None:
     if not (found := built.departures):
         return
     remedies = " ".join(dict.fromkeys(departure.remedy for departure in found))

@@ -3,14 +3,12 @@
 import functools
 import itertools
 import os
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtq.backends.interface import BuildJob
-from trtq.backends.tensorrt.engines import Builder, Built, builder_key
+from trtq.backends.tensorrt.engines import AuditedEngines, Builder, builder_key
 from trtq.backends.tensorrt.layer_report import ReportedKernel, parse_report
 from trtq.backends.tensorrt.network import ENGINE_FILE, REPORT_FILE, BuildFacts
 from trtq.backends.tensorrt.plugins import call_programs, kernel_work
@@ -23,11 +21,11 @@ from trtq.bundle.layout import (
     segment_engine_path,
     segment_name,
 )
-from trtq.bundle.manifest import BuiltCallList, Engine
+from trtq.bundle.manifest import Built, BuiltCallList, Engine
 from trtq.checkpoint.identity import fingerprint
 from trtq.core.calls import Call
 from trtq.core.contract import PHASES, Contract
-from trtq.util.cache import cache_folder, cached, is_cached, key_of, source_key
+from trtq.util.cache import cache_folder, cached, is_cached, key_of, source_key, working_folder
 from trtq.util.child import Children
 from trtq.util.threads import Workers
 
@@ -35,7 +33,7 @@ _ENGINES_A_CHILD = 16  # fewer do not pay for another process
 _MAX_CHILDREN = 8
 
 
-def build_segments(job: BuildJob, builder: Builder) -> Built:
+def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
     stages = {
         (own.stage, phase): StoredList.read(job.lowered, phase, own.stage)
         for own, phase in itertools.product(job.contract.of_each_stage(), PHASES)
@@ -56,7 +54,7 @@ def build_segments(job: BuildJob, builder: Builder) -> Built:
 
     folders, fresh = _build(job, builder, orders)
     reports = {key: parse_report((f / REPORT_FILE).read_text()) for key, f in folders.items()}
-    built, engines = Built(list(orders), not fresh), dict[str, Engine]()
+    built, engines = AuditedEngines(list(orders), not fresh), dict[str, Engine]()
     variants = Counter[tuple[str, str]]()
     for ranks, own, stored, keys in steps:
         phase, uses = stored.phase, Counter(keys.values())
@@ -78,23 +76,9 @@ def build_segments(job: BuildJob, builder: Builder) -> Built:
             )
         products, found = audit_uses(stored, own, {n: reports[key] for n, key in keys.items()})
         built.departures += found + (stored.departures(own) if is_new_stage else [])
-        programs = call_programs(stored.graph, own, phase, job.target.gpu.sm)
-        launches, scratch = kernel_work(stored.calls, programs, own, phase)
-        others = [call for call in stored.calls.calls if call.kind not in ("engine", "kernel")]
+        used = [(engines[key], count) for key, count in uses.items()]
         built.call_lists.append(
-            BuiltCallList(
-                phase=phase,
-                path=f"{GRAPHS}/{call_list_name(phase, own.stage)}",
-                bytes=sum(engines[key].bytes for key in uses),
-                scratch_bytes=max(scratch, *(engines[key].scratch_bytes for key in uses)),
-                kernels=launches
-                + len(others)
-                + sum(engines[k].kernels * n for k, n in uses.items()),
-                built=products,
-                ranks=list(ranks),
-                collectives=sum(call.is_collective for call in others),
-                buffer_bytes=stored.calls.bytes,
-            )
+            _describe_list(stored, own, ranks, used, products, job.target.gpu.sm)
         )
     built.engines = [
         engine.model_copy(update={"uses": max(1, engine.uses)}) for engine in engines.values()
@@ -135,6 +119,31 @@ def _describe(
     )
 
 
+def _describe_list(
+    stored: StoredList,
+    contract: Contract,
+    ranks: range,
+    used: list[tuple[Engine, int]],
+    products: dict[str, Built],
+    sm: int,
+) -> BuiltCallList:
+    """`used` has each of its engines, with how often it is called."""
+    programs = call_programs(stored.graph, contract, stored.phase, sm)
+    launches, scratch = kernel_work(stored.calls, programs, contract, stored.phase)
+    others = [call for call in stored.calls.calls if call.kind not in ("engine", "kernel")]
+    return BuiltCallList(
+        phase=stored.phase,
+        path=f"{GRAPHS}/{call_list_name(stored.phase, contract.stage)}",
+        bytes=sum(engine.bytes for engine, _ in used),
+        scratch_bytes=max(scratch, *(engine.scratch_bytes for engine, _ in used)),
+        kernels=launches + len(others) + sum(engine.kernels * count for engine, count in used),
+        built=products,
+        ranks=list(ranks),
+        collectives=sum(call.is_collective for call in others),
+        buffer_bytes=stored.calls.bytes,
+    )
+
+
 def _build(
     job: BuildJob, builder: Builder, orders: Mapping[str, SegmentOrder]
 ) -> tuple[dict[str, Path], set[str]]:
@@ -145,7 +154,7 @@ def _build(
     most = 1 if builder.times_kernels else min(len(os.sched_getaffinity(0)), _MAX_CHILDREN)
     count, started = min(most, -(-len(missing) // _ENGINES_A_CHILD)), itertools.count()
     with (
-        tempfile.TemporaryDirectory(prefix="trtq-") as work,
+        working_folder("build", key_of(list(orders))) as work,
         job.stages.progress.task("engines") as update,
         Workers(count) as pool,
         Children() as children,
@@ -167,7 +176,8 @@ def _build(
         def keep(key: str, out: Path) -> None:
             if key not in missing:  # it has just been pruned
                 run([key])
-            shutil.copytree(Path(work, key), out, dirs_exist_ok=True)
+            for path in Path(work, key).iterdir():
+                path.rename(out / path.name)
 
         pool.map(run, [missing[first::count] for first in range(count)])
         kept = {key: cached("build", key, functools.partial(keep, key))[0] for key in orders}

@@ -6,7 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtq.backends.interface import BackendOutput, BuildJob
-from trtq.backends.tensorrt.engines import Builder, Built, build_engines, require_as_planned
+from trtq.backends.tensorrt.engines import (
+    AuditedEngines,
+    Builder,
+    build_engines,
+    require_as_planned,
+)
 from trtq.backends.tensorrt.kernels import compile_kernels, programs_by_step, store_programs
 from trtq.backends.tensorrt.segment_engines import build_segments
 from trtq.bundle.layout import GRAPHS, KERNELS
@@ -61,7 +66,7 @@ def _compile(job: BuildJob, output: BackendOutput) -> Path | None:
     return folder
 
 
-def _build(job: BuildJob, builder: Builder, cubins: Path | None) -> Built:
+def _build(job: BuildJob, builder: Builder, cubins: Path | None) -> AuditedEngines:
     start = time.perf_counter()  # each engine shows its own progress, so the stage shows none
     kind = job.target.kernels
     # A segment has no node that a portable graph lacks, so there no other kind would do better.

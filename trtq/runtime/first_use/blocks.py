@@ -20,7 +20,7 @@ from trtq.graph.tensor import FUSED_DOMAIN, VIEWS, keep_needed
 from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.evaluator import Mode
 from trtq.runtime.executors.reference import GraphExecutor, load_graph
-from trtq.runtime.first_use.compare import Compared, fault_in
+from trtq.runtime.first_use.compare import Compared, fault_in, noisy_mode
 from trtq.runtime.first_use.probe import Probe, ProbeRunner, Results
 
 _ROUTED_VOCABULARY = 6  # tokens, because the CPU unpacks each expert that they choose
@@ -61,7 +61,7 @@ class BlockCheck:
                 self.kinds = {}  # its blocks cannot be silenced, and the other checks must do
                 return
             silent = self._in_blocks.keys() - {weight.name for weight in weights}
-            rounding: Mode = "rounded" if self._contract.dtype == "float32" else "as_typed"
+            rounding = noisy_mode(self._contract.dtype)
             exact, noisy = (self._on_cpu(probe, silent, mode) for mode in ("float32", rounding))
             tokens = sorted(actual.keys() & exact.keys())
             three = (np.stack([each[token] for token in tokens]) for each in (actual, exact, noisy))

@@ -21,7 +21,7 @@ from trtq.runtime.executors.cpu_calls import CpuCall, CpuCalls
 from trtq.runtime.executors.evaluator import Constants, Mode
 from trtq.runtime.executors.interface import to_numpy
 from trtq.runtime.executors.player import Frame
-from trtq.runtime.first_use.compare import Compared, fault_in_outputs
+from trtq.runtime.first_use.compare import Compared, fault_in_outputs, noisy_mode
 from trtq.util.memory import available_memory
 
 # Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
@@ -99,10 +99,7 @@ class CallRecorder:
         self._uses[call.name].append(_Use(phase, place, given, outputs, compared, new_slots))
 
     def faults(self) -> Iterator[str]:
-        modes: tuple[Mode, Mode] = (
-            "float32",
-            "rounded" if self._contract.dtype == "float32" else "as_typed",
-        )
+        modes: tuple[Mode, Mode] = "float32", noisy_mode(self._contract.dtype)
         for uses in self._uses.values():
             exact, noisy = (self._on_cpu(uses, mode) for mode in modes)
             by_call: dict[tuple[Phase, int], list[list[Compared]]] = defaultdict(list)

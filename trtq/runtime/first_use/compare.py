@@ -7,6 +7,7 @@ import numpy as np
 
 from trtq.core.dtypes import Array
 from trtq.core.tolerance import USUAL, Allowance, Errors, errors_of, judge_errors, sizes
+from trtq.runtime.executors.evaluator import Mode
 
 _MAX_OTHER_CHOICES = 0.25  # the share that near ties may change, beyond twice what rounding does
 _MAX_NEAR_TIES = 2  # so few tokens may have any choices
@@ -21,6 +22,11 @@ class Compared(NamedTuple):
     actual: Array
     exact: Array
     noisy: Array  # it is right, and rounds as `actual` may
+
+
+def noisy_mode(dtype: str) -> Mode:
+    """A float32 graph still has products that a GPU does not accumulate exactly."""
+    return "rounded" if dtype == "float32" else "as_typed"
 
 
 def fault_in(
