@@ -105,7 +105,7 @@ class QuantizeSection(Section):
     format: Annotated[Literal["fp8", "nvfp4", "w4a16_nvfp4", "auto"], AnyCase] = "fp8"
     bits: Annotated[float, Field(ge=4.5, lt=16), BeforeValidator(_decimal)] | None = None
     recipe: Text | None = None
-    kv_cache: Annotated[Literal["fp8", "unquantized"], AnyCase] = "fp8"
+    kv_cache: Annotated[Literal["auto", "fp8", "unquantized"], AnyCase] = "auto"
     exclude: list[Text] = Field(default_factory=list)
     calibration: Text | None = None
     algorithm: Annotated[Literal["max", "mse", "local_hessian", "gptq", "awq"], AnyCase] | None = (

@@ -103,6 +103,7 @@ CODES = {
     "tokenizer-absent": ("note", "Put tokenizer.json beside the weights to generate text."),
     "scales-unchecked": ("note", "Plan the downloaded checkpoint to check them."),
     "formats-unsearched": ("note", "Plan the bundle to see the choice."),
+    "kv-cache-chosen": ("note", "To choose it yourself, set quantize.kv_cache."),
     "no-engine-file": ("note", ""),
     "caches-limited": ("note", ""),
     "faster-backend": ("note", ""),

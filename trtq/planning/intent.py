@@ -34,10 +34,10 @@ def intent_of(
 ) -> Intent:
     """`dtype` is the original's. `candidates` are the formats that the target runs."""
     excluded = tuple(Rule(glob, "subtree", None, EXCLUDE) for glob in section.exclude)
-    kv_cache = "fp8" if section.kv_cache == "fp8" else None
+    kv_cache = None if section.kv_cache == "unquantized" else "fp8"
     scheme = _of_recipe(recipe, inventory, findings) if recipe else None
     if scheme:
-        if "kv_cache" in section.model_fields_set:
+        if section.kv_cache != "auto":
             scheme = replace(scheme, kv_cache=kv_cache)
         scheme = replace(scheme, rules=excluded + scheme.rules)
     else:
