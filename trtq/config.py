@@ -146,7 +146,14 @@ class BuildConfig(Section):
     quantize: QuantizeSection | None = None
     precision: PrecisionSection = Field(default_factory=PrecisionSection)
     limits: LimitsSection = Field(default_factory=LimitsSection)
+    weights: Annotated[Literal["copy", "link"], AnyCase] = "copy"
     audit: Annotated[Literal["fail", "warn"], AnyCase] = "fail"
+    _names_output: bool = True
+
+    @property
+    def names_output(self) -> bool:
+        """Whether the user chose `output`, which `load_config` fills in otherwise."""
+        return self._names_output
 
     @property
     def name(self) -> str:
@@ -226,7 +233,9 @@ def _with_absolute_paths(config: BuildConfig, bases: dict[str, Path]) -> BuildCo
         update["quantize"] = section.model_copy(
             update={key: absolute(f"quantize.{key}", path) for key, path in paths.items() if path}
         )
-    return config.model_copy(update=update)
+    resolved = config.model_copy(update=update)
+    resolved._names_output = config.output is not None
+    return resolved
 
 
 def is_hub_id(model: str) -> bool:

@@ -27,21 +27,27 @@ def _hard_links(monkeypatch):
 @pytest.fixture
 def checkpoint(fp8_llama, copy_of):
     folder = pad(copy_of(fp8_llama))
-    (folder / SHARD).chmod(0o644)  # or it would be copied, and not linked
+    (folder / SHARD).chmod(0o644)  # or `weights: link` would copy it
     return folder
 
 
 @pytest.fixture
 def shards_read(monkeypatch):
-    """The size of each shard that is read in full."""
-    sizes, read = [], digests.full_digest
+    """The size of each shard that is read in full, to hash it or to copy it."""
+    sizes, read, sendfile = [], digests.full_digest, os.sendfile
 
-    def noting(descriptor):
+    def noting(descriptor, copy=None):
         if (size := os.fstat(descriptor).st_size) > 2**23:
             sizes.append(size)
-        return read(descriptor)
+        return read(descriptor, copy)
+
+    def sending(target, source, offset, count):
+        if (size := os.fstat(source).st_size) > 2**23 and not offset:
+            sizes.append(size)
+        return sendfile(target, source, offset, count)
 
     monkeypatch.setattr(digests, "full_digest", noting)
+    monkeypatch.setattr(os, "sendfile", sending)
     return sizes
 
 
@@ -129,7 +135,7 @@ def test_a_hard_link_from_another_build_is_no_change(checkpoint, tmp_path, monke
     monkeypatch.setenv("TRTQ_CACHE", str(tmp_path / "cache"))
     link = tmp_path / "link"
     before(monkeypatch, *MOMENTS[moment], lambda: link.hardlink_to(checkpoint / SHARD))
-    bundle = build(checkpoint, tmp_path / "bundle", "lower")
+    bundle = build(checkpoint, tmp_path / "bundle", "lower", weights="link")
     assert link.samefile(bundle / "checkpoint" / SHARD)
 
 
@@ -175,15 +181,18 @@ def test_a_containers_engines_stay_only_while_the_weights_do(checkpoint, tmp_pat
     assert not (export / "engines" / "rank0.engine").exists()
 
 
-@pytest.mark.parametrize("mode", [0o644, 0o600], ids=["linked", "copied"])
-def test_a_shard_is_read_once_however_often_it_is_built(checkpoint, tmp_path, shards_read, mode):
-    (checkpoint / SHARD).chmod(mode)
-    (bundle := tmp_path / "bundle").mkdir(0o755)
+@pytest.mark.parametrize(("weights", "reads"), [("link", 1), ("copy", 2)])
+def test_a_shard_is_read_once_for_a_bundle_however_often_it_is_built_or_loaded(
+    checkpoint, tmp_path, shards_read, weights, reads
+):
     for length in (64, 64, 128, 128):
-        build(checkpoint, bundle, "lower", limits={"max_seq_len": length})
-    build(checkpoint, tmp_path / "second", "lower")
+        limits = {"max_seq_len": length}
+        bundle = build(checkpoint, tmp_path / "bundle", "lower", limits=limits, weights=weights)
     trtq.build(bundle, until="lower")
+    trtq.load(bundle, "reference")
     assert len(shards_read) == 1
+    build(checkpoint, tmp_path / "second", "lower", weights=weights)
+    assert len(shards_read) == reads
 
 
 def test_a_plans_error_comes_before_any_shard_is_read(checkpoint, tmp_path, shards_read):
@@ -206,19 +215,21 @@ def files_check(bundle):
     return check_files(Bundle.open(bundle))
 
 
-def test_damage_between_the_samples_fails_verify_and_a_rebuild_in_place(checkpoint, tmp_path):
+def test_damage_between_the_samples_fails_loading_verify_and_a_rebuild(checkpoint, tmp_path):
     bundle = build(checkpoint, tmp_path / "bundle", "lower")
     assert files_check(bundle).detail.endswith("in every byte")
     edit_between_samples(bundle / "checkpoint" / SHARD)
-    assert Bundle.open(bundle).damage() is None
+    assert Bundle.open(bundle).damage(depth="samples") is None
+    with pytest.raises(trtq.TrtqError, match="has changed since the build"):
+        trtq.load(bundle, "reference")
+    assert "has changed since the build" in cli("serve", bundle, status=1).stderr
     check = cli_json("verify", bundle, status=1)["checks"][0]
     assert check["detail"] == f"checkpoint/{SHARD} has changed since the build"
     assert "has changed since the build" in cli("build", bundle, status=1).stderr
 
 
 def test_a_rebuild_mends_a_copy_that_is_damaged_between_the_samples(checkpoint, tmp_path):
-    (checkpoint / SHARD).chmod(0o600)
-    (bundle := tmp_path / "bundle").mkdir(0o755)
+    bundle = tmp_path / "bundle"
     edit_between_samples(build(checkpoint, bundle, "lower") / "checkpoint" / SHARD)
     build(checkpoint, bundle, "lower")
     assert (bundle / "checkpoint" / SHARD).read_bytes() == (checkpoint / SHARD).read_bytes()
@@ -266,7 +277,7 @@ def test_a_full_digest_reads_no_hole_and_is_that_of_the_zeros_there(tmp_path, mo
     ids=["overwritten", "truncated"],
 )
 def test_a_loaded_bundle_stops_when_the_source_of_its_link_changes(checkpoint, tmp_path, change):
-    model = trtq.load(build(checkpoint, tmp_path / "bundle", "lower"), "reference")
+    model = trtq.load(build(checkpoint, tmp_path / "bundle", "lower", weights="link"), "reference")
     change(checkpoint / SHARD)
     with pytest.raises(trtq.TrtqError, match=f"{SHARD} changed while it was in use"):
         model.logits([5, 6, 7])

@@ -1,11 +1,19 @@
-"""A server may run as another user, so a bundle is as readable as the umask allows."""
+"""A bundle is as readable as the umask allows, for a server's sake, and no more than its source."""
 
+import json
 import os
+import shutil
 import stat
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from support.helpers import build, cli_json
+from support.mock_hub import COMMIT, REPO, serving_hub
 
+from trtq.building import package
+from trtq.building.quantizing.export import QuantizeJob
 from trtq.util import files
 
 SHARD = "model.safetensors"
@@ -34,17 +42,13 @@ def checkpoint(fp8_llama, copy_of):
     return copy_of(fp8_llama)
 
 
-def test_a_readable_shard_is_linked(checkpoint, tmp_path):
-    bundle = build(checkpoint, tmp_path / "bundle", "lower")
-    assert (bundle / "checkpoint" / SHARD).samefile(checkpoint / SHARD)
-
-
 @pytest.mark.filterwarnings("ignore:arithmetic-changed")
 @pytest.mark.parametrize("backend", ["tensorrt-rtx", "tensorrt-llm"])
 def test_a_private_shard_is_copied_and_left_private(checkpoint, tmp_path, backend):
     (checkpoint / SHARD).chmod(0o600)
     target = {"gpu": "sm_120", "backend": backend}
-    assert modes(build(checkpoint, tmp_path / "bundle", "lower", target=target)) == {0o644, 0o755}
+    bundle = build(checkpoint, tmp_path / "bundle", "lower", target=target, weights="link")
+    assert modes(bundle) == {0o644, 0o755}
     assert mode(checkpoint / SHARD) == 0o600
 
 
@@ -84,8 +88,9 @@ def test_a_folder_keeps_its_owner_and_its_group_can_read_the_files(checkpoint, t
 
 
 def test_a_quantized_shard_is_readable_even_from_an_old_cache(
-    plain_llama, tmp_path, empty_cache, modelopt_in_this_process
+    plain_llama, copy_of, tmp_path, empty_cache, modelopt_in_this_process
 ):
+    plain_llama = copy_of(plain_llama)
     first = build(plain_llama, tmp_path / "first", "lower", quantize={})
     (cached,) = empty_cache.glob(f"quantize/*/{SHARD}")
     assert modes(first) == {0o644, 0o755}
@@ -95,10 +100,79 @@ def test_a_quantized_shard_is_readable_even_from_an_old_cache(
 
 
 def test_a_rebuild_in_place_mends_a_private_shard_and_no_file_of_the_users(checkpoint, tmp_path):
-    bundle = build(checkpoint, tmp_path / "bundle", "lower")
+    bundle = build(checkpoint, tmp_path / "bundle", "lower", weights="link")
     cli_json("build", bundle, "--until", "lower")
     (checkpoint / SHARD).chmod(0o600)  # and with it the bundle's link
     (bundle / "notes.txt").touch(0o600)
     assert cli_json("build", bundle, "--until", "lower")["stages"][-1]["status"] == "done"
     assert mode(bundle / "checkpoint" / SHARD) == 0o644
     assert mode(checkpoint / SHARD) == mode(bundle / "notes.txt") == 0o600
+
+
+@pytest.mark.parametrize("closed", ["team", "team/model"])
+@pytest.mark.parametrize("expected", [0o700, 0o750, 0o755])
+def test_a_new_bundle_is_closed_to_those_who_cannot_reach_its_checkpoint(
+    fp8_llama, copy_of, tmp_path, closed, expected
+):
+    checkpoint = copy_of(fp8_llama, "team/model")
+    (tmp_path / closed).chmod(expected)
+    (tmp_path / "bundle").mkdir()
+    assert mode(build(checkpoint, tmp_path / "bundle", "lower")) == expected
+
+
+def test_a_bundle_that_was_opened_stays_open_until_another_source_takes_its_place(
+    checkpoint, copy_of, tmp_path
+):
+    checkpoint.chmod(0o700)
+    bundle = build(checkpoint, tmp_path / "bundle", "lower")
+    bundle.chmod(0o755)
+    assert mode(build(checkpoint, bundle, "lower", limits={"max_seq_len": 64})) == 0o755
+    assert mode(build(copy_of(checkpoint, "other"), bundle, "lower")) == 0o700
+
+
+@pytest.mark.parametrize(
+    ("says", "expected"),
+    [
+        ({"private": False}, 0o755),
+        ({"private": True}, 0o700),
+        ({}, 0o700),
+        ({"private": False, "gated": "manual"}, 0o700),
+    ],
+)
+def test_a_hub_model_is_as_private_as_the_hubs_cache_unless_anyone_can_download_it(
+    checkpoint, tmp_path, monkeypatch, says, expected
+):
+    (tmp_path / "hub").mkdir(0o700)
+    with serving_hub(checkpoint, tmp_path / "hub", monkeypatch) as hub:
+        siblings = [{"rfilename": path.name} for path in checkpoint.iterdir()]
+        hub.listing = json.dumps({"sha": COMMIT, "siblings": siblings} | says).encode()
+        assert mode(build(REPO, tmp_path / "bundle", "lower")) == expected
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_a_second_user_reads_nothing_of_a_private_model_at_any_time(
+    plain_llama, monkeypatch, modelopt_in_this_process
+):
+    def readable():
+        command = ["find", ".", "-type", "f", "-size", "+0", "-readable"]
+        as_another = {"user": 10001, "group": 10001, "extra_groups": []}
+        return subprocess.run(command, cwd=top, capture_output=True, **as_another).stdout.split()
+
+    def looking(original):
+        return lambda *given: (seen.update(readable()), original(*given))[1]
+
+    with tempfile.TemporaryDirectory() as name:
+        top, seen = Path(name), set()
+        top.chmod(0o755)
+        (top / "public").write_text("shows that the second user can read")
+        (top / "cache" / "quantize").mkdir(parents=True)  # as an earlier release left it
+        monkeypatch.setenv("TRTQ_CACHE", str(top / "cache"))
+        model = shutil.copytree(plain_llama, top / "private" / "model")
+        (top / "private" / "chats.txt").write_text("The patient has a cough.\n")
+        (top / "private").chmod(0o700)
+        monkeypatch.setattr(QuantizeJob, "run", looking(QuantizeJob.run))
+        monkeypatch.setattr(package, "render", looking(package.render))
+        section = {"calibration": top / "private" / "chats.txt", "eval_tokens": 0}
+        build(model, top / "bundle", "lower", quantize=section | {"kv_cache": "fp8"})
+        build(model, top / "plain", "lower")
+        assert seen == set(readable()) == {b"./public"}

@@ -10,7 +10,7 @@ from trtq.building.lower import Lowered
 from trtq.building.overview import Overview
 from trtq.building.plan import Planned
 from trtq.building.provenance import with_tools
-from trtq.building.sources import source_bundle
+from trtq.building.sources import source_bundle, source_key_of
 from trtq.bundle.accuracy import Accuracy, Quantized
 from trtq.bundle.layout import CHECKPOINT, PLAN
 from trtq.bundle.manifest import FORMAT_VERSION, BuiltFor, Check, GpuMemory, Manifest, Provenance
@@ -78,15 +78,17 @@ def _manifest(
     gpu, source = job.target.gpu, source_bundle(job.config)
     gpu_name = gpu.name if gpu.name in CARDS else f"sm_{gpu.sm}"
     config = job.config.model_dump(
-        include={"target", "precision", "limits", "audit"}, exclude_unset=True
+        include={"target", "precision", "limits", "weights", "audit"}, exclude_unset=True
     )
     config["target"] = config.get("target", {}) | {"gpu": gpu_name}
     verifies = "verify" in job.stages.wanted and job.target.is_local
+    source_id = source_key_of(job.config)
     assert plan.architecture and plan.layers
     return Manifest(
         format_version=FORMAT_VERSION,
         trtq_version=__version__,
-        key=key_of(job.key, built.keys, verifies, job.config.audit, plan.findings, provenance),
+        key=key_of(job.key, built.keys, verifies, config, plan.findings, provenance, source_id),
+        source=source_id,
         model=source.manifest.model if source else job.config.name,
         architecture=plan.architecture,
         layers=plan.layers,

@@ -17,13 +17,14 @@ class Fetched(NamedTuple):
     folder: Path
     files: list[str] | None = None  # of a Hub model, downloaded or not
     commit: str | None = None
+    is_public: bool = False  # anyone can download it
 
 
 def fetch_stage(config: BuildConfig, stages: StageLog) -> Fetched:
     if not is_on_hub(config):
         stages.skip("fetch", "not needed", "a local folder")
         if bundle := source_bundle(config):
-            bundle.require_whole(f"{CHECKPOINT}/")
+            bundle.require_whole(f"{CHECKPOINT}/", "samples")  # the build reads the rest
         path = Path(config.model)
         return Fetched(path / CHECKPOINT if is_bundle(path) else path)
     from trtq.checkpoint.hub import Repository
@@ -35,7 +36,8 @@ def fetch_stage(config: BuildConfig, stages: StageLog) -> Fetched:
         else:
             buildable_plan(repository.read_headers(update), config)
         stage.detail = f"{config.model} at {repository.commit[:12]}"
-        return Fetched(repository.download(update), repository.files, repository.commit)
+        folder = repository.download(update)
+        return Fetched(folder, repository.files, repository.commit, repository.is_public)
 
 
 def fetch_named(name: str, progress: Progress) -> Path:

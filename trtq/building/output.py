@@ -22,8 +22,9 @@ from trtq.util.files import existing_parent, recover, sibling, staged, sync_file
 from trtq.util.progress import Progress
 from trtq.util.threads import WAKE_SECONDS
 
-_LOCK, _PARTIAL, _READY, _PREVIOUS = WORKING_NAMES = (
+_LOCK, _COPIES, _PARTIAL, _READY, _PREVIOUS = WORKING_NAMES = (
     ".trtq-lock",
+    ".trtq-copies",
     ".trtq-partial",
     ".trtq-ready",
     ".trtq-previous",
@@ -32,8 +33,11 @@ _OF_AN_EMPTY_DISK = "lost+found"
 
 
 @contextmanager
-def held(output: Path, progress: Progress) -> Iterator[None]:
-    """Wait for any other build of `output`, and undo what a killed one left."""
+def held(output: Path, progress: Progress) -> Iterator[Path]:
+    """Wait for any other build of `output`, and undo what a killed one left.
+
+    Yields an empty, private folder on the same disk, for copies of the weights.
+    """
     _require_folder(output)
     lock = output / _LOCK if _stays_in_place(output) else sibling(output, "lock")
     new_parents = [parent for parent in lock.parents if not parent.exists()]
@@ -45,7 +49,12 @@ def held(output: Path, progress: Progress) -> Iterator[None]:
             stack.callback(os.close, _lock(output, os.O_RDONLY, progress))
         recover(output, _remove)
         _recover_inside(output)
-        yield
+        for leftover in (output / _COPIES, sibling(output, "copies")):
+            _remove(leftover)
+        copies = output / _COPIES if lock.parent == output else sibling(output, "copies")
+        copies.mkdir(0o700)
+        stack.callback(_remove, copies)
+        yield copies
 
 
 def _lock(path: Path, flags: int, progress: Progress) -> int:

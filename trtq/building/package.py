@@ -1,27 +1,29 @@
 """The `package` stage: the stages' outputs, gathered into a bundle that appears all at once."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from trtq.backends.registry import backend_of
 from trtq.building.contents import Contents
+from trtq.building.copies import Copies
 from trtq.building.output import check_output, replacing
-from trtq.building.readers import Readers
+from trtq.building.readers import Readers, keep_as_private_as
 from trtq.building.report.page import render
+from trtq.building.sources import was_built_from
 from trtq.building.users_files import keep_users_files
 from trtq.bundle.layout import CHECKPOINT, DERIVED, EXPORTED_ENGINES, MANIFEST, REPORT
 from trtq.bundle.manifest import Check, File, Manifest
-from trtq.bundle.store import Bundle
+from trtq.bundle.store import Bundle, is_bundle
 from trtq.bundle.triton_config import write_model
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.checkpoint.text_files import why_no_text
+from trtq.config import BuildConfig
 from trtq.errors import KernelsError, TrtqError
 from trtq.util.digests import carrying_digest, full_digests
 from trtq.util.files import (
     copy_file,
     digest,
-    existing_parent,
     is_sampled,
-    require_space,
     sync_files,
 )
 from trtq.util.progress import Update, silent
@@ -31,10 +33,19 @@ from trtq.verify.on_first_use import check_in_child
 _TEXT_FILES = ("generation_config.json", *TOKENIZER_FILES)
 
 
-def check_text(output: Path, checkpoint: Checkpoint) -> None:
+class Destination(NamedTuple):
+    folder: Path
+    previous: Bundle | None = None
+    copies: Copies | None = None  # None with `weights: link`
+    # The checkpoint's folder. A rebuild has none, since the user may have opened the bundle since.
+    as_private_as: Path | None = None
+
+
+def check_text(old: Bundle | None, checkpoint: Checkpoint) -> None:
     """A bundle that generates text is never replaced by one that cannot."""
-    if not (output / MANIFEST).is_file():
+    if old is None:
         return
+    output = old.folder
     if all(_is_in(output, checkpoint.folder, name) for name in _TEXT_FILES):
         return  # loading a tokenizer would take longer than the rest of an unchanged rebuild
     why = why_no_text(checkpoint.folder)
@@ -53,38 +64,51 @@ def _is_in(output: Path, source: Path, name: str) -> bool:
     return one.is_file() == other.is_file()
 
 
-def check_space(output: Path, checkpoint: Checkpoint) -> None:
-    """Shards are linked on their own file system, and copied to any other."""
-    device = existing_parent(output).stat().st_dev
+def check_source(to: Destination, config: BuildConfig, checkpoint: Checkpoint) -> None:
+    """Many checkpoints are called `final`, and a bundle may hold the only copy of its weights."""
+    old = to.previous
+    if config.names_output or not is_bundle(to.folder):
+        return
+    if not (old and (was_built_from(old, config) or _has_weights(old, checkpoint))):
+        raise TrtqError(
+            f"{to.folder} is the default output, and holds a bundle that is not known to come "
+            f"from {config.model}. Set `output` to a new folder, or to that one to replace it."
+        )
+
+
+def _has_weights(bundle: Bundle, checkpoint: Checkpoint) -> bool:
     assert checkpoint.tensors is not None
-    files = [(checkpoint.folder / shard).stat() for shard in checkpoint.tensors.shards]
-    require_space(output, sum(file.st_blocks * 512 for file in files if file.st_dev != device))
+    files = bundle.manifest.files
+    stored = {
+        checkpoint.folder / n: files.get(f"{CHECKPOINT}/{n}") for n in checkpoint.tensors.shards
+    }
+    if not all(file and file.digest == digest(path) for path, file in stored.items()):
+        return False
+    return full_digests(list(stored)) == [file and file.full_digest for file in stored.values()]
 
 
 def package_stage(
-    output: Path, contents: Contents, old: Bundle | None, unfinished: str | None, stages: StageLog
+    to: Destination, contents: Contents, unfinished: str | None, stages: StageLog
 ) -> Bundle:
     """It holds the `verify` stage, which runs on the new bundle before that takes its place."""
     stages.check_inputs()
+    old = to.previous
     has_engines = any(name.endswith(".engine") for name in contents.sources)
     loses_engines = old and not has_engines and (old.manifest.engines or old.exported_engines())
     if loses_engines and unfinished:
         raise TrtqError(
-            f"The new bundle would have no engines, because {unfinished}. {output} has some, so it "
-            "was left as it is. Set `output` to another folder, or add --until compile to "
+            f"The new bundle would have no engines, because {unfinished}. {to.folder} has some, so "
+            "it was left as it is. Set `output` to another folder, or add --until compile to "
             "replace it."
         )
     verifies = "verify" in stages.wanted
     with stages.timed("package") as (stage, update):
-        if loses_engines:
-            stage.detail = "the previous bundle's engines are gone"
+        notes = ["the previous bundle's engines are gone"] if loses_engines else []
         if old and _is_up_to_date(old, contents.manifest):
             bundle, stage.status = old, "reused"
         else:
-            bundle, renamed = _write(output, contents, stages, update)
-            if renamed:
-                notes = (stage.detail, f"your files are kept as {', '.join(renamed)}")
-                stage.detail = "; ".join(note for note in notes if note)
+            bundle = _write(to, contents, stages, update, notes)
+        stage.detail = "; ".join(notes)
     if verifies:
         check = bundle.manifest.verification
         status = stage.status if check.status == "passed" else check.status
@@ -110,20 +134,24 @@ def _is_up_to_date(bundle: Bundle, manifest: Manifest) -> bool:
     readers = Readers.of(bundle.folder)
     return (
         bundle.manifest.key == manifest.key
-        and not bundle.damage(depth="if touched")
+        and not bundle.damage()
         and all(readers.can_read(bundle.folder / n) for n in (MANIFEST, *bundle.manifest.files))
     )
 
 
 def _write(
-    output: Path, contents: Contents, stages: StageLog, update: Update
-) -> tuple[Bundle, list[str]]:
-    """The bundle, and the new names of any files of the user's that made way for its own."""
+    to: Destination, contents: Contents, stages: StageLog, update: Update, notes: list[str]
+) -> Bundle:
+    """`notes` gains what the user should know of the result."""
     manifest, sources, overview, doubt = contents
+    output = to.folder
     check_output(output)
     readers = Readers.of(output)
     with replacing(output) as staging:
-        _place(sources, staging, readers, update)
+        top = output if staging.parent == output else staging
+        if to.as_private_as and keep_as_private_as(to.as_private_as, top):
+            notes.append("its folder is as private as the checkpoint's")
+        _place(sources, staging, to.copies, readers, update)
         files = _describe(staging, [*sources, *write_model(staging)], update)
         stages.check_inputs()
         manifest = manifest.model_copy(update={"files": files})
@@ -144,24 +172,33 @@ def _write(
         sync_files(staging)  # it may take minutes, and the last checks come after it
         stages.check_inputs()
         check_output(output)
-        renamed = keep_users_files(output, staging)
+        if renamed := keep_users_files(output, staging):
+            notes.append(f"your files are kept as {', '.join(renamed)}")
         (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1))
         readers.admit(staging / MANIFEST)
-    return Bundle(output, manifest), renamed
+    return Bundle(output, manifest)
 
 
-def _place(sources: dict[str, Path], staging: Path, readers: Readers, update: Update) -> None:
-    placed: dict[Path, Path] = {}  # a shard that is there twice crosses file systems once
+def _place(
+    sources: dict[str, Path], staging: Path, copies: Copies | None, readers: Readers, update: Update
+) -> None:
+    placed: dict[Path, Path] = {}  # a shard that is there twice is copied once
     for done, (name, source) in enumerate(sources.items()):
         update(name, done, len(sources))
-        large = (name.endswith(".safetensors") and name != DERIVED) or name.startswith(
-            EXPORTED_ENGINES
-        )
-        origin, target = placed.get(source, source), staging / name
-        with carrying_digest(origin, target):
-            copy_file(origin, target, link=large and readers.can_read(origin))
+        linkable, target = placed.get(source), staging / name
+        if not linkable and _is_large(name):
+            linkable = copies.find(source) if copies else source
+            if linkable and not copies and not readers.can_read(linkable):
+                linkable = None  # a link shares its mode, and the user's file keeps its own
+        with carrying_digest(linkable or source, target):
+            copy_file(linkable or source, target, link=linkable is not None)
             readers.admit(target)
-        placed[source] = target
+        if _is_large(name):
+            placed[source] = target
+
+
+def _is_large(name: str) -> bool:
+    return (name.endswith(".safetensors") and name != DERIVED) or name.startswith(EXPORTED_ENGINES)
 
 
 def _describe(folder: Path, names: list[str], update: Update = silent) -> dict[str, File]:

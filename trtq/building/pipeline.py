@@ -9,15 +9,16 @@ from pathlib import Path
 from trtq.backends.interface import BuildJob
 from trtq.backends.registry import backend_of, choose_target
 from trtq.building.contents import Cost, gather, inherited_cost
+from trtq.building.copies import Copies
 from trtq.building.fetch import fetch_stage
 from trtq.building.lower import lower_stage
 from trtq.building.output import check_output, held
-from trtq.building.package import check_space, check_text, package_stage
+from trtq.building.package import Destination, check_source, check_text, package_stage
 from trtq.building.plan import plan_stage
 from trtq.building.provenance import origin_of
 from trtq.building.quantizing.stage import check_ready, measure, quantize_stage
 from trtq.building.reading import read_pinned
-from trtq.building.sources import source_bundle
+from trtq.building.sources import source_bundle, was_built_from
 from trtq.bundle.accuracy import Accuracy
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle, find_bundle
@@ -53,10 +54,14 @@ def run(config: BuildConfig, until: str = "package", progress: Progress | None =
     stages = StageLog(STAGES[: STAGES.index(until) + 1], progress or Progress())
     try:
         with holding(), ExitStack() as stack:
+            to = Destination(output)
             if "lower" in stages.wanted:
-                stack.enter_context(held(output, stages.progress))
+                folder = stack.enter_context(held(output, stages.progress))
+                previous = find_bundle(output)
+                copies = Copies(folder, previous) if config.weights == "copy" else None
+                to = Destination(output, previous, copies)
             try:
-                return _run_falling_back(config, output, stages)
+                return _run_falling_back(config, to, stages)
             except (TrtqError, OSError):
                 stages.check_inputs()  # a checkpoint that changed is the likelier cause
                 raise
@@ -68,12 +73,12 @@ def run(config: BuildConfig, until: str = "package", progress: Progress | None =
         ) from None
 
 
-def _run_falling_back(config: BuildConfig, output: Path, stages: StageLog) -> Outcome:
+def _run_falling_back(config: BuildConfig, to: Destination, stages: StageLog) -> Outcome:
     """With `kernels: auto`, a kind of kernels that does not work gives way to the next."""
     is_auto, fallbacks = config.target.kernels == "auto", list[Finding]()
     while True:
         try:
-            return _run(config, output, stages, fallbacks)
+            return _run(config, to, stages, fallbacks)
         except KernelsError as error:
             stages.check_inputs()
             backend = choose_target(config.target)[0]
@@ -89,26 +94,31 @@ def _run_falling_back(config: BuildConfig, output: Path, stages: StageLog) -> Ou
             stages.entries.clear()
 
 
-def _run(config: BuildConfig, output: Path, stages: StageLog, fallbacks: list[Finding]) -> Outcome:
+def _run(
+    config: BuildConfig, to: Destination, stages: StageLog, fallbacks: list[Finding]
+) -> Outcome:
     backend, target = choose_target(config.target)
     if "lower" in stages.wanted:
-        check_output(output)
+        check_output(to.folder)
     if config.quantize and "quantize" in stages.wanted:
         check_ready(config.quantize)
 
     fetched = fetch_stage(config, stages)
     if "quantize" not in stages.wanted:
         return Outcome(stages.entries)
-    check = functools.partial(_check_before_work, output, config, stages)
-    pinned = read_pinned(config, fetched.folder, fetched.files, stages, check)
+    check = functools.partial(_check_before_work, to, config, stages)
+    copies = None if config.quantize else to.copies  # or these shards never reach the bundle
+    pinned = read_pinned(config, fetched.folder, fetched.files, stages, check, copies)
     if source := source_bundle(config):  # or damaged weights would get a new, valid manifest
-        source.require_whole(f"{CHECKPOINT}/", "if touched")
+        source.require_whole(f"{CHECKPOINT}/")
+    if not fetched.is_public and not (to.previous and was_built_from(to.previous, config)):
+        to = to._replace(as_private_as=fetched.folder)
     origin = origin_of(config, source, fetched.commit, pinned.checkpoint)
     if config.quantize:
         original, written = pinned, quantize_stage(pinned, config, stages)
         as_stored = config.model_copy(update={"quantize": None})
-        check = functools.partial(_check_before_work, output, as_stored, stages)
-        pinned = read_pinned(as_stored, written.folder, None, stages, check)
+        check = functools.partial(check_text, to.previous)
+        pinned = read_pinned(as_stored, written.folder, None, stages, check, to.copies)
         cost = Cost(written.quantized, measure(original, pinned, config, stages))
         findings = written.findings
     else:
@@ -124,7 +134,6 @@ def _run(config: BuildConfig, output: Path, stages: StageLog, fallbacks: list[Fi
 
     parallel = Parallel() if backend.has_own_runtime else target.parallel  # that one splits itself
     lowered = lower_stage(checkpoint, planned, config.limits, parallel, stages)
-    previous = find_bundle(output)
     job = BuildJob(
         config=config,
         target=target,
@@ -133,22 +142,20 @@ def _run(config: BuildConfig, output: Path, stages: StageLog, fallbacks: list[Fi
         plan=planned.with_inventory,
         lowered=lowered.folder,
         contract=lowered.contract,
-        previous=previous,
+        previous=to.previous,
         stages=stages,
     )
     built = backend.build(job)
     contents = gather(job, planned, lowered, built, origin, cost)
-    bundle = package_stage(output, contents, previous, built.unfinished, stages)
+    bundle = package_stage(to, contents, built.unfinished, stages)
     return Outcome(
         stages.entries, findings, cost.accuracy, bundle, built.builder_seconds, built.unfinished
     )
 
 
 def _check_before_work(
-    output: Path, config: BuildConfig, stages: StageLog, checkpoint: Checkpoint
+    to: Destination, config: BuildConfig, stages: StageLog, checkpoint: Checkpoint
 ) -> None:
-    if "lower" not in stages.wanted:
-        return
-    check_text(output, checkpoint)
-    if not config.quantize:  # or these shards never reach the bundle
-        check_space(output, checkpoint)
+    if "lower" in stages.wanted:
+        check_source(to, config, checkpoint)
+        check_text(to.previous, checkpoint)

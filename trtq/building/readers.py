@@ -1,4 +1,7 @@
-"""Who must be able to read a bundle's files, since a server may run as another user."""
+"""Who can read a bundle. Its folder says so, and its files follow the folder.
+
+So a server may run as another user, unless the checkpoint itself is private.
+"""
 
 import os
 import stat
@@ -6,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from trtq.errors import TrtqError
 from trtq.util.files import default_mode
 
 
@@ -37,3 +41,27 @@ class Readers(NamedTuple):
             path.chmod(path.stat().st_mode | self.bits | search)
             if self.group is not None:
                 os.chown(path, -1, self.group)
+
+
+def keep_as_private_as(source: Path, bundle: Path) -> bool:
+    """Close the folder `bundle` to those who cannot enter `source`. Returns whether that was due.
+
+    A folder that holds both guards both, so it does not count.
+    """
+    source, status = source.resolve(), bundle.stat()
+    closed = 0
+    for folder in (source, *source.parents):
+        guard = folder.stat()
+        if folder not in bundle.parents and not guard.st_mode & stat.S_IXOTH:
+            has_group = guard.st_mode & stat.S_IXGRP and guard.st_gid == status.st_gid
+            closed |= stat.S_IRWXO if has_group else stat.S_IRWXO | stat.S_IRWXG
+    if not status.st_mode & closed:
+        return False
+    try:
+        bundle.chmod(status.st_mode & ~closed)
+    except PermissionError:
+        raise TrtqError(
+            f"{source} is private, and {bundle} is open to other users and is not yours to close. "
+            "Set `output` to a new folder inside it, or elsewhere."
+        ) from None
+    return True

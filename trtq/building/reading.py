@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+from trtq.building.copies import Copies
 from trtq.building.plan import Pinned, buildable_plan
 from trtq.building.sources import read_for_build
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.identity import Pin, changed
 from trtq.checkpoint.shard import ShardChanged
 from trtq.config import BuildConfig
+from trtq.util.digests import digest_of
 from trtq.util.stages import StageLog
 
 _TRIES = 4  # another build that links the shards looks like a change, and passes
@@ -23,10 +25,12 @@ def read_pinned(
     files: Collection[str] | None,
     stages: StageLog,
     check: Callable[[Checkpoint], None],
+    copies: Copies | None = None,
 ) -> Pinned:
     """From here on, `stages` keeps nothing that was made while the checkpoint changed.
 
-    `check` may refuse the checkpoint before its shards are read, which can take minutes.
+    `check` may refuse the checkpoint before its shards are read, which can take minutes. With
+    `copies`, that read also copies them for the bundle.
     """
     start = time.perf_counter()
     for _ in range(_TRIES):
@@ -39,7 +43,11 @@ def read_pinned(
                 decided()  # its errors, too, come before the shards are read
             assert tensors is not None
             check(checkpoint)
-            if pin.settle(tensors, update):
+            shards = [checkpoint.folder / name for name in tensors.shards]
+            if copies and (missing := [shard for shard in shards if not copies.find(shard)]):
+                decided()
+                copies.require_space(missing)
+            if pin.settle(tensors, update, copies.take if copies else digest_of):
                 stages.check_inputs = pin.require_unchanged
                 return Pinned(checkpoint, pin.fingerprint, decided, time.perf_counter() - start)
     raise changed(folder)

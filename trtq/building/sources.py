@@ -11,6 +11,7 @@ from trtq.bundle.store import Bundle, find_bundle, is_bundle
 from trtq.checkpoint.folder import Checkpoint, read_configs, read_folder, read_lone_config
 from trtq.config import BuildConfig, QuantizeSection, is_hub_id, load_config
 from trtq.errors import TrtqError
+from trtq.util.cache import key_of
 from trtq.util.collector import collector_paused
 from trtq.util.messages import nearest
 from trtq.util.progress import Progress
@@ -130,3 +131,18 @@ def read_for_build(
 def source_bundle(config: BuildConfig) -> Bundle | None:
     """The bundle that `model` names, if it names one."""
     return None if is_on_hub(config) else find_bundle(Path(config.model))
+
+
+def source_key_of(config: BuildConfig) -> str | None:
+    """What tells one source from another, since a bundle holds no path."""
+    if bundle := source_bundle(config):
+        return bundle.manifest.source
+    return key_of(config.model if is_on_hub(config) else os.path.realpath(config.model))
+
+
+def was_built_from(bundle: Bundle, config: BuildConfig) -> bool:
+    if is_on_hub(config):
+        return bool((origin := bundle.manifest.provenance) and origin.hub_id == config.model)
+    if Path(os.path.realpath(config.model)) == bundle.folder:
+        return True
+    return bundle.manifest.source is not None and bundle.manifest.source == source_key_of(config)

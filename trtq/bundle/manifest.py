@@ -110,6 +110,7 @@ class Manifest(Schema):
     trtq_version: str
     key: str  # a hash of the build's inputs
     model: str
+    source: str | None = None  # a hash of the checkpoint's path or Hub id; since format 3
     architecture: str
     layers: int
     config: dict[str, Any]  # what of the build config is needed to finish or repeat the build

@@ -30,7 +30,7 @@ from trtq.core.parsing import read_json
 from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
 from trtq.planning.convert import CONVERTED
-from trtq.util.digests import full_digests, remembered_digest
+from trtq.util.digests import digest_of, fresh_digest_of, full_digests, remembered_digest
 from trtq.util.files import digest, is_sampled, sampled_digest
 from trtq.util.messages import first_lines
 
@@ -117,7 +117,7 @@ class Bundle:
     def segment(self, name: str) -> Path:
         return self.folder / GRAPHS / segment_name(name)
 
-    def damage(self, under: str = "", depth: Depth = "samples") -> str | None:
+    def damage(self, under: str = "", depth: Depth = "if touched") -> str | None:
         """What is wrong with the bundle's files, if anything."""
         files = {name: file for name, file in self.manifest.files.items() if name.startswith(under)}
         whole = [name for name, file in files.items() if file.full_digest and depth != "samples"]
@@ -126,7 +126,9 @@ class Bundle:
                 if damage := _quick_damage(self.folder / name, expected):
                     return f"{name} {damage}"
             paths = [self.folder / name for name in whole]
-            digests = full_digests(paths, afresh=depth == "every byte")
+            digests = full_digests(
+                paths, digest=fresh_digest_of if depth == "every byte" else digest_of
+            )
         except OSError as error:
             return f"{error.filename or 'a file'} cannot be read ({error.strerror})"
         for name, actual in zip(whole, digests, strict=True):
@@ -134,7 +136,7 @@ class Bundle:
                 return f"{name} {_CHANGED}"
         return None
 
-    def require_whole(self, under: str = "", depth: Depth = "samples") -> None:
+    def require_whole(self, under: str = "", depth: Depth = "if touched") -> None:
         if damage := self.damage(under, depth):
             raise self._damaged(damage)
 

@@ -33,6 +33,8 @@ class _File(Schema):
 
 
 class _Listing(Schema):
+    private: bool | None = True
+    gated: bool | str | None = False
     siblings: list[_File]
 
 
@@ -98,6 +100,7 @@ class Repository:
 
     def __init__(self, repo: str, revision: str | None = None) -> None:
         self.repo, self._revision = repo, revision
+        self.is_public = False  # until the Hub says so
         bar = _hidden_bar(lambda count, size: None)
         with _explained(repo, revision):
             config = in_thread(
@@ -138,8 +141,9 @@ class Repository:
             **options,
         )
         hub.hf_raise_for_status(response)
-        files = _Listing.model_validate_json(response.content).siblings
-        return {file.rfilename: file.size for file in files if "/" not in file.rfilename}
+        listing = _Listing.model_validate_json(response.content)
+        self.is_public = not (listing.private or listing.gated)
+        return {f.rfilename: f.size for f in listing.siblings if "/" not in f.rfilename}
 
     def _shards(self, files: Collection[str]) -> list[str]:
         return list_shards(self.folder, files, Findings())[0]

@@ -2,7 +2,7 @@
 
 import functools
 import stat
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from trtq.checkpoint.tensors import Tensors, list_shards
 from trtq.core.findings import Findings
 from trtq.errors import TrtqError
 from trtq.util.cache import key_of
-from trtq.util.digests import full_digests, recall, remembered_digest
+from trtq.util.digests import digest_of, full_digests, recall, remembered_digest
 from trtq.util.files import Stamp
 from trtq.util.progress import Update
 
@@ -49,11 +49,15 @@ class Pin:
         """Whether `settle` will be quick, because no shard has to be read."""
         return all(name in self._stamps and recall(self._stamps[name]) for name in tensors.shards)
 
-    def settle(self, tensors: Tensors, update: Update) -> bool:
+    def settle(self, tensors: Tensors, update: Update, read_shard: Callable[[Path], str]) -> bool:
         """Take the files' digests. False if a file was touched since the pin was made."""
+
+        def read(path: Path) -> str:
+            return read_shard(path) if path.name in tensors.shards else digest_of(path)
+
         self._shards = tensors.shards
         names = _names(self._stamps, self._shards)
-        digests = full_digests([self._folder / name for name in names], update)
+        digests = full_digests([self._folder / name for name in names], update, read)
         now = _stamps(self._folder)
         if names != _names(now, self._shards) or any(now[n] != self._stamps[n] for n in names):
             return False

@@ -22,6 +22,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TRTQ_CACHE") or base).expanduser().absolute()
 
 
+def private_folder(folder: Path) -> Path:
+    """One at the top of the cache. They hold weights and calibration text, whoever's they are.
+
+    The cache's own folder is left as it is, because it may hold other things.
+    """
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def key_of(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
@@ -48,7 +59,7 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
 
     Nothing prunes it until the enclosing `holding` ends, or without one until this process does.
     """
-    entry = cache_folder() / stage / key
+    entry = private_folder(cache_folder() / stage) / key
     _HOLDS.take(lock_file(entry, "use"))
     for partial in entry.parent.glob(".*.trtq-partial"):
         abandoned = entry.with_name(partial.name.split(".")[1])
@@ -56,8 +67,7 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
             recover(abandoned)
     with making(entry):
         if _is_sealed(entry):
-            with suppress(OSError):  # another user's entry
-                os.utime(entry / SEAL)
+            os.utime(entry / SEAL)
             return entry, True
         with staged(entry) as staging:
             make(staging)
@@ -68,7 +78,7 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
 @contextmanager
 def working_folder(stage: str, key: str) -> Iterator[Path]:
     """On the cache's disk, for making several entries at once. `cached` cleans up after a kill."""
-    entry = cache_folder() / stage / key
+    entry = private_folder(cache_folder() / stage) / key
     with making(entry):
         recover(entry)
         (folder := sibling(entry, "partial")).mkdir(parents=True)
@@ -83,9 +93,14 @@ def is_cached(stage: str, key: str) -> bool:
     return _is_sealed(cache_folder() / stage / key)
 
 
+def is_in_entry(path: Path) -> bool:
+    root = cache_folder()
+    return any((f / SEAL).is_file() for f in path.parents if f.parent.parent == root)
+
+
 def replace(stage: str, key: str, make: Callable[[Path], object]) -> None:
     """Write an entry that changes over time. Raises TimeoutError if another process is at it."""
-    entry = cache_folder() / stage / key
+    entry = private_folder(cache_folder() / stage) / key
     _HOLDS.take(lock_file(entry, "use"))
     with making(entry, timeout=0), staged(entry) as staging:
         make(staging)

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from trtq.util.cache import cache_folder, key_of
-from trtq.util.files import Stamp, data_extents
+from trtq.util.cache import cache_folder, key_of, private_folder
+from trtq.util.files import Stamp, data_extents, reflink
 from trtq.util.progress import Update, silent
 from trtq.util.threads import Workers
 
@@ -18,47 +20,81 @@ _CLOCK_TICK = 0.01  # seconds, within which a kernel may give two writes the sam
 _MOST_THREADS = 16
 
 
-def full_digest(descriptor: int) -> str:
+def full_digest(descriptor: int, copy: BinaryIO | None = None) -> str:
     """SHA-256 of the size, and of the index and SHA-256 of each block that is not all zeros.
 
-    So a hole is never read, and counts the same as the zeros that a copy writes in its place.
+    So a hole is never read, and counts the same as zeros. What is read is written to `copy`.
     """
-    result = hashlib.sha256(os.fstat(descriptor).st_size.to_bytes(8, "little"))
-    unread = 0
+    size = os.fstat(descriptor).st_size
+    result, unread, block = hashlib.sha256(size.to_bytes(8, "little")), 0, b""
     for start, end in data_extents(descriptor):
-        first, unread = max(unread, start // _BLOCK), -(-end // _BLOCK)
-        for index in range(first, unread):
-            block = os.pread(descriptor, _BLOCK, index * _BLOCK)
-            if not _ZEROS.startswith(block):
-                result.update(index.to_bytes(8, "little") + hashlib.sha256(block).digest())
+        for index in range(start // _BLOCK, -(-end // _BLOCK)):
+            offset = index * _BLOCK
+            if index >= unread:  # two extents may lie in one block
+                block, unread = os.pread(descriptor, _BLOCK, offset), index + 1
+                if not _ZEROS.startswith(block):
+                    result.update(index.to_bytes(8, "little") + hashlib.sha256(block).digest())
+            if copy:
+                copy.write(memoryview(block)[copy.seek(max(start, offset)) - offset : end - offset])
+    if copy:
+        copy.truncate(size)
     return result.hexdigest()
 
 
 def remembered_digest(descriptor: int) -> str:
     """As `full_digest`, but a file that nothing has touched since the last time is not read."""
+    return recall(Stamp.of(os.fstat(descriptor))) or _read_and_remember(descriptor)
+
+
+def _read_and_remember(descriptor: int, copy: BinaryIO | None = None) -> str:
     stamp = Stamp.of(os.fstat(descriptor))
-    if known := recall(stamp):
-        return known
     if abs(time.time() - stamp.ctime_ns / 1e9) < _CLOCK_TICK:
         time.sleep(_CLOCK_TICK)  # or a write that follows might leave the stamp as it is
-    digest = full_digest(descriptor)
+    digest = full_digest(descriptor, copy)
     if Stamp.of(os.fstat(descriptor)) == stamp:
         _remember(stamp, digest)
     return digest
 
 
+def copy_with_digest(source: Path, folder: Path) -> str:
+    """Copy a file into `folder` with at most one read. Returns its digest, the copy's name."""
+    draft = folder / uuid.uuid4().hex
+    with source.open("rb") as reader, draft.open("xb") as writer:
+        before = Stamp.of(os.fstat(reader.fileno()))
+        if reflink(reader, writer):
+            digest = remembered_digest(reader.fileno())
+        else:
+            digest = _read_and_remember(reader.fileno(), writer)
+        is_same = Stamp.of(os.fstat(reader.fileno())) == before
+    if is_same:
+        _remember(Stamp.of(draft.rename(folder / digest).stat()), digest)
+    else:
+        draft.unlink()
+    return digest
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return remembered_digest(file.fileno())
+
+
+def fresh_digest_of(path: Path) -> str:
+    """The file is read, whatever the cache remembers."""
+    with path.open("rb") as file:
+        return full_digest(file.fileno())
+
+
 def full_digests(
-    paths: Sequence[Path], update: Update = silent, *, afresh: bool = False
+    paths: Sequence[Path], update: Update = silent, digest: Callable[[Path], str] = digest_of
 ) -> list[str]:
-    """Of several files at once. With `afresh`, each is read whatever the cache remembers."""
+    """The digests of several files, taken at once."""
     finished: list[Path] = []
 
     def one(path: Path) -> str:
-        with path.open("rb") as file:
-            digest = (full_digest if afresh else remembered_digest)(file.fileno())
+        result = digest(path)
         finished.append(path)
         update("reading shards", len(finished), len(paths))
-        return digest
+        return result
 
     return Workers(min(_MOST_THREADS, len(os.sched_getaffinity(0)))).map(one, paths)
 
@@ -102,7 +138,7 @@ def recall(stamp: Stamp) -> str | None:
 
 def _remember(stamp: Stamp, digest: str) -> None:
     with suppress(OSError):  # a server may have no cache to write to, and then reads again
-        _record(stamp).parent.mkdir(parents=True, exist_ok=True)
+        private_folder(_record(stamp).parent)
         _record(stamp).write_text(f"{digest} {key_of(stamp, digest)}")
 
 

@@ -6,10 +6,11 @@ import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from trtq.errors import TrtqError
 from trtq.util.messages import human_bytes
@@ -95,13 +96,27 @@ def _exchange(one: Path, other: Path) -> bool:
     )
 
 
+def reflink(reader: BinaryIO, writer: BinaryIO) -> bool:
+    """Whether the file system made a copy that takes no room until one of the two changes."""
+    try:
+        fcntl.ioctl(writer, _FICLONE, reader.fileno())
+    except OSError:
+        return False
+    return True
+
+
+def can_reflink(source: Path, folder: Path) -> bool:
+    with source.open("rb") as reader, tempfile.TemporaryFile(dir=folder) as writer:
+        return reflink(reader, writer)
+
+
 def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
     """Reflink, else hard-link if `link` allows it, else copy. Holes stay holes."""
     source = source.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with source.open("rb") as reader, target.open("xb") as writer, suppress(OSError):
-        fcntl.ioctl(writer, _FICLONE, reader.fileno())
-        return
+    with source.open("rb") as reader, target.open("xb") as writer:
+        if reflink(reader, writer):
+            return
     target.unlink()
     if link:
         with suppress(OSError):
@@ -143,12 +158,12 @@ def existing_parent(path: Path) -> Path:
     return next(parent for parent in (path, *path.parents) if parent.exists())
 
 
-def require_space(folder: Path, needed: int) -> None:
+def require_space(folder: Path, needed: int, hint: str = "") -> None:
     free = shutil.disk_usage(existing_parent(folder)).free
     if needed > free:
         raise TrtqError(
             f"{folder} needs {human_bytes(needed)}, and its disk has {human_bytes(free)} free. "
-            "Make room, or choose a folder on another disk."
+            f"Make room, or choose a folder on another disk.{hint}"
         )
 
 
