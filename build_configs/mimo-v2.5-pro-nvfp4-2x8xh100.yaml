@@ -3,3 +3,4 @@
 model: ../checkpoints/mimo-v2.5-pro-nvfp4  # your folder or Hub id
 output: ../models/mimo-v2.5-pro-nvfp4-2x8xh100
 target: {gpu: h100, tensor_parallel: 8, pipeline_parallel: 2}
+layout: {qkv: stacked}  # ModelOpt ran Xiaomi's model code. Leave it out for Xiaomi's own release.

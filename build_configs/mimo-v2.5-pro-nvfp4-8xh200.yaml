@@ -2,3 +2,4 @@
 model: ../checkpoints/mimo-v2.5-pro-nvfp4  # your folder or Hub id
 output: ../models/mimo-v2.5-pro-nvfp4-8xh200
 target: {gpu: h200, tensor_parallel: 8}
+layout: {qkv: stacked}  # ModelOpt ran Xiaomi's model code. Leave it out for Xiaomi's own release.

@@ -60,7 +60,9 @@ def test_links_lead_somewhere(path):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+            ]
 
 
 @pytest.mark.parametrize("name", ["plugins", "tensorrt-llm", "multi-gpu", "accuracy"])

@@ -138,6 +138,10 @@ class LimitsSection(Section):
     max_seq_len: Annotated[Number, Field(le=2**24)] = 4096
 
 
+class LayoutSection(Section):
+    qkv: Annotated[Literal["stacked", "by_rank"], AnyCase] | None = None
+
+
 class BuildConfig(Section):
     model: Text
     revision: Text | None = None
@@ -146,6 +150,8 @@ class BuildConfig(Section):
     quantize: QuantizeSection | None = None
     precision: PrecisionSection = Field(default_factory=PrecisionSection)
     limits: LimitsSection = Field(default_factory=LimitsSection)
+    layout: LayoutSection = Field(default_factory=LayoutSection)
+    trust_keys: list[Text] = Field(default_factory=list)
     weights: Annotated[Literal["copy", "link"], AnyCase] = "copy"
     audit: Annotated[Literal["fail", "warn"], AnyCase] = "fail"
     _names_output: bool = True
@@ -154,6 +160,18 @@ class BuildConfig(Section):
     def names_output(self) -> bool:
         """Whether the user chose `output`, which `load_config` fills in otherwise."""
         return self._names_output
+
+    def with_max_seq_len(self, tokens: int) -> Self:
+        if tokens == self.limits.max_seq_len:
+            return self
+        return self.model_copy(
+            update={"limits": self.limits.model_copy(update={"max_seq_len": tokens})}
+        )
+
+    def planning_settings(self) -> dict[str, Any]:
+        """What the user set of the keys that decide a plan, beside the model and the target."""
+        keys = {"precision", "limits", "layout", "trust_keys"}
+        return self.model_dump(include=keys, exclude_unset=True)
 
     @property
     def name(self) -> str:

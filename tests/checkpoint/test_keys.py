@@ -66,10 +66,10 @@ def test_what_a_producer_writes_is_no_problem(problems, dialect):
 @pytest.mark.parametrize(("dialect", "place"), PLACES)
 @settings(max_examples=5)
 @given(key=st.text("abcxyz_", max_size=12).map("x".__add__), value=VALUES)
-def test_an_unknown_key_anywhere_is_a_warning_that_names_it(problems, dialect, place, key, value):
+def test_an_unknown_key_anywhere_is_an_error_that_names_it(problems, dialect, place, key, value):
     errors, warnings = problems(dialect, (*place, key), value)
-    assert (errors, list(warnings)) == ({}, ["key-unknown"])
-    assert f"`{'.'.join(map(str, (*place, key)))}`" in warnings["key-unknown"]
+    assert (list(errors), warnings) == (["key-untrusted"], {})
+    assert f"`{'.'.join(map(str, (*place, key)))}`" in errors["key-untrusted"]
 
 
 @pytest.mark.parametrize("unset", [None, {}, []])
@@ -159,8 +159,8 @@ def test_blocks_of_two_sizes_are_refused(problems):
 
 def test_a_key_that_every_layer_repeats_is_named_once(problems):
     layers = {f"layers.{n}": {"quant_algo": "FP8", "novel": n} for n in range(20)}
-    _, warnings = problems("modelopt", ("quantization", "quantized_layers"), layers)
-    assert warnings["key-unknown"].count("\n") == 1
+    errors, _ = problems("modelopt", ("quantization", "quantized_layers"), layers)
+    assert errors["key-untrusted"].count("\n") == 1
 
 
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
@@ -177,9 +177,11 @@ def test_the_keys_of_an_unknown_method_matter_only_if_its_tensors_build(fp8_llam
     (folder / "hf_quant_config.json").unlink()
     with editing_json(folder / "config.json") as config:
         config["quantization_config"] = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 9}
-    assert "activation_scale_ub" in findings(trtq.plan(folder), "warning")["key-unknown"]
+    assert "activation_scale_ub" in findings(trtq.plan(folder), "error")["key-untrusted"]
+    trusted = trtq.plan({"model": folder, "trust_keys": ["activation_scale_ub"]})
+    assert findings(trusted, "error") == {}
     (folder / "model.safetensors").unlink()
-    assert "key-unknown" not in findings(trtq.plan(folder), "warning")
+    assert "key-untrusted" not in findings(trtq.plan(folder), "error")
 
 
 @pytest.mark.parametrize("folder", shared("faults/*hadamard"))

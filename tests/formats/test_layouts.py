@@ -218,12 +218,12 @@ def test_modelopts_group_size_is_the_side_of_an_fp8_block(fp8_llama, copy_of):
     assert problems(folder) == {}
 
 
-def test_an_awq_export_without_its_pre_quant_scales_is_suspect(awq):
+def test_an_awq_export_without_its_pre_quant_scales_is_refused(awq):
     with editing_tensors(awq[0]) as tensors:
         for name in [name for name in tensors if name.endswith("pre_quant_scale")]:
             del tensors[name]
-    warnings = findings(trtq.plan(awq[0]), "warning")
-    assert "`pre_quant_scale: true`" in warnings["quantized-but-stored-otherwise"]
+    assert "`pre_quant_scale: true`" in findings(trtq.plan(awq[0]), "error")["key-untrusted"]
+    assert findings(trtq.plan({"model": awq[0], "trust_keys": ["pre_quant_scale"]}), "error") == {}
 
 
 def test_a_bad_pre_quant_scale_is_named(awq, tmp_path):

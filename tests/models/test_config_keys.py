@@ -12,11 +12,21 @@ from support.helpers import build, cli, findings, shared
 from support.key_sweep import our_logits, their_logits, their_model, tiny_config, write
 
 import trtq
+from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
 from trtq.models import FAMILIES, define, keys
+from trtq.util.progress import Progress
+from trtq.verify.layers import check_layers
+from trtq.verify.source import Source
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-ABOUT_KEYS = {"key-unknown", "key-disputed", "option-unsupported", "config-invalid"}
+ABOUT_KEYS = {
+    "key-unknown",
+    "key-untrusted",
+    "key-disputed",
+    "option-unsupported",
+    "config-invalid",
+}
 
 
 def edited(family, **change):
@@ -30,15 +40,15 @@ def edited(family, **change):
 
 
 def about_keys(plan):
-    found = findings(plan, "error") | findings(plan, "warning")
+    found = findings(plan, "error") | findings(plan, "warning") | findings(plan, "note")
     return {code: message for code, message in found.items() if code in ABOUT_KEYS}
 
 
 @pytest.fixture
 def planned(tmp_path):
-    def plan(document):
+    def plan(document, **settings):
         (tmp_path / "config.json").write_text(json.dumps(document))
-        return about_keys(trtq.plan(tmp_path))
+        return about_keys(trtq.plan({"model": tmp_path} | settings))
 
     return plan
 
@@ -47,10 +57,12 @@ def planned(tmp_path):
 def computes(tmp_path):
     """Asserts that a config gives the logits that transformers gets from it, or from `like`."""
 
-    def check(document, like=None):
+    def check(document, like=None, **settings):
         model = their_model(like or document)
         folder = write(model, document, tmp_path / "checkpoint" / "model")
-        np.testing.assert_allclose(our_logits(folder), their_logits(model), rtol=0, atol=1e-4)
+        np.testing.assert_allclose(
+            our_logits(folder, **settings), their_logits(model), rtol=0, atol=1e-4
+        )
 
     return check
 
@@ -77,12 +89,71 @@ def test_a_refused_key_stops_the_build_and_an_unknown_one_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
-def test_yarns_attn_factor_is_named_and_read_as_transformers_reads_it(spelling, planned, computes):
+def test_yarns_attn_factor_multiplies_its_gain(spelling, planned, computes):
     rope = {"rope_parameters": ...} | {spelling: YARN | {"attn_factor": 0.5}}
     document = edited("qwen3", **rope)
     assert f"`{spelling}.attn_factor` is 0.5" in planned(document)["key-disputed"]
-    computes(document)
+    stated = YARN | {"attention_factor": 0.5 * (1 + 0.1 * math.log(4))}
+    computes(document, like=edited("qwen3", **rope | {spelling: stated}))
     assert planned(edited("qwen3", rope_parameters=YARN | {"attn_factor": 1.0})) == {}
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm_moe_dsa", "deepseek_v3"])
+def test_only_glms_latent_norms_take_the_configs_epsilon_and_verify_knows(family, tmp_path):
+    document = edited(family, rms_norm_eps=0.5)
+    document["rope_parameters"] |= YARN | {"attn_factor": 0.5}
+    folder = write(their_model(document), document, tmp_path / "model")
+    bundle = Bundle.open(build(folder, tmp_path / "bundle", "lower", limits={}))
+    source = Source.open(folder, bundle.manifest, "it")
+    check = check_layers(bundle, source, Progress())
+    assert check.status == "passed"
+    assert ("Z.ai" in check.detail, "attn_factor" in check.detail) == ("glm" in family, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "key"),
+    [
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.ScaledForCausalLM"}}, "auto_map"),
+        ("qwen2", {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}, "auto_map"),
+        ("laguna", {"auto_map": {"AutoModelForCausalLM": "org/x--a.LlamaForCausalLM"}}, "auto_map"),
+        ("llama", {"architectures": ["LlamaBidirectionalModel"]}, "architectures"),
+    ],
+)
+def test_a_class_of_the_checkpoints_own_must_be_trusted_with_its_keys(family, change, key, planned):
+    assert f"`{key}` names the class" in planned(edited(family, **change))["key-untrusted"]
+    assert planned(edited(family, **change), trust_keys=[key]) == {}
+    more = edited(family, novel_gain=2, **change)
+    assert "`novel_gain`" in planned(more, trust_keys=[key])["key-untrusted"]
+    assert planned(more, trust_keys=[key, "novel_gain"]) == {}
+
+
+def test_a_fine_tune_with_its_trainers_own_keys_builds_and_a_rebuild_keeps_what_is_trusted(
+    tmp_path,
+):
+    own = {"architectures": ["FSDPLlamaForCausalLM"], "auto_map": {"AutoConfig": "a.B"}}
+    own |= {"run_id": "x7", "max_window_layers": 28, "use_qk_norm": False, "swiglu_limit": 7.0}
+    document = edited("llama", **own)
+    folder = write(their_model(tiny_config("llama")), document, tmp_path / "model")
+    with pytest.raises(TrtqError, match=r"`swiglu_limit` is 7.0.*trust_keys"):
+        build(folder, tmp_path / "bundle", "lower")
+    with pytest.warns(UserWarning, match="key-unknown"):
+        bundle = build(folder, tmp_path / "bundle", "lower", trust_keys=["swiglu_limit"])
+    cli("build", bundle, "--until", "lower")
+    cli("build", bundle, "--until", "lower", "--set", "trust_keys=[]", status=1)
+
+
+def test_the_default_context_is_no_longer_than_the_models(tmp_path):
+    document = edited("llama", max_position_embeddings=48)
+    folder = write(their_model(document), document, tmp_path / "model")
+    for name in ("first", "from the cache"):
+        model = trtq.load(build(folder, tmp_path / name, "lower", limits={}), "reference")
+        assert len(model.logits([5] * 48)) == 48
+        with pytest.raises(TrtqError, match="48"):
+            model.logits([5] * 49)
+    assert (
+        trtq.plan(folder)["memory"]
+        == trtq.plan({"model": folder, "limits": {"max_seq_len": 48}})["memory"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,13 +165,17 @@ def test_yarns_attn_factor_is_named_and_read_as_transformers_reads_it(spelling, 
         ("mistral", "attention_bias", True, False),
         ("qwen2", "mlp_bias", True, False),
         ("llama", "sliding_window", 3, None),
+        ("qwen3", "final_logit_softcapping", 1.0, None),
+        ("mistral", "attention_value_scale", 0.7, None),
         ("qwen3_moe", "layer_types", ["sliding_attention"], ["full_attention"]),
     ],
 )
-def test_a_key_of_another_family_is_not_applied(family, key, value, neutral, planned, computes):
+def test_a_key_of_another_family_is_refused_and_if_trusted_not_applied(
+    family, key, value, neutral, planned, computes
+):
     document = edited(family, **{key: value})
-    assert f"{key}` is " in planned(document)["key-disputed"]
-    computes(document)
+    assert f"{key}` is " in planned(document)["key-untrusted"]
+    computes(document, trust_keys=[key])
     assert planned(edited(family, **{key: neutral})) == {}
 
 
@@ -154,19 +229,20 @@ def test_an_unknown_key_is_named_with_its_place_unless_it_is_null(family, path, 
     assert re.findall("`(.*?)`", found["key-unknown"]) == [f"{path}novel_gain"]
 
 
-def test_many_unknown_keys_are_one_short_finding(planned):
+def test_many_unknown_keys_are_a_few_short_findings(tmp_path):
     odd = {"\x1b[2J" + "k" * 10_000: 1} | {f"novel_{n}": [n] for n in range(5000)}
-    message = planned(tiny_config("llama") | odd)["key-unknown"]
-    assert "`novel_20`" in message
-    assert "4,961 more" in message
-    assert len(message) < 1000
-    assert "\x1b" not in message
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config("llama") | odd))
+    text = " ".join(finding["message"] for finding in trtq.plan(tmp_path)["findings"])
+    assert "`novel_6`" in text
+    assert "4,993 more" in text
+    assert len(text) < 1500
+    assert "\x1b" not in text
 
 
 def test_a_wrapper_may_repeat_its_text_model_but_not_contradict_it(planned):
     document = tiny_config("qwen3_5")
     assert planned(document | {"hidden_size": document["text_config"]["hidden_size"]}) == {}
-    assert "`rms_norm_eps`" in planned(document | {"rms_norm_eps": 0.5})["key-unknown"]
+    assert "`rms_norm_eps`" in planned(document | {"rms_norm_eps": 0.5})["key-untrusted"]
     assert "`is_causal`" in planned(document | {"is_causal": False})["option-unsupported"]
 
 
@@ -189,6 +265,16 @@ def test_a_known_key_that_is_not_implemented_is_an_error(family, key, value, pla
     assert f"{key}` is " in planned(edited(family, **{key: value}))["option-unsupported"]
 
 
+# The makers' own code or the tensors decide these, so they are notes. Any other is an error.
+SETTLED = {
+    "deepseek_v3": "mlp_layer_types",
+    "glm4_moe_lite": "first_k_dense_replace",
+    "nemotron_h": "time_step_min time_step_limit",
+    "mimo_v2": "layernorm_epsilon hybrid_layer_pattern",
+    "mimo_v2_flash": "rope_theta hybrid_layer_pattern truncate rope_type",
+}
+
+
 def by_layer(**full):
     rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.334}
     own = {key: value for key, value in (rope | full).items() if value is not ...}
@@ -204,6 +290,11 @@ def by_layer(**full):
         ("llama", {"rope_parameters": {"factor": 8.0}}, "rope_parameters.factor"),
         ("llama", {"rope_parameters": YARN | {"type": "linear"}}, "rope_parameters.type"),
         ("llama", {"rope_scaling": YARN}, "rope_parameters.low_freq_factor"),
+        (
+            "llama",
+            {"rope_parameters": YARN | {"attn_factor": 2, "attention_factor": 1}},
+            "rope_parameters.attn_factor",
+        ),
         ("qwen2", {"use_sliding_window": False}, "layer_types"),
         ("qwen3_moe", {"num_experts": 6}, "num_local_experts"),
         ("deepseek_v3", {"head_dim": 16}, "head_dim"),
@@ -237,8 +328,13 @@ def by_layer(**full):
 )
 def test_a_key_that_loaders_read_differently_is_named(family, change, key, planned):
     found = planned(edited(family, **change))
-    assert found.keys() == {"key-disputed"}
-    assert f"config.json's `{key}` is " in found["key-disputed"]
+    code = (
+        "key-disputed"
+        if key.rpartition(".")[2] in SETTLED.get(family, "").split()
+        else "key-untrusted"
+    )
+    assert found.keys() == {code}
+    assert f"config.json's `{key}` is " in found[code]
 
 
 def test_scaling_added_beside_rope_parameters_keeps_the_models_theta(planned, computes):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from support import families, producers
-from support.helpers import assert_parity, editing_json, editing_tensors, findings, formats, on_cpu
+from support.helpers import assert_parity, editing_json, editing_tensors, formats, on_cpu
 from support.producers import TOKENS
 
 import trtq
@@ -112,8 +112,7 @@ def test_mamba_holds_when_it_forgets_fast_and_clamps_to_the_time_step_limit(tmp_
         config["time_step_limit"] = [0.02, 95.0]
         config["hybrid_override_pattern"] = "ME*M-"  # as transformers 4 spells it
         del config["layers_block_type"]
-    with pytest.warns(UserWarning, match="key-disputed.*time_step_limit"):
-        clamped = on_cpu(folder, tmp_path / "bundle")
+    clamped = on_cpu(folder, tmp_path / "bundle")
     assert_parity(clamped, TOKENS, producers.logits(model), (1, None))
 
 
@@ -152,13 +151,9 @@ def test_mimo_in_xiaomis_spelling_matches_split_and_fused(model_type, tmp_path):
             tensors[f"{at}.qkv_proj.weight"] = torch.cat(
                 [tensors.pop(f"{at}.{p}_proj.weight") for p in "qkv"]
             )
-    with pytest.warns(UserWarning, match="fused-row-order"):
-        assert_parity(on_cpu(folder, tmp_path / "fused"), TOKENS, expected, [7])
-
-    with editing_tensors(folder) as tensors:
-        tensors[f"{at}.qkv_proj.weight"] = tensors[f"{at}.qkv_proj.weight"].to(torch.float8_e4m3fn)
-        tensors[f"{at}.qkv_proj.weight_scale_inv"] = torch.ones(6, 1)
-    assert "interleaved" in findings(trtq.plan(folder), "error")["option-unsupported"]
+    assert_parity(
+        on_cpu(folder, tmp_path / "fused", layout={"qkv": "stacked"}), TOKENS, expected, [7]
+    )
 
 
 def test_a_vision_tower_and_an_mtp_head_are_left_out_and_listed(tmp_path):

@@ -11,6 +11,7 @@ from support.helpers import SHARED, cli, editing_json, findings, formats, shared
 
 import trtq
 from trtq.checkpoint.folder import read_folder
+from trtq.config import BuildConfig
 from trtq.core.findings import Findings
 from trtq.formats import FORMATS
 from trtq.planning.checks import check_files
@@ -62,7 +63,7 @@ def test_a_published_config_gives_a_plan_or_a_named_refusal(folder):
     assert errors.keys() <= {"architecture-unsupported", "format-unsupported"}
     assert bool(errors) == bool(re.search("v4|minimax-m3|gptq|moonshot", folder.name)), errors
     assert errors or quantized(plan)
-    about_keys = {"key-unknown", "key-disputed"} & findings(plan, "warning").keys()
+    about_keys = {f["code"] for f in plan["findings"] if f["code"].startswith("key-")}
     assert about_keys == ({"key-disputed"} if "mistral3" in folder.name else set())  # its YaRN
     assert plan["quantization"]["weights"] in cli("plan", folder, status=int(bool(errors))).stdout
 
@@ -71,7 +72,7 @@ def test_a_published_config_gives_a_plan_or_a_named_refusal(folder):
 def test_no_published_quantization_key_or_file_is_a_problem(folder):
     """The checkpoints with weights are held to no warning at all, above."""
     checkpoint, found = read_folder(folder), Findings()
-    check_files(checkpoint, found)
+    check_files(checkpoint, BuildConfig(model="m"), found)
     assert found.sorted() == []
     for scheme in checkpoint.schemes:
         # Of GPTQ and the like, trtq knows the name alone, and refuses that.
@@ -80,4 +81,4 @@ def test_no_published_quantization_key_or_file_is_a_problem(folder):
         elif scheme.dialect != "mxfp4":
             plan = trtq.plan(folder)
             assert "format-unsupported" in findings(plan, "error")
-            assert "key-unknown" not in findings(plan, "warning")
+            assert "key-untrusted" not in findings(plan, "error")

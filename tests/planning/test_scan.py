@@ -107,4 +107,6 @@ def test_holes_are_not_read_and_what_lies_between_them_is(plain_llama, copy_of, 
         Tensors, "raw", lambda self, n, *part: read.append(n) or raw(self, n, *part)
     )
     assert_stops(folder, name, "nan", [0])
-    assert read == [name]
+    assert [n for n in read if "proj" not in n and "lm_head" not in n] == [
+        name
+    ]  # a plan samples those

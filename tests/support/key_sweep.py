@@ -383,6 +383,7 @@ def their_model(document):
     with no_init_weights():
         model = producers.auto_class(config).from_config(config, dtype=torch.float32).eval()
     model.tie_weights()
+    producers.as_its_makers_train_it(model)
     with torch.no_grad():
         for name, value in model.state_dict().items():
             value.copy_(_random_weight(name, tuple(value.shape)))
@@ -403,13 +404,13 @@ def write(model, document, folder):
     return folder
 
 
-def our_logits(folder):
+def our_logits(folder, **settings):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         limits = {"max_batch_size": 1, "max_seq_len": 32}
-        return on_cpu(folder, folder.with_name(f"{folder.name}-bundle"), limits=limits).logits(
-            TOKENS
-        )
+        return on_cpu(
+            folder, folder.with_name(f"{folder.name}-bundle"), limits=limits, **settings
+        ).logits(TOKENS)
 
 
 def our_reading(document):
@@ -445,8 +446,8 @@ class Sweep:
         key = re.escape(change.path[-1])
         if messages and not any(re.search(rf"\b{key}\b", message) for message in messages):
             return f"a finding that does not name the key: {messages}"
-        # A warning that claims to follow transformers is held to that.
-        if not all("so does trtq" in text or "does not know" in text for text in messages):
+        # A finding that claims to follow transformers is held to that.
+        if not all(re.search("so does trtq|would apply|would not", text) for text in messages):
             return "named"
         try:
             if parsed == self.parsed and _their_config(document).to_dict() == self.config:
@@ -466,9 +467,11 @@ class Sweep:
         return [(name, value.shape) for name, value in named if "vis" not in name]
 
     def _compare(self, model, document, expected):
+        trusted = [f.key for f in define(copy.deepcopy(document), None).inventory.findings]
         shutil.rmtree(self.folder / "case", ignore_errors=True)
         try:
-            actual = our_logits(write(model, document, self.folder / "case" / "model"))
+            folder = write(model, document, self.folder / "case" / "model")
+            actual = our_logits(folder, trust_keys=trusted)
         except TrtqError as error:
             return f"refused without naming the key: {error}"
         error = np.abs(actual - expected).max()

@@ -58,6 +58,13 @@ def auto_class(config):
     return transformers.AutoModelForCausalLM
 
 
+def as_its_makers_train_it(model):
+    """transformers gives GLM's latent norms DeepSeek's epsilon."""
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm") and model.config.model_type.startswith("glm"):
+            module.variance_epsilon = model.config.rms_norm_eps
+
+
 def random_model(model_type, dtype=torch.bfloat16, wrapper=None, **options):
     """Every parameter is random and large enough to matter: norms, biases and routers too."""
     torch.manual_seed(0)
@@ -69,6 +76,7 @@ def random_model(model_type, dtype=torch.bfloat16, wrapper=None, **options):
         config = transformers.AutoConfig.for_model(wrapper, **outer)
     model = auto_class(config).from_config(config, dtype=dtype).eval()
     config.architectures = [type(model).__name__]
+    as_its_makers_train_it(model)
     with torch.no_grad():
         for name, value in model.state_dict().items():
             if name.endswith("A_log"):  # slow decay, so that the state carries over many tokens

@@ -77,9 +77,8 @@ def _manifest(
 ) -> Manifest:
     gpu, source = job.target.gpu, source_bundle(job.config)
     gpu_name = gpu.name if gpu.name in CARDS else f"sm_{gpu.sm}"
-    config = job.config.model_dump(
-        include={"target", "precision", "limits", "weights", "audit"}, exclude_unset=True
-    )
+    config = job.config.model_dump(include={"target", "weights", "audit"}, exclude_unset=True)
+    config |= job.config.planning_settings()
     config["target"] = config.get("target", {}) | {"gpu": gpu_name}
     verifies = "verify" in job.stages.wanted and job.target.is_local
     source_id = source_key_of(job.config)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trtq.building.plan import Planned
 from trtq.bundle.layout import DERIVED, GRAPHS, call_list_name, graph_name, segment_name
 from trtq.checkpoint.folder import Checkpoint
+from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.writer import Entry, write_tensors
 from trtq.config import LimitsSection
 from trtq.core.contract import Contract
@@ -58,7 +59,8 @@ def lower_stage(
         assert checkpoint.tensors is not None
         with collector_paused():
             check_values(plan, model.inventory, checkpoint.tensors, update)
-            plan, tensors, conversions = convert(plan, checkpoint.tensors, out)
+            tensors = stacked(checkpoint.tensors, plan.interleaved)
+            plan, tensors, conversions = convert(plan, tensors, out)
             graphs = lower(model, model.inventory, plan, tensors, limits, parallel)
         (out / "conversions.json").write_text(json.dumps([c.model_dump() for c in conversions]))
         _write(graphs, out)

@@ -49,6 +49,7 @@ class Overview(Schema):
     dialect: str | None
     kv_cache: KvPlan
     memory: Memory
+    max_seq_len: int
     findings: list[Finding]
     folds: list[Fold]
     rules: list[RuleFold]
@@ -107,6 +108,7 @@ def overview(plan: Plan) -> Overview:
         dialect=plan.scheme.dialect if plan.scheme else None,
         kv_cache=plan.kv_cache,
         memory=plan.memory,
+        max_seq_len=plan.max_seq_len,
         findings=plan.findings,
         folds=fold(plan),
         rules=fold_rules(plan.scheme) if plan.scheme else [],

@@ -27,6 +27,7 @@ from trtq.config import BuildConfig
 from trtq.core.findings import Finding, in_order
 from trtq.core.target import Parallel
 from trtq.errors import KernelsError, TrtqError
+from trtq.planning.lost_scales import PRE_SCALE
 from trtq.util.cache import holding
 from trtq.util.progress import Progress
 from trtq.util.stages import Stage, StageLog
@@ -115,6 +116,9 @@ def _run(
         to = to._replace(as_private_as=fetched.folder)
     origin = origin_of(config, source, fetched.commit, pinned.checkpoint)
     if config.quantize:
+        intent = pinned.decided()[0].intent
+        if intent and intent.algorithm == "awq":  # ModelOpt may fold all of its factors
+            config = config.model_copy(update={"trust_keys": [*config.trust_keys, PRE_SCALE]})
         original, written = pinned, quantize_stage(pinned, config, stages)
         as_stored = config.model_copy(update={"quantize": None})
         check = functools.partial(check_text, to.previous)
@@ -132,6 +136,7 @@ def _run(
     if "lower" not in stages.wanted:
         return Outcome(stages.entries, findings, cost.accuracy)
 
+    config = config.with_max_seq_len(planned.overview.max_seq_len)
     parallel = Parallel() if backend.has_own_runtime else target.parallel  # that one splits itself
     lowered = lower_stage(checkpoint, planned, config.limits, parallel, stages)
     job = BuildJob(

@@ -79,7 +79,7 @@ class Planned(NamedTuple):
 
 def plan_stage(pinned: Pinned, config: BuildConfig, target: Target, stages: StageLog) -> Planned:
     """The checkpoint has been through the `quantize` stage."""
-    settings = config.model_dump(include={"precision", "limits"}, exclude_unset=True)
+    settings = config.planning_settings()
     key = key_of(source_key("trtq"), pinned.fingerprint, settings, target, config.name)
     decided = pinned.decided
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from trtq.checkpoint.banks import banks_among, upright
+from trtq.checkpoint.interleaved import block_rows
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.declarations import Declared
 from trtq.core.dtypes import EXPONENTS, UNQUANTIZED, as_floats
@@ -49,7 +50,10 @@ def read_modules(
     modules = {}
     for module, leaves in by_module.items():
         if not _WEIGHT_LEAVES.isdisjoint(leaves):
-            modules[module] = _read(ModuleReader(context, module, leaves), tensors, named)
+            here = context
+            if group := tensors.interleaved.get(module):
+                here = context._replace(stated_block=(block_rows(group), fp8_block[1]))
+            modules[module] = _read(ModuleReader(here, module, leaves), tensors, named)
         elif module.endswith(".experts"):
             for bank, own in banks_among(leaves).items():
                 name = f"{module}.{bank}"

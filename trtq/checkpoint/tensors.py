@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import numpy as np
 from pydantic_core import from_json  # faster than json, on 70 MB of headers and index
 
 from trtq.checkpoint.shard import Shard
+from trtq.core.declarations import Interleaved
 from trtq.core.dtypes import Array, from_bytes
 from trtq.core.findings import Fault, Findings
 from trtq.core.parsing import MAX_JSON_BYTES, read_json
@@ -71,6 +72,8 @@ class Tensors:
         self.files: dict[str, Shard] = {}  # by `TensorInfo.shard`; those whose headers were read
         self._window = "", 0, b""
         self._arrays: Mapping[str, Array] = {}  # those that lie in no file
+        self._pieces: Mapping[str, list[TensorInfo]] = {}  # those that lie in several places
+        self.interleaved: dict[str, Interleaved] = {}  # the modules that are shown stacked
 
     def with_arrays(self, arrays: Mapping[str, Array]) -> "Tensors":
         """These tensors, and some more in float32."""
@@ -85,8 +88,26 @@ class Tensors:
         """These tensors, and those of a file that lies elsewhere."""
         files = dict(self.files)
         header = _read_header(str(path.absolute()), functools.partial(_read_start, Path(), files))
-        tensors = Tensors(self.folder, self.table | header, self.shards)
-        tensors.files = files
+        tensors = copy.copy(self)
+        tensors.table, tensors.files = {**self.table, **header}, files
+        return tensors
+
+    def with_rows(self, rows: Mapping[str, Sequence[tuple[str, range]]]) -> "Tensors":
+        """These tensors, of which some now hold the given rows of stored ones, end to end."""
+
+        def piece(name: str, own: range) -> TensorInfo:
+            info = self.table[name]
+            row = info.size // info.shape[0]
+            return info._replace(offset=info.offset + own.start * row, size=len(own) * row)
+
+        tensors, changed = copy.copy(self), {}
+        pieces = {name: [piece(*part) for part in parts] for name, parts in rows.items()}
+        for name, parts in rows.items():
+            shape = sum(len(own) for _, own in parts), *self.table[name].shape[1:]
+            size = sum(part.size for part in pieces[name])
+            changed[name] = self.table[name]._replace(shape=shape, size=size)
+        tensors.table = ChainMap(changed, self.table)  # type: ignore[assignment]
+        tensors._pieces = {**self._pieces, **pieces}
         return tensors
 
     def raw(self, name: str, start: int = 0, stop: int | None = None) -> Array:
@@ -95,7 +116,14 @@ class Tensors:
             return self._arrays[name].reshape(-1).view(np.uint8)[start:stop].copy()
         info = self.table[name]
         part = range(info.size)[start:stop]
-        return self.files[info.shard].read(info.offset + part.start, len(part))
+        if name not in self._pieces:
+            return self.files[info.shard].read(info.offset + part.start, len(part))
+        found, at = [np.empty(0, np.uint8)], 0
+        for piece in self._pieces[name]:
+            if own := range(max(part.start - at, 0), min(part.stop - at, piece.size)):
+                found.append(self.files[piece.shard].read(piece.offset + own.start, len(own)))
+            at += piece.size
+        return np.concatenate(found)
 
     def array(self, name: str) -> Array:
         info = self.table[name]

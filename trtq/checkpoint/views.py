@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.checkpoint.banks import matrix_of
+from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.contract import Weight, each_expert
 from trtq.core.cuts import Cut
@@ -97,6 +98,7 @@ def _expert_bytes(bank: Weight, expert: int, tensors: Tensors) -> Array:
 
 def weight_pieces(weight: Weight, tensors: Tensors) -> Iterator[Array]:
     """The bytes of a graph's weight, in order: a few rows of a tensor, or an expert, at a time."""
+    tensors = stacked(tensors, weight.interleaved)
     if weight.is_one_bank:
         yield from (_expert_bytes(weight, expert, tensors) for expert in range(weight.shape[0]))
         return

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from trtq.core.cuts import Cut
+from trtq.core.declarations import Interleaved
 from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.core.schema import Schema
 from trtq.core.step_inputs import (
@@ -70,6 +71,7 @@ class Weight(Schema):
     cuts: list[Cut | None] = []  # noqa: RUF012  # of each tensor, if ranks hold different parts
     stage: int = 0
     transposed: bool = False  # a bank whose tensor has each expert's matrix as [columns, rows]
+    interleaved: list[Interleaved] = []  # noqa: RUF012  # its tensors are read as if stacked
 
     @property
     def is_derived(self) -> bool:

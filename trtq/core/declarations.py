@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trtq.core.findings import Finding
+from trtq.core.schema import Schema
 
 # absorbed: a linear module that attention multiplies by in parts, so it is never one GEMM.
 # latent: a projection into or out of the narrow space that routed experts work in.
@@ -70,6 +71,23 @@ class Declared(NamedTuple):
         return self.split.runs or (Run(self.shape[self.cut_axis]),)
 
 
+class Interleaved(Schema):
+    """Projections that were stored, or only quantized, as one matrix for each training rank."""
+
+    modules: tuple[str, ...]  # one that fuses them all, or one for each
+    rows: tuple[int, ...]  # that a rank has of each projection
+    ranks: int
+    block: int = 1  # the rows under one FP8 scale
+
+    @property
+    def is_fused(self) -> bool:
+        return len(self.modules) == 1
+
+    @property
+    def rows_by_module(self) -> tuple[int, ...]:
+        return (sum(self.rows),) if self.is_fused else self.rows
+
+
 @dataclass(frozen=True)
 class Cache:
     """The keys and values that one attention layer keeps for each token."""
@@ -110,4 +128,5 @@ class Inventory:
     joined: set[int] = field(default_factory=set)  # layers that no pipeline stage may begin with
     caches: list[Cache] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    may_be_interleaved: list[Interleaved] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # what only the family can know

@@ -1,9 +1,9 @@
 """What planning can find, by stable code. docs/findings.md lists the same codes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trtq.errors import TrtqError
 
@@ -37,6 +37,10 @@ CODES = {
     "shard-lfs-pointer": ("error", "Run `git lfs pull` in the checkpoint's folder."),
     "shard-truncated": ("error", _DOWNLOAD_AGAIN),
     "shard-invalid": ("error", _DOWNLOAD_AGAIN),
+    "tensor-misnamed": (
+        "error",
+        "The tool that saved it added or changed a prefix or another part. Rename the tensors.",
+    ),
     "tensor-missing": ("error", "Check that config.json belongs to these weights."),
     "tensor-shape": ("error", "Check that config.json belongs to these weights."),
     "tensor-unused": (
@@ -44,6 +48,7 @@ CODES = {
         "A model built without it could be wrong. Check that config.json belongs to these weights.",
     ),
     "scale-missing": ("error", _EXPORT_AGAIN),
+    "kv-scales-partial": ("error", "Export it again, or set precision.kv_cache: unquantized."),
     "scale-shape": ("error", _EXPORT_AGAIN),
     "scale-invalid": ("error", "Calibrate with data that reaches this module, and export again."),
     "value-invalid": (
@@ -58,12 +63,21 @@ CODES = {
     "recipe-invalid": ("error", "Change the recipe or the exclusions, or set quantize.format."),
     "bits-unreachable": ("error", "Raise quantize.bits, exclude less, or change the target."),
     "override-unsupported": ("error", "Narrow the glob, or export the module in that format."),
-    "key-unknown": ("warning", "If it changes the model's arithmetic, the bundle will be wrong."),
-    "key-disputed": ("warning", "Check which reading the model was trained with."),
-    "file-ignored": (
-        "warning",
-        "If the model needs it, export a checkpoint that has it in the weights. If not, remove it.",
+    "key-untrusted": (
+        "error",
+        "If you know that the model is right without it, name the key in trust_keys.",
     ),
+    "file-untrusted": (
+        "error",
+        "Export a checkpoint that has it in the weights. If they do, name the file in trust_keys.",
+    ),
+    "fused-row-order": (
+        "error",
+        "Set layout.qkv to stacked for all of q, then k, then v, as Xiaomi's model code reads it; "
+        "or to by_rank for the order of Xiaomi's own FP8 releases.",
+    ),
+    "key-unknown": ("warning", "Name it in trust_keys to silence this."),
+    "file-ignored": ("warning", "transformers and vLLM do not apply it either."),
     "text-unavailable": (
         "warning",
         "Restore that file, or write it with the save_pretrained of transformers' tokenizer.",
@@ -87,7 +101,6 @@ CODES = {
     ),
     "experts-unreached": ("warning", "Give quantize.calibration more text, like your prompts."),
     "recipe-changed": ("warning", "For FP8 GEMMs, set quantize.format: fp8 instead."),
-    "fused-row-order": ("warning", "Check a generated sample, or store q_proj, k_proj and v_proj."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
     "arithmetic-changed": ("warning", "Check the served model's accuracy, or use another backend."),
     "may-not-load": ("warning", "Start it once before you rely on it, or use another backend."),
@@ -97,6 +110,7 @@ CODES = {
     ),
     "context-beyond-training": ("warning", "Lower limits.max_seq_len."),
     "exceeds-gpu-memory": ("warning", "Use a larger card, a smaller format, or several GPUs."),
+    "key-disputed": ("note", ""),
     "file-cleaned": ("note", "Other loaders need plain JSON."),
     "config-silent": ("note", ""),
     "weights-absent": ("note", "Plan the whole checkpoint to check its tensors."),
@@ -116,6 +130,11 @@ CODES = {
 class Finding:
     code: str
     message: str
+    key: str = field(default="", compare=False)  # what `trust_keys` must name to waive it
+
+    def is_waived_by(self, trusted: Collection[str]) -> bool:
+        """A nested key may be named with the keys that lead to it, or alone."""
+        return bool(self.key) and any(f".{self.key}".endswith(f".{name}") for name in trusted)
 
     @property
     def severity(self) -> str:

@@ -204,6 +204,7 @@ class Step(Graph):
         cuts: Sequence[Cut | None] = (),
         transposed: bool = False,
     ) -> Tensor:
+        groups = (self.tensors.interleaved.get(tensor.rpartition(".")[0]) for tensor in tensors)
         self.weights[name] = Weight(
             name=name,
             dtype=dtype,
@@ -214,6 +215,7 @@ class Step(Graph):
             cuts=list(cuts) if any(cuts) else [],
             stage=self.placement.stage,
             transposed=transposed,
+            interleaved=list(dict.fromkeys(filter(None, groups))),
         )
         return self.input(name, dtype, shape)
 

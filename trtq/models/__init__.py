@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.core.findings import Fault
+from trtq.core.findings import Fault, Finding
 from trtq.models import (
     deepseek,
     deepseek_v32,
@@ -23,6 +23,7 @@ from trtq.models import (
     qwen3_moe,
     qwen3_next,
 )
+from trtq.models.classes import foreign_classes
 from trtq.models.layers.decoder import Decoder
 from trtq.models.layers.scope import Scope
 from trtq.util.messages import brief
@@ -71,4 +72,15 @@ def define(config: dict[str, Any], tensors: Tensors | None) -> Decoder:
             f"config.json's model_type is {brief(model_type)}. "
             f"trtq builds {', '.join(sorted(FAMILIES))}.",
         )
-    return FAMILIES[model_type](config, Scope.top(tensors))
+    model = FAMILIES[model_type](config, Scope.top(tensors))
+    if foreign := list(foreign_classes(config, FAMILIES)):
+        found = model.inventory.findings
+        found[:] = [*foreign, *(_in_foreign_class(finding) for finding in found)]
+    return model
+
+
+def _in_foreign_class(finding: Finding) -> Finding:
+    if finding.code != "key-unknown":
+        return finding
+    message = f"{finding.message} The checkpoint's own class may."
+    return Finding("key-untrusted", message, finding.key)

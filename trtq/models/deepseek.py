@@ -9,7 +9,7 @@ from trtq.core.schema import Count, Positive
 from trtq.graph.ops.attention import latent_attention
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import DraftLayers, Index, Layers, check, per_layer
-from trtq.models.keys import Document, Values, disputed, words
+from trtq.models.keys import Document, Values, settled, words
 from trtq.models.layers.basic import GatedMLP, Linear, Projections, RMSNorm
 from trtq.models.layers.decoder import Block, Decoder, transformer_layer
 from trtq.models.layers.experts import SigmoidRouting, SparseMLP
@@ -17,7 +17,6 @@ from trtq.models.layers.rope import Rope, read_parameters, yarn_gain
 from trtq.models.layers.scope import Scope
 from trtq.models.rope_keys import Parameters, RotaryConfig
 
-_LATENT_EPSILON = 1e-6  # the latent norms do not follow `rms_norm_eps`
 _LATENT_SPLITS = {"q_a_proj": WHOLE, "kv_a_proj_with_mqa": WHOLE}  # every head reads the latents
 
 
@@ -56,6 +55,9 @@ class DeepseekConfig(RotaryConfig, SigmoidRouting):
         kinds = per_layer("mlp_layer_types", self.mlp_layer_types, layers, ("dense", "sparse"))
         return [kind == "sparse" for kind in kinds]
 
+    def latent_epsilon(self) -> float:
+        return 1e-6  # in DeepSeek's code, the latents' norms do not follow `rms_norm_eps`
+
     def latent_rope(self) -> Parameters:
         return read_parameters(self)
 
@@ -76,7 +78,7 @@ class DeepseekConfig(RotaryConfig, SigmoidRouting):
         if dense is not None and sparse != [index >= dense for index in range(len(sparse))]:
             key = "mlp_layer_types" if self.mlp_layer_types else "first_k_dense_replace"
             reading = f"trtq follows it. transformers does not, and has experts from layer {dense}."
-            yield disputed(key, document[key], reading)
+            yield settled(key, document[key], reading)
 
 
 class GlmConfig(DeepseekConfig):
@@ -85,6 +87,9 @@ class GlmConfig(DeepseekConfig):
     routed_scaling_factor: Positive | None = 1.8
     n_group: Count | None = 1
     topk_group: Count | None = 1
+
+    def latent_epsilon(self) -> float:
+        return self.rms_norm_eps  # as Z.ai trains it
 
     def dense_in_transformers(self) -> int | None:
         return None if self.mlp_layer_types else 1
@@ -104,7 +109,7 @@ class LatentAttention:
             compressed = {"q_a_proj": q_rank} | compressed
             self.inputs = [Projections(at, width, compressed, _LATENT_SPLITS, bias=bias)]
             self.on_q = [
-                RMSNorm(at / "q_a_layernorm", q_rank, _LATENT_EPSILON),
+                RMSNorm(at / "q_a_layernorm", q_rank, config.latent_epsilon()),
                 Linear(at / "q_b_proj", q_rank, queries, by_head),
             ]
         else:
@@ -112,7 +117,7 @@ class LatentAttention:
                 Projections(at, width, {"q_proj": queries}, {"q_proj": by_head}),
                 Projections(at, width, compressed, _LATENT_SPLITS, bias=bias),
             ]
-        self.kv_norm = RMSNorm(at / "kv_a_layernorm", rank, _LATENT_EPSILON)
+        self.kv_norm = RMSNorm(at / "kv_a_layernorm", rank, config.latent_epsilon())
         self.kv_b_proj = (at / "kv_b_proj").declare(
             "absorbed", heads * (plain + config.v_head_dim), rank, split=BY_OUTPUT
         )

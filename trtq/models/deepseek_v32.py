@@ -60,6 +60,9 @@ class GlmConfig(Config):
         "moe_router_dtype": ("float32",),
     }
 
+    def latent_epsilon(self) -> float:
+        return self.rms_norm_eps  # as Z.ai trains it
+
     def has_indexer(self) -> list[bool]:
         count, key = self.num_hidden_layers, "indexer_types"
         stated: list[str] | str | None = self.indexer_types

@@ -15,7 +15,6 @@ from trtq.util.messages import brief
 Document = Mapping[str, Any]
 Values = Mapping[str, tuple[object, ...]]
 
-_MOST_NAMED = 40
 _TABLES = ("harmless", "supported", "ignored", "repeats")
 
 
@@ -35,7 +34,13 @@ def shown(value: object) -> str:
 
 
 def disputed(key: str, value: object, readings: str) -> Finding:
-    return Finding("key-disputed", f"config.json's `{key}` is {shown(value)}. {readings}")
+    """Loaders read it differently, and nothing says which reading the model was trained with."""
+    return Finding("key-untrusted", f"config.json's `{key}` is {shown(value)}. {readings}", key)
+
+
+def settled(key: str, value: object, readings: str) -> Finding:
+    """Loaders read it differently, and the model's makers or its tensors decide."""
+    return Finding("key-disputed", disputed(key, value, readings).message)
 
 
 class Section(Schema):
@@ -88,7 +93,7 @@ class Section(Schema):
     @classmethod
     def review(cls, document: Document, path: str) -> Iterator[Finding]:
         """The findings for keys that are not read. One that is not supported raises."""
-        rules, unknown = _rules(cls), []
+        rules = _rules(cls)
         for key, value in document.items():
             table, values = rules.get(key, ("unknown", None))
             if table == "supported" and value not in values:
@@ -108,14 +113,7 @@ class Section(Schema):
                     "loaders may apply it.",
                 )
             if table == "unknown":
-                unknown.append(f"`{path}{brief(key)[1:-1]}`")
-        if unknown:
-            more = len(unknown) - _MOST_NAMED
-            names = ", ".join(unknown[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-            yield Finding(
-                "key-unknown",
-                f"config.json has {names}, which trtq does not know for this architecture.",
-            )
+                yield _unknown(path, key, value)
 
     def disputes(self, document: Document, path: str) -> Iterator[Finding]:
         """The keys that loaders read differently, given the values of the others."""
@@ -134,6 +132,26 @@ class Section(Schema):
     def _keys_of(cls, field: str, but: str = "") -> str:
         keys = [key for key, name in cls.spellings().items() if name == field and key != but]
         return " or ".join(f"`{key}`" for key in keys)
+
+
+def _unknown(path: str, key: str, value: object) -> Finding:
+    # Converters leave these behind. The tensors show a size, and a window needs another key too.
+    is_idle = key.endswith("intermediate_size") or key == "max_window_layers"
+    if value and not is_idle and key in _keys_with_maths(Section):
+        reading = "Other architectures compute with it, and this one would not."
+        return disputed(path + key, value, reading)
+    message = (
+        f"config.json has `{path}{brief(key)[1:-1]}`, which neither this architecture nor any "
+        "other that trtq knows would apply."
+    )
+    return Finding("key-unknown", message, path + key)
+
+
+@functools.cache
+def _keys_with_maths(section: type[Section]) -> frozenset[str]:
+    """Those that this class or any subclass reads, refuses or disputes."""
+    own = frozenset(key for key, (table, _) in _rules(section).items() if table != "harmless")
+    return own.union(*map(_keys_with_maths, section.__subclasses__()))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from trtq.core.findings import Finding
 from trtq.core.schema import Count, Positive
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import Index, Layers, check, one_of, per_layer
-from trtq.models.keys import Document, Values, disputed
+from trtq.models.keys import Document, Values, settled
 from trtq.models.layers.attention import Attention
 from trtq.models.layers.basic import GatedMLP, Linear, RMSNorm, gate_of, soft_cap
 from trtq.models.layers.decoder import Block, Decoder, transformer_layer
@@ -67,10 +67,10 @@ class Config(RopeByKind, Routing):
         dense = [index for index, sparse in enumerate(self.sparse()) if not sparse]
         if self.mlp_only_layers not in (None, dense):
             reading = "trtq follows `mlp_layer_types`, as transformers does."
-            yield disputed("mlp_only_layers", self.mlp_only_layers, reading)
+            yield settled("mlp_only_layers", self.mlp_only_layers, reading)
         if set(self.gating_types or ()) - {"per_head" if self.gates_each_head() else "per_element"}:
             reading = "trtq follows `gating`, as transformers does."
-            yield disputed("gating_types", self.gating_types, reading)
+            yield settled("gating_types", self.gating_types, reading)
 
 
 class GatedAttention:

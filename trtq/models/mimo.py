@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from trtq.core.declarations import BY_OUTPUT, Cache
-from trtq.core.findings import Finding
+from trtq.core.declarations import BY_OUTPUT, Cache, Interleaved
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.layers.attention import Attention
@@ -28,8 +27,13 @@ class SinkAttention:
         if has_sinks:
             name = at.stored_as("attention_sink_bias", "sinks")
             self.sinks = Parameter(at / name, heads, BY_OUTPUT)
-        if self.attention.qkv.is_fused and config.num_key_value_heads > 1:
-            at.inventory.findings.append(_row_order(at / "qkv_proj"))
+        # Xiaomi trains on as many ranks as a layer with full attention has KV heads.
+        ranks, qkv = config.num_key_value_heads, self.attention.qkv
+        if kv_heads % ranks == 0:
+            first = 0 if qkv.is_fused else 1  # the rows of q_proj end on a block's border
+            rows = tuple(width // ranks for width in qkv.widths[first:])
+            group = Interleaved(modules=tuple(qkv.names[first:]), rows=rows, ranks=ranks)
+            at.inventory.may_be_interleaved.append(group)
 
     def __call__(self, x: Tensor) -> Tensor:
         step, attention = Step.of(x), self.attention
@@ -37,22 +41,6 @@ class SinkAttention:
         sinks = self.sinks.floats(step) if self.sinks else None
         v = (v.float() * self.value_scale).to(v.dtype)
         return attention.o_proj(attention.attend(q, k, v, sinks))
-
-
-def _row_order(fused: Scope) -> Finding:
-    """Two row orders are published under one name and shape, so the headers cannot tell."""
-    if (fused / "weight_scale_inv").is_stored():
-        return Finding(
-            "option-unsupported",
-            "qkv_proj is in block FP8, as in Xiaomi's own releases, whose rows are interleaved by "
-            "tensor-parallel rank. trtq reads all of q, then k, then v, or three separate modules.",
-        )
-    return Finding(
-        "fused-row-order",
-        "qkv_proj is read as all of q, then k, then v, as Xiaomi's model code reads it. A "
-        "checkpoint that kept the rank-interleaved rows of Xiaomi's FP8 release looks the same, "
-        "and would generate nonsense.",
-    )
 
 
 def _decoder(config: Config, top: Scope) -> Decoder:

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from trtq.core.findings import Finding
 from trtq.core.schema import Count, Positive
 from trtq.models.config import TOWERS, Layers, check, per_layer
-from trtq.models.keys import Document, Values, disputed, words
+from trtq.models.keys import Document, Values, disputed, settled, words
 from trtq.models.layers.experts import SigmoidRouting
 from trtq.models.layers.rope import read_parameters
 from trtq.models.rope_keys import ATTENTION_KINDS, Parameters, RotaryConfig, type_of
@@ -133,7 +133,8 @@ class Config(RotaryConfig, SigmoidRouting):
         for key, other, agree in self._pairs():
             if document.get(key) is not None and document.get(other) is not None and not agree:
                 reading = f"trtq follows it, but other loaders follow `{other}`, which differs."
-                yield disputed(key, document[key], reading)
+                is_xiaomis = key in _NOT_READ_BY_TRANSFORMERS
+                yield (settled if is_xiaomis else disputed)(key, document[key], reading)
         if self._has_rope_by_layer():
             for key, value in self.stated_rope().items():
                 if key not in ATTENTION_KINDS and value is not None:
@@ -194,7 +195,7 @@ class FlashConfig(Config):
             without = self.model_copy(update={key: defaults[key]})
             if without._meaning() != self._meaning():
                 reading = "trtq follows it, as Xiaomi's code does. transformers does not read it."
-                yield disputed(key, document[key], reading)
+                yield settled(key, document[key], reading)
         for where, own in self.rope_sets().items():
             if type_of(own) == "default":
                 continue
@@ -203,7 +204,7 @@ class FlashConfig(Config):
                     "Without `partial_rotary_factor`, transformers then rotates the whole head. "
                     f"trtq rotates {self.partial_rotary_factor} of it, as with default RoPE."
                 )
-                yield disputed(f"{where}rope_type", type_of(own), reading)
+                yield settled(f"{where}rope_type", type_of(own), reading)
             if not own.get("truncate", True):
                 reading = "trtq follows it. transformers does not read it for one layer type."
-                yield disputed(f"{where}truncate", own["truncate"], reading)
+                yield settled(f"{where}truncate", own["truncate"], reading)

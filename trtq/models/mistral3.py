@@ -8,7 +8,7 @@ from trtq.core.schema import Count, Positive, parse
 from trtq.graph.tensor import Layer
 from trtq.models import deepseek, llama
 from trtq.models.config import DraftLayers, Index, check
-from trtq.models.keys import Document, Section, Values, disputed, words
+from trtq.models.keys import Document, Section, Values, settled, words
 from trtq.models.layers.attention import Temperature
 from trtq.models.layers.decoder import Decoder
 from trtq.models.layers.experts import Router
@@ -103,7 +103,7 @@ class Mistral4Config(TemperedConfig, deepseek.DeepseekConfig):
         yield from super().disputes(document, path)
         if (theirs := super().score_gain()) != 1:
             (where,) = self.rope_sets()
-            yield disputed(
+            yield settled(
                 f"{path}{where}mscale_all_dim",
                 self.latent_rope().mscale_all_dim,
                 f"transformers multiplies the attention scores by {theirs:.3g} for it. trtq leaves "

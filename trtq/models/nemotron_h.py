@@ -14,7 +14,7 @@ from trtq.graph.ops.recurrences import mamba2_scan
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models.config import MAX_LAYERS, ModelConfig, check, one_of
-from trtq.models.keys import Document, Values, disputed, spelled, words
+from trtq.models.keys import Document, Values, settled, spelled, words
 from trtq.models.layers.attention import Attention
 from trtq.models.layers.basic import CausalConv1d, Linear, RMSNorm, normalize
 from trtq.models.layers.decoder import Block, Decoder
@@ -101,7 +101,7 @@ class Config(ModelConfig):
         }
         for key, field in self.spellings().items():
             if key in document and not usual.get(field, True):
-                yield disputed(
+                yield settled(
                     key,
                     document[key],
                     "trtq clamps Mamba's time steps to `time_step_limit`, as NVIDIA's code does. "

@@ -8,7 +8,7 @@ from pydantic import Field
 from trtq.core.findings import Finding
 from trtq.core.schema import Count, Positive
 from trtq.models.config import ModelConfig
-from trtq.models.keys import Document, Section, Values, disputed, shown, words
+from trtq.models.keys import Document, Section, Values, disputed, settled, shown, words
 
 NonNegative = Annotated[float, Field(ge=0, lt=1e30)]
 
@@ -19,8 +19,11 @@ TYPES = {
     "linear": words("factor mscale_all_dim"),
     "proportional": words("factor"),
     "llama3": words("factor mscale_all_dim low_freq_factor high_freq_factor"),
-    "yarn": words("factor mscale_all_dim mscale attention_factor beta_fast beta_slow truncate"),
+    "yarn": words("""
+        factor mscale_all_dim mscale attention_factor attn_factor beta_fast beta_slow truncate
+    """),
 }
+_NEUTRAL = (("factor", 1), ("attn_factor", 1))
 ATTENTION_KINDS = ("full_attention", "sliding_attention")
 _EVERY_TYPE = words("rope_type rope_theta partial_rotary_factor original_max_position_embeddings")
 
@@ -34,6 +37,7 @@ class Parameters(Section):
     low_freq_factor: Positive | None = None  # llama3
     high_freq_factor: Positive | None = None
     attention_factor: Positive | None = None  # yarn
+    attn_factor: Positive | None = None
     mscale: NonNegative | None = None
     mscale_all_dim: NonNegative | None = None
     beta_fast: NonNegative | None = None
@@ -44,7 +48,6 @@ class Parameters(Section):
     # hold the token's position.
     harmless = words("type mrope_section mrope_interleaved finetuned")
     ignored: ClassVar[Values] = {
-        "attn_factor": (1,),
         "extrapolation_factor": (1,),
         "apply_yarn_scaling": (True,),
     }
@@ -102,11 +105,13 @@ class RotaryConfig(ModelConfig):
             if value in (None, "default", theirs.get(key)) or key.startswith("mrope_"):
                 continue
             reading = "transformers reads `rope_scaling` in the place of `rope_parameters`"
-            if key == "rope_theta" and key not in scaling:
+            if key == "rope_theta" and key not in scaling:  # as when a user adds YaRN to a config
                 reading += f", and so takes {shown(self.rope_theta)}. trtq keeps {shown(value)}."
+                yield settled(f"{path}rope_parameters.{key}", value, reading)
             else:
-                reading += ", and so does trtq."
-            yield disputed(f"{path}rope_parameters.{key}", value, reading)
+                yield disputed(
+                    f"{path}rope_parameters.{key}", value, f"{reading}, and so does trtq."
+                )
 
 
 class RopeByKind(RotaryConfig):
@@ -150,9 +155,16 @@ def _against_its_type(stated: Document, path: str) -> Iterator[Finding]:
             stated["type"],
             f"Loaders differ in whether they read it or `rope_type`, and trtq takes {shown(kind)}.",
         )
+    if kind == "yarn" and (gain := stated.get("attn_factor")) not in (None, 1):
+        if stated.get("attention_factor"):
+            reading = "Loaders differ in whether they read it or `attention_factor`."
+            yield disputed(f"{path}attn_factor", gain, f"{reading} trtq takes that one.")
+        else:
+            reading = "trtq multiplies YaRN's gain by it, as YaRN's authors and vLLM do."
+            yield settled(f"{path}attn_factor", gain, f"{reading} transformers ignores it.")
     unused = Parameters.model_fields.keys() - _EVERY_TYPE - TYPES.get(kind, frozenset())
     for key, value in stated.items():
-        if key in unused and value is not None and (key, value) != ("factor", 1):
+        if key in unused and value is not None and (key, value) not in _NEUTRAL:
             yield disputed(
                 path + key,
                 value,

@@ -1,8 +1,9 @@
 """Findings on a plan as a whole: its files, target, limits, experts and patterns."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
-from trtq.checkpoint.extra_files import check_extra_files
+from trtq.checkpoint.extra_files import extra_files
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.matcher import Matcher
 from trtq.checkpoint.scheme import Scheme
@@ -10,7 +11,7 @@ from trtq.checkpoint.text_files import has_tokenizer_files, why_no_text, why_unr
 from trtq.config import BuildConfig
 from trtq.core.declarations import Inventory
 from trtq.core.dtypes import UNQUANTIZED
-from trtq.core.findings import Findings
+from trtq.core.findings import Finding, Findings
 from trtq.core.gpus import FP8_SM, SMS, Gpu
 from trtq.formats import FORMATS, is_buildable
 from trtq.planning.backend import PlanningBackend
@@ -19,12 +20,13 @@ from trtq.planning.plan import ModulePlan
 from trtq.util.messages import brief
 
 
-def check_files(checkpoint: Checkpoint, findings: Findings) -> None:
+def check_files(checkpoint: Checkpoint, config: BuildConfig, findings: Findings) -> None:
     """The files beside the weights: those that change the model, and those that text needs."""
     folder, files, tensors = checkpoint.folder, checkpoint.files, checkpoint.tensors
     if not files:
         return
-    check_extra_files(files, tensors.shards if tensors else (), findings)
+    extra = extra_files(files, tensors.shards if tensors else (), bool(checkpoint.schemes))
+    add_unless_trusted(extra, config, findings)
     # Whoever downloads the configs alone leaves the tokenizer behind with the weights.
     if tensors and has_tokenizer_files(files):
         why = why_no_text(folder, files)
@@ -38,16 +40,10 @@ def check_files(checkpoint: Checkpoint, findings: Findings) -> None:
         )
 
 
-def check_pre_scales(checkpoint: Checkpoint, findings: Findings) -> None:
-    """ModelOpt folds some of them into other tensors, so only the lack of all is suspect."""
-    scheme = next((scheme for scheme in checkpoint.schemes if scheme.pre_scaled), None)
-    names = checkpoint.tensors.table if checkpoint.tensors else None
-    if scheme and names and not any(name.endswith(".pre_quant_scale") for name in names):
-        findings.add(
-            "quantized-but-stored-otherwise",
-            f"{scheme.file} has `pre_quant_scale: true`, and no module stores that tensor. If they "
-            "were lost, and not folded into the weights, the model is wrong.",
-        )
+def add_unless_trusted(found: Iterable[Finding], config: BuildConfig, findings: Findings) -> None:
+    for finding in found:
+        if not finding.is_waived_by(config.trust_keys):
+            findings.add(finding.code, finding.message)
 
 
 def check_formats(
@@ -96,22 +92,25 @@ def check_objections(
                 if getattr(config.precision, waiver) == "unquantized":
                     continue
                 message += f" It builds with precision.{waiver}: unquantized."
-            if not is_refused or finding.severity == "error":
+            if not ((finding.key and is_refused) or finding.is_waived_by(config.trust_keys)):
                 findings.add(finding.code, message)
 
 
-def check_context(config: BuildConfig, inventory: Inventory | None, findings: Findings) -> None:
-    trained = inventory.trained_context if inventory else None
-    if (
-        trained
-        and config.limits.max_seq_len > trained
-        and "max_seq_len" in config.limits.model_fields_set
-    ):
-        findings.add(
-            "context-beyond-training",
-            f"limits.max_seq_len is {config.limits.max_seq_len:,}, but the model is made for "
-            f"{trained:,} positions, and its output degrades past them.",
-        )
+def within_training(
+    config: BuildConfig, inventory: Inventory | None, findings: Findings
+) -> BuildConfig:
+    """Only a `max_seq_len` that the user typed may pass the model's own context."""
+    trained, limits = inventory.trained_context if inventory else None, config.limits
+    if not trained or limits.max_seq_len <= trained:
+        return config
+    if "max_seq_len" not in limits.model_fields_set:
+        return config.with_max_seq_len(trained)
+    findings.add(
+        "context-beyond-training",
+        f"limits.max_seq_len is {limits.max_seq_len:,}, but the model is made for "
+        f"{trained:,} positions, and its output degrades past them.",
+    )
+    return config
 
 
 def check_banks(

@@ -1,5 +1,7 @@
 """Every tensor is used, or left out for a reason, or an error."""
 
+import itertools
+import operator
 import re
 
 from trtq.checkpoint.tensors import Tensors
@@ -36,6 +38,8 @@ _UNIMPLEMENTED = {
     r"hadamard|spinquant_|rotation_matrix": "part of a rotation of the activations",
 }
 _LAYER = re.compile(r"layers\.(\d{1,6})\.")
+_NUMBERS = re.compile(r"\.\d+\.")
+_MOST_COMPARED = 8
 # With one of these, missing tensors are a consequence and not worth a finding each.
 _BROKEN_SHARD = (
     "shard-missing",
@@ -73,6 +77,9 @@ def check_coverage(
                 "tensor-shape",
                 f"{name} is {info}, but config.json implies floats of {list(shape)}.",
             )
+    if missing and (pair := _misnamed(stored, inventory)):
+        findings.add("tensor-misnamed", "There is no module {}, but there is {}.".format(*pair))
+        return []  # all else that is missing or unused is likely to have that cause
     if not findings.has(*_BROKEN_SHARD):
         for name in missing:
             findings.add("tensor-missing", f"{name} is not in the checkpoint.")
@@ -98,6 +105,36 @@ def check_coverage(
             f"such as {part.tensors[0]}).",
         )
     return left_out
+
+
+def _misnamed(stored: dict[str, Stored], inventory: Inventory) -> tuple[str, str] | None:
+    """A module that is missing, and a spare one of its shape whose name differs in one place."""
+    absent = (name for name in inventory.modules if name not in stored)
+    spare = [name for name in stored if name not in inventory.modules]
+    for name in itertools.islice(absent, _MOST_COMPARED):
+        for other in spare:
+            if (
+                stored[other].shape == inventory.modules[name].shape
+                and _differ_in_one_place(name, other)
+                and not _why_spare(stored[other].weight, inventory, stored)
+            ):
+                return name, other
+    return None
+
+
+def _differ_in_one_place(name: str, other: str) -> bool:
+    """Parts were added or removed, or one that is no number was replaced."""
+    if _NUMBERS.findall(name) != _NUMBERS.findall(other):
+        return False
+    ours, theirs = name.split("."), other.split(".")
+    before = _shared(ours, theirs)
+    after = _shared(ours[before:][::-1], theirs[before:][::-1])
+    return before + after > 0 and min(len(ours), len(theirs)) - before - after <= 1
+
+
+def _shared(one: list[str], other: list[str]) -> int:
+    """The number of leading parts that are equal."""
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _why_spare(name: str, inventory: Inventory, stored: dict[str, Stored]) -> str | None:

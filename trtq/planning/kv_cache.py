@@ -116,15 +116,21 @@ def plan_kv_cache(
     unscaled = [
         cache.name
         for cache in attending
-        if cache.latent or any((cache.name, part) not in found for part in "kv")
+        if any((cache.name, part) not in found for part in ("k" if cache.latent else "kv"))
     ]
     scales = {cache.name: (scale(cache, "k"), scale(cache, "v")) for cache in caches}
-    if unscaled:
+    if unscaled and found:
+        findings.add(
+            "kv-scales-partial",
+            f"The KV cache is FP8, and {len(unscaled)} of {len(attending)} attention layers, such "
+            f"as {unscaled[0]}, lack a scale for it that the others have.",
+        )
+    elif unscaled:
         is_any_small = any(cache.latent and scales[cache.name][1] < 1 for cache in caches)
         smaller = ", or less for a latent whose norm makes it small" if is_any_small else ""
         findings.add(
             "kv-scales-missing",
-            f"The KV cache is FP8, but {len(unscaled)} of {len(attending)} attention layers, such "
-            f"as {unscaled[0]}, store no scale for what they cache and get scale 1.0{smaller}.",
+            f"The KV cache is FP8, and the checkpoint stores no scale for it, so each layer gets "
+            f"scale 1.0{smaller}.",
         )
     return KvPlan("fp8", reason, scales)

@@ -1,10 +1,11 @@
 """The plan: each module's precision and the reason for it. Every later stage obeys it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from trtq.checkpoint.scheme import Rule, Scheme
-from trtq.core.declarations import Declared, Kind
+from trtq.core.declarations import Declared, Interleaved, Kind
 from trtq.core.dtypes import UNQUANTIZED
 from trtq.core.findings import Finding
 from trtq.core.target import Target
@@ -136,6 +137,8 @@ class Plan:
     findings: list[Finding]
     route: Route | None = None
     intent: Intent | None = None
+    interleaved: Sequence[Interleaved] = ()  # `modules` describes these as if they were stacked
+    max_seq_len: int = 0
 
     @property
     def errors(self) -> list[Finding]:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from trtq.checkpoint.folder import Checkpoint
+from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.matcher import Matcher
 from trtq.checkpoint.scheme import Scheme, find_root, summarize
 from trtq.checkpoint.stored import read_modules
@@ -21,24 +22,26 @@ from trtq.planning.backend import Draft, PlanningBackend
 from trtq.planning.budget import formats_for
 from trtq.planning.cards import cards_that_fit
 from trtq.planning.checks import (
+    add_unless_trusted,
     check_banks,
-    check_context,
     check_excluded_parents,
     check_files,
     check_formats,
     check_objections,
-    check_pre_scales,
     note_entries_left_out,
     report_unmatched,
+    within_training,
 )
 from trtq.planning.coverage import check_coverage
 from trtq.planning.intent import intent_of
 from trtq.planning.kv_cache import plan_kv_cache
+from trtq.planning.lost_scales import check_bare_codes, lost_pre_scales
 from trtq.planning.memory import estimate
 from trtq.planning.modules import LINEAR_KINDS, Decider
 from trtq.planning.overrides import apply_overrides
 from trtq.planning.plan import LeftOut, ModulePlan, Plan
 from trtq.planning.reconcile import reconcile
+from trtq.planning.row_order import interleaved_modules
 from trtq.planning.sizes import weights_by_part
 
 
@@ -56,16 +59,21 @@ def make_plan(
     """
     findings = Findings()
     findings.extend(checkpoint.findings)
-    for finding in inventory.findings if inventory else ():
-        findings.add(finding.code, finding.message)
-    tensors = checkpoint.tensors
+    add_unless_trusted(inventory.findings if inventory else (), config, findings)
+    add_unless_trusted(lost_pre_scales(checkpoint), config, findings)
+    config = within_training(config, inventory, findings)
+    tensors, interleaved = checkpoint.tensors, []
     block = next((scheme.fp8_block for scheme in checkpoint.schemes), Scheme.fp8_block)
+    if tensors and inventory:
+        interleaved = interleaved_modules(config.layout.qkv, inventory, tensors, block[0], findings)
+        tensors = stacked(tensors, interleaved)
     named = {name for scheme in checkpoint.schemes for name in scheme.formats}
     declared = inventory.modules if inventory else {}
     stored = read_modules(tensors, block, findings, named, declared) if tensors else None
     left_out = []
     if tensors and stored is not None and inventory:
         left_out = check_coverage(tensors, stored, inventory, findings)
+        check_bare_codes(stored, inventory, tensors, findings)
     own_dtype = _own_dtype(checkpoint, stored)
     dtype = own_dtype if config.precision.dtype == "auto" else config.precision.dtype
 
@@ -120,9 +128,7 @@ def make_plan(
 
     check_formats(scheme, formats, backend, target.gpu, kv_cache.dtype, on_target)
     check_objections(recipe or checkpoint, config, formats, findings)
-    check_files(checkpoint, findings)
-    check_pre_scales(checkpoint, findings)
-    check_context(config, inventory, findings)
+    check_files(checkpoint, config, findings)
     if inventory:
         check_banks(inventory, modules, dtype, findings)
     family = (checkpoint.config or {}).get("model_type")
@@ -159,6 +165,8 @@ def make_plan(
         findings.sorted(),
         route,
         intent,
+        interleaved,
+        config.limits.max_seq_len,
     )
 
 

@@ -1,7 +1,7 @@
 """A checkpoint, planned as a bundle was, as the parts that are checked one by one."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from trtq.backends.registry import BACKENDS, choose_target
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.manifest import Manifest
 from trtq.checkpoint.folder import read_folder
+from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.values import read_values, whole_view
 from trtq.config import BuildConfig, load_config
@@ -24,6 +25,10 @@ from trtq.planning.plan import KvPlan, ModulePlan, Plan
 from trtq.planning.planner import make_plan
 from trtq.util.collector import collector_paused
 from trtq.util.files import sampled_digest
+
+_TARGET = ("target-unsupported",)  # what the target cannot build can still be computed here
+# The releases before format 3 only warned of these, and their bundles can still be checked.
+_DOUBTS = ("key-untrusted", "file-untrusted", "fused-row-order", "kv-scales-partial")
 
 
 class Part(NamedTuple):
@@ -55,10 +60,11 @@ class Source:
         kernels = BACKENDS[built.backend].with_kernels(built.kernels).kernels or "auto"
         target = manifest.config.get("target", {}) | {"backend": built.backend, "kernels": kernels}
         config = load_config(manifest.config | {"model": folder.absolute(), "target": target})
-        return Source.planned(config, label)
+        doubts = _DOUBTS if manifest.format_version < 3 else ()
+        return Source.planned(config, label, _TARGET + doubts)
 
     @staticmethod
-    def planned(config: BuildConfig, label: str) -> "Source":
+    def planned(config: BuildConfig, label: str, tolerated: Sequence[str] = _TARGET) -> "Source":
         with collector_paused():
             checkpoint = read_folder(Path(config.model))
             decoder = None
@@ -68,8 +74,7 @@ class Source:
                 )
             inventory = decoder.inventory if decoder else None
             plan = make_plan(checkpoint, inventory, config, *choose_target(config.target))
-        # What the target cannot build can still be computed here.
-        if errors := [error for error in plan.errors if error.code != "target-unsupported"]:
+        if errors := [error for error in plan.errors if error.code not in tolerated]:
             raise TrtqError(f"{label} has a fault: {errors[0]}")
         if not (decoder and checkpoint.config and checkpoint.tensors):
             raise TrtqError(f"{label} needs both a config.json and *.safetensors.")
@@ -77,7 +82,9 @@ class Source:
             # Another build may link or unlink it meanwhile, which changes nothing but its ctime.
             with shard.opened() as descriptor:
                 shard.is_intact = functools.partial(_has_samples, sampled_digest(descriptor))
-        return Source(label, checkpoint.config, decoder, plan, checkpoint.tensors)
+        return Source(
+            label, checkpoint.config, decoder, plan, stacked(checkpoint.tensors, plan.interleaved)
+        )
 
     def as_built(self, manifest: Manifest) -> "Source":
         """Its own bundle may be from a release that rounded fewer modules' inputs than this one."""

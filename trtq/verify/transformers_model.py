@@ -100,6 +100,8 @@ class TransformersModel:
             raise Unavailable(f"reads {len(model.layers)} layers from config.json")
         self._lift_nemotrons_clamp()
         self._lift_mistrals_gain()
+        self._lift_glms_epsilon()
+        self._lift_yarns_gain()
 
     def _lift_nemotrons_clamp(self) -> None:
         """transformers clamps to `time_step_min`, which only says how the model was initialized."""
@@ -124,6 +126,29 @@ class TransformersModel:
             )
         for mixer in mixers:
             mixer.scaling = mixer.qk_head_dim**-0.5
+
+    def _lift_glms_epsilon(self) -> None:
+        if not self._config.model_type.startswith("glm"):
+            return
+        stated = self._config.rms_norm_eps
+        norms = [m for name, m in self._model.named_modules() if name.endswith("_a_layernorm")]
+        if norms and (theirs := norms[0].variance_epsilon) != stated:
+            self.known_differences.append(
+                f"a known difference was set aside: transformers gives the latents' norms an "
+                f"epsilon of {theirs:g}, and was given `rms_norm_eps`, as Z.ai trains them"
+            )
+        for norm in norms:
+            norm.variance_epsilon = stated
+
+    def _lift_yarns_gain(self) -> None:
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        is_read = rope.get("rope_type") == "yarn" and not rope.get("attention_factor")
+        if is_read and (factor := rope.get("attn_factor") or 1) != 1:
+            self.known_differences.append(
+                "a known difference was set aside: transformers ignores YaRN's `attn_factor`, and "
+                "had its gain multiplied by it"
+            )
+            self._model.rotary_emb.attention_scaling *= factor
 
     def kind_of(self, layer: int) -> object:
         kinds = getattr(self._config, "layer_types", None)

@@ -84,7 +84,7 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Audit
         ranks, phase = unit
         contract = job.contract.of_rank(ranks[0])
         graph = lowered / graph_name(phase, contract.stage)
-        cuts = [weight.cuts for weight in contract.weights if weight.embedded]
+        cuts = [(weight.cuts, weight.interleaved) for weight in contract.weights if weight.embedded]
         key = key_of(inputs, digest(graph), contract.ranges(phase), cuts)
         name = f"{phase} engine" + (f" of rank {spans(ranks)}" if len(groups) > 1 else "")
 

@@ -73,7 +73,8 @@ class Review:
                     self.refuse((*place, key), UNIMPLEMENTED[key])
             elif key not in self._found:
                 message = f"{self._file} has {_spelled((*place, key))}, which trtq does not know."
-                self._found[key] = Objection(Finding("key-unknown", message), None)
+                path = ".".join(map(str, (*place, key)))
+                self._found[key] = Objection(Finding("key-untrusted", message, path), None)
         for keys, nested in _nested(section):
             self.check_keys(nested, place + keys)
 

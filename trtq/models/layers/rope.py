@@ -137,6 +137,7 @@ class Rope:
             return 1.0
         if p.attention_factor:
             return p.attention_factor
+        gain = yarn_gain(p.factor)
         if p.mscale and p.mscale_all_dim:
-            return yarn_gain(p.factor, p.mscale) / yarn_gain(p.factor, p.mscale_all_dim)
-        return yarn_gain(p.factor)
+            gain = yarn_gain(p.factor, p.mscale) / yarn_gain(p.factor, p.mscale_all_dim)
+        return gain * (p.attn_factor or 1.0)

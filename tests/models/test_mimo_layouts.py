@@ -1,0 +1,118 @@
+"""MiMo's q, k and v as Xiaomi stores them: by training rank, with FP8 blocks that cross them."""
+
+import pytest
+import torch
+from support import producers, split
+from support.helpers import (
+    assert_parity,
+    cli,
+    editing_json,
+    editing_tensors,
+    findings,
+    on_cpu,
+)
+from support.producers import TOKENS
+
+import trtq
+
+RANKS, BLOCK = 2, 32  # a rank has 96 + 48 + 32 rows in layer 0, and twice the last two in layer 1
+OPTIONS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "mlp_layer_types": ["dense"] * 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": RANKS,
+    "head_dim": 48,
+    "v_head_dim": 32,
+    "sliding_window": 8,
+}
+
+
+def in_blocks(weight):
+    """The codes and the scales. `weight` becomes what they stand for."""
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % BLOCK))
+    scales = padded.reshape(len(padded) // BLOCK, BLOCK, -1, BLOCK).abs().amax((1, 3)) / 448
+    scales *= 1 + 3 * torch.rand_like(scales)  # so that a neighbour's scale is far off
+    each = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: len(weight)]
+    codes = (weight / each).to(torch.float8_e4m3fn)
+    weight.copy_(codes.float() * each)
+    return codes, scales
+
+
+def by_rank(attention, parts):
+    pieces = [getattr(attention, f"{part}_proj").weight.data.chunk(RANKS) for part in parts]
+    return list(zip(*pieces, strict=True))
+
+
+def together(pieces):
+    """Quantize several tensors as one matrix."""
+    codes, scales = in_blocks(whole := torch.cat(pieces))
+    for piece, values in zip(pieces, whole.split(list(map(len, pieces))), strict=True):
+        piece.copy_(values)
+    return codes, scales
+
+
+def stored_tensors(attention, layout):
+    ranks = by_rank(attention, "qkv")
+    rows = [piece for rank in ranks for piece in rank]
+    if layout == "unquantized":
+        return {"qkv_proj.weight": torch.cat(rows)}
+    if layout in ("V2.5", "quantized again"):
+        parts = [together(rank) for rank in (ranks if layout == "V2.5" else [rows])]
+        codes, scales = (torch.cat(each) for each in zip(*parts, strict=True))
+        return {"qkv_proj.weight": codes, "qkv_proj.weight_scale_inv": scales}
+    parts = {"q": [in_blocks(attention.q_proj.weight.data)], "k": [], "v": []}
+    for keys, values in by_rank(attention, "kv"):
+        codes, scales = together((keys, values))
+        blocks = -(-len(keys) // BLOCK)
+        parts["k"].append((codes[: len(keys)], scales[:blocks]))
+        parts["v"].append((codes[len(keys) :], scales[blocks:]))
+    return {
+        f"{part}_proj.{leaf}": torch.cat([pair[place] for pair in pairs])
+        for part, pairs in parts.items()
+        for place, leaf in enumerate(("weight", "weight_scale_inv"))
+    }
+
+
+def saved(layout, folder):
+    """The checkpoint, and transformers' logits for the weights that it stands for."""
+    model = producers.random_model("mimo_v2_flash", torch.float32, **OPTIONS)
+    with editing_tensors(producers.save(model, folder)) as tensors:
+        for index, layer in enumerate(model.model.layers):
+            at = f"model.layers.{index}.self_attn."
+            for part in "qkv":
+                del tensors[f"{at}{part}_proj.weight"]
+            tensors |= {at + n: x for n, x in stored_tensors(layer.self_attn, layout).items()}
+    if layout != "unquantized":
+        with editing_json(folder / "config.json") as config:
+            config["quantization_config"] = {
+                "quant_method": "fp8",
+                "weight_block_size": [BLOCK, BLOCK],
+                "modules_to_not_convert": ["o_proj", "gate_proj", "up_proj", "down_proj"],
+            }
+    return folder, producers.logits(model)
+
+
+@pytest.mark.parametrize("layout", ["V2.5", "Flash"])
+def test_xiaomis_releases_build_as_they_are_on_one_gpu_and_on_two(layout, tmp_path):
+    folder, expected = saved(layout, tmp_path / "model")
+    assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, expected, [7])
+    cli("verify", tmp_path / "bundle")
+    with split.processes(split.lowered(folder, tmp_path / "split", 2)) as model:
+        assert_parity(model, TOKENS, expected, [7])
+
+
+@pytest.mark.parametrize("layout", ["unquantized", "quantized again"])
+def test_where_nothing_shows_the_order_it_must_be_stated(layout, tmp_path):
+    folder, expected = saved(layout, tmp_path / "model")
+    assert "Nothing shows" in findings(trtq.plan(folder), "error")["fused-row-order"]
+    wrong = on_cpu(folder, tmp_path / "bundle", layout={"qkv": "stacked"})
+    assert abs(wrong.logits(TOKENS) - expected).max() > 0.1
+    assert_parity(on_cpu(folder, tmp_path / "bundle", layout={"qkv": "by_rank"}), TOKENS, expected)
+
+
+def test_an_order_that_cannot_be_true_is_refused(fp8_llama, tmp_path):
+    plan = trtq.plan({"model": saved("V2.5", tmp_path / "m")[0], "layout": {"qkv": "stacked"}})
+    assert "stored by rank" in findings(plan, "error")["fused-row-order"]
+    plan = trtq.plan({"model": fp8_llama, "layout": {"qkv": "by_rank"}})
+    assert "there is none" in findings(plan, "error")["option-unsupported"]
