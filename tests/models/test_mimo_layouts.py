@@ -1,10 +1,14 @@
 """MiMo's q, k and v as Xiaomi stores them: by training rank, with FP8 blocks that cross them."""
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from support import producers, split
 from support.helpers import (
     assert_parity,
+    build,
     cli,
     editing_json,
     editing_tensors,
@@ -14,6 +18,11 @@ from support.helpers import (
 from support.producers import TOKENS
 
 import trtq
+from trtq.checkpoint.interleaved import block_rows, has_blocks_by_rank, stacked
+from trtq.checkpoint.tensors import open_tensors
+from trtq.checkpoint.writer import Entry, write_tensors
+from trtq.core.declarations import Interleaved
+from trtq.core.findings import Findings
 
 RANKS, BLOCK = 2, 32  # a rank has 96 + 48 + 32 rows in layer 0, and twice the last two in layer 1
 OPTIONS = {
@@ -25,6 +34,11 @@ OPTIONS = {
     "head_dim": 48,
     "v_head_dim": 32,
     "sliding_window": 8,
+}
+ONE_LAYER = {
+    "num_hidden_layers": 1,
+    "layer_types": ["full_attention"],
+    "mlp_layer_types": ["dense"],
 }
 
 
@@ -116,3 +130,54 @@ def test_an_order_that_cannot_be_true_is_refused(fp8_llama, tmp_path):
     assert "stored by rank" in findings(plan, "error")["fused-row-order"]
     plan = trtq.plan({"model": fp8_llama, "layout": {"qkv": "by_rank"}})
     assert "there is none" in findings(plan, "error")["option-unsupported"]
+
+
+def test_nvfp4_by_rank_gives_the_engines_and_logits_of_the_same_rows_stacked(
+    copy_of, tmp_path, engines_only
+):
+    """Its block scales are constants of the engines, which the builder reads by itself."""
+    model = producers.random_model("mimo_v2_flash", **OPTIONS | ONE_LAYER)
+    source = producers.quantize(model, tmp_path / "model", "NVFP4_DEFAULT_CFG", kv_cache=False)
+    results = []
+    for order, ranks in ("stacked", 1), ("by_rank", RANKS):
+        with editing_tensors(folder := copy_of(source, order)) as tensors:
+            for leaf in ("weight", "weight_scale", "weight_scale_2", "input_scale"):
+                at = "model.layers.0.self_attn.{}_proj." + leaf
+                parts = [tensors.pop(at.format(part)) for part in "qkv"]
+                if parts[0].dim():
+                    pieces = zip(*(part.chunk(ranks) for part in parts), strict=True)
+                    parts = [torch.cat([piece for rank in pieces for piece in rank])]
+                tensors[at.format("qkv")] = parts[0]
+        bundle = build(folder, tmp_path / "bundle", layout={"qkv": order})
+        engines = {path.name: path.read_bytes() for path in bundle.glob("engines/*.engine")}
+        results.append((engines, trtq.load(bundle, "reference").logits(TOKENS[:8]).tolist()))
+    assert results[0][0]
+    assert results[0] == results[1]
+
+
+@settings(max_examples=40)
+@given(
+    rows=st.lists(st.integers(1, 12), min_size=3, max_size=3),
+    ranks=st.integers(1, 4),
+    block=st.sampled_from([4, 8]),
+    per_rank=st.booleans(),
+)
+def test_every_row_keeps_its_values_and_its_scale(rows, ranks, block, per_rank, tmp_path_factory):
+    each, places = sum(rows), np.arange(sum(rows) * ranks)
+    blocks = places // each * -(-each // block) + places % each // block
+    blocks = blocks if per_rank else places // block
+    assume(1 < blocks.max() + 1 < len(places))
+    folder = tmp_path_factory.mktemp("rows")
+    values = {"m.weight": places, "m.weight_scale_inv": np.arange(blocks.max() + 1)}
+    entries = (Entry.of(name, "float32", x[:, None]) for name, x in values.items())
+    write_tensors(folder / "model.safetensors", entries)
+    group = Interleaved(modules=("m",), rows=tuple(rows), ranks=ranks, block=block)
+    tensors = open_tensors(folder, Findings())
+    assume(per_rank == has_blocks_by_rank(group, tensors) or each % block == 0)
+
+    order = np.hstack([p.ravel() for p in np.hsplit(places.reshape(ranks, -1), np.cumsum(rows))])
+    view = stacked(stacked(tensors, [group]), [group])
+    assert view.array("m.weight").ravel().tolist() == order.tolist()
+    assert view.raw("m.weight", 5, 11).tobytes() == order.astype("f4").tobytes()[5:11]
+    scales = view.array("m.weight_scale_inv").ravel().repeat(block_rows(group))
+    assert scales.tolist() == blocks[order].tolist()
