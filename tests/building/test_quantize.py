@@ -1,6 +1,7 @@
 """The `quantize` stage, with the real ModelOpt."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ import trtq
 from trtq.building.quantizing import loading, recipes, simulation
 
 pytestmark = pytest.mark.usefixtures("engines_only")
+KV_RECIPE = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +85,10 @@ def test_a_format_that_the_target_lacks_is_refused_before_calibrating(
 
 def manifest(bundle):
     return json.loads((bundle / "manifest.json").read_text())
+
+
+def notes(bundle):
+    return Page(bundle / "report.html").text
 
 
 @pytest.fixture
@@ -149,15 +155,101 @@ def test_chats_go_through_the_template(plain_llama, copy_of):
         loading.tokenize(bare, ["Hi", chat])
 
 
-def test_experts_that_no_sample_reaches_are_named(tmp_path, quantized):
+def _unreached_in_glm():
     model = families.model("glm")
-    model.model.layers[1].mlp.gate.e_score_correction_bias[5] = -100
+    mlp = model.model.layers[1].mlp
+    mlp.gate.e_score_correction_bias.zero_()[3] = -100
+    return model, mlp.experts, mlp.experts.gate_up_proj.data[3]
+
+
+def _unreached_in_llama4():
+    model = families.model("llama4")
+    mlp = model.language_model.model.layers[0].feed_forward
+    mlp.router.weight.data[3] = mlp.router.weight[:3].mean(0)  # so it never scores highest
+    return model, mlp.experts, mlp.experts.gate_up_proj.data[3].T
+
+
+def _rare_in_glm():
+    """Three tokens reach it."""
+    model, bank, weight = _unreached_in_glm()
+    router = model.model.layers[1].mlp.gate
+    router.weight.data[3] = router.weight[6]
+    router.e_score_correction_bias[[3, 6]] = torch.tensor([0.0, -100.0]).to(
+        router.e_score_correction_bias
+    )
+    return model, bank, weight
+
+
+@pytest.mark.filterwarnings("ignore:experts-unreached")
+@pytest.mark.parametrize(
+    ("make", "kind", "top"),
+    [
+        (_unreached_in_glm, "nvfp4", 2688),
+        (_unreached_in_llama4, "fp8", 448),
+        (_rare_in_glm, "fp8", 448),
+    ],
+)
+def test_the_scales_cover_an_expert_that_few_tokens_reach(make, kind, top, tmp_path, quantized):
+    model, bank, weight = make()
+    weight *= 8
     folder = producers.save(model, tmp_path / "model")
-    with pytest.warns(
-        UserWarning, match=r"reached 1 of the routed experts, such as 5 in model.layers.1"
-    ):
-        bundle = quantized(folder, kv_cache="unquantized", eval_tokens=0)
-    assert "experts-unreached" in Page(bundle / "report.html").text
+    bundle = quantized(folder, format=kind, kv_cache="unquantized", eval_tokens=0)
+    is_named = "of the routed experts, such as 3" in notes(bundle)
+    assert is_named == (make is not _rare_in_glm)
+
+    inputs, ids = [], loading.tokenize(folder, (tmp_path / "short.txt").read_text().split("\n"))
+    with torch.no_grad(), bank.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        for sample in ids:
+            model(torch.tensor([sample]))
+    gate, up = (torch.cat(inputs).float() @ weight.float().T).chunk(2, -1)
+    largest = (torch.nn.functional.silu(gate) * up).abs().max().item()
+    scales = [
+        scale.item()
+        for name, scale in producers.read_tensors(bundle / "checkpoint").items()
+        if re.search(r"layers\.[01]\..*\.experts\.(3\.)?down_proj.input_scale", name)
+    ]
+    assert [scale * top for scale in scales] == [pytest.approx(largest, rel=0.3)]
+
+
+@pytest.fixture(scope="module")
+def biased_values(tmp_path_factory):
+    """V has a large bias, which o_proj takes out again. An FP8 cache keeps little else of it."""
+    model = producers.random_model("llama", torch.float32, attention_bias=True)
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.bias.data += 30
+    attention.o_proj.bias.data -= 30 * attention.o_proj.weight.data.sum(1)
+    return producers.save(model, tmp_path_factory.mktemp("biased") / "model")
+
+
+def test_an_fp8_cache_that_doubles_the_kl_is_left_out(biased_values, quantized, tmp_path):
+    settings = {"exclude": ["*.o_proj"]}
+    asked = manifest(bundle := quantized(biased_values, kv_cache="fp8", **settings))["accuracy"]
+    assert trtq.plan(bundle)["kv_cache"]["dtype"] == "fp8"
+    assert "kv-cache-chosen" not in notes(bundle)
+    chosen = manifest(bundle := quantized(biased_values, **settings))["accuracy"]
+    assert asked["kl"] > 3 * chosen["kl"]
+    said = re.search(
+        r"is unquantized, since the KL is (\S+) with .* and (\S+) without", notes(bundle)
+    )
+    assert list(map(float, said.groups())) == pytest.approx([asked["kl"], chosen["kl"]], rel=0.4)
+
+    (tmp_path / "recipe.json").write_text(json.dumps(KV_RECIPE))
+    bundle = quantized(biased_values, recipe=tmp_path / "recipe.json", eval_tokens=0, **settings)
+    # Other servers read the checkpoint too, so nothing in it may ask for an FP8 cache.
+    written = trtq.plan(bundle / "checkpoint")
+    assert (written["quantization"]["kv_cache"], written["kv_cache"]["dtype"]) == (None, "float32")
+
+
+def test_an_fp8_cache_is_judged_beside_what_the_build_rounds(plain_llama, tmp_path, quantized):
+    def kls(**precision):
+        section = {"calibration": tmp_path / "short.txt", "format": "nvfp4", "eval_tokens": 0}
+        bundle = build(plain_llama, tmp_path / "b", "lower", quantize=section, precision=precision)
+        assert len(trtq.plan(bundle)["kv_cache"]["scales"]) == 2
+        return re.findall(r"is fp8, since the KL is .* and (\S+) without", notes(bundle))
+
+    assert float(*kls(activations="unquantized")) < 0.75 * float(*kls())
+    assert kls(kv_cache="fp8") == []  # there is nothing to choose
+    assert "kv-cache-chosen" in findings(trtq.plan({"model": plain_llama, "quantize": {}}), "note")
 
 
 def test_an_export_that_differs_from_the_plan_is_refused(

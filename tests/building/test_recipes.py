@@ -139,14 +139,25 @@ def test_a_build_names_the_fault_of_a_recipe_with_no_config(text, plain_llama, t
         build(plain_llama, tmp_path / "bundle", quantize={"recipe": recipe})
 
 
-def test_an_exclusion_of_a_parent_alone_is_a_warning(plain_llama, tmp_path):
-    def plan(glob):
-        recipe = {"quant_algo": "FP8", "exclude_modules": ["lm_head", glob]}
-        return trtq.plan(with_recipe(plain_llama, recipe, tmp_path))
+def _ignoring(*entries):
+    group = {"weights": _NVFP4, "input_activations": _NVFP4}
+    return {"quant_method": "compressed-tensors", "config_groups": {"g": group}, "ignore": entries}
 
-    assert "only a parent" in findings(plan("*.mlp"), "warning")["pattern-unmatched"]
-    assert len(quantized(mended := plan("*.mlp.*"))) == 8
-    assert not findings(mended, "warning")
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"quant_algo": "FP8", "exclude_modules": ["lm_head", "*.mlp"]},
+        {"quant_method": "fp8", "modules_to_not_convert": ["mlp"]},
+        _ignoring("lm_head", "model.layers.0.mlp", "model.layers.1.mlp"),
+        _ignoring("lm_head", "re:.*mlp$"),
+        _ignoring("re:(?!.*self_attn)"),  # it matches `model` too, but is for modules
+    ],
+)
+def test_an_exclusion_of_a_parent_excludes_its_modules(recipe, plain_llama, tmp_path):
+    plan = trtq.plan(with_recipe(plain_llama, recipe, tmp_path))
+    assert quantized(plan).keys() == {f"{n}.self_attn.{x}_proj" for n in (0, 1) for x in "qkvo"}
+    assert not findings(plan, "warning")
 
 
 @pytest.mark.parametrize("folder", shared("models/*"))

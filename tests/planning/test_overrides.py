@@ -1,5 +1,7 @@
 """`precision.overrides`: modules that are converted at build time."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -106,6 +108,14 @@ def test_an_override_that_cannot_be_met_is_named(glob, message, tmp_path):
     folder = producers.save(families.model("nemotron-latent"), tmp_path / "model")
     plan = trtq.plan({"model": folder, "precision": {"overrides": {glob: "nvfp4"}}})
     assert message in findings(plan, "error")["override-unsupported"]
+
+
+@pytest.mark.parametrize("glob", ["*.dwon_proj", "*.self_attn", "lm_head"])
+def test_an_override_that_matches_nothing_is_refused(glob, tmp_path):
+    tied = producers.random_model("llama", tie_word_embeddings=True)  # so it has no head
+    folder, overrides = producers.save(tied, tmp_path / "model"), {"*.up_proj": "fp8", glob: "fp8"}
+    with pytest.raises(trtq.TrtqError, match=re.escape(f"'{glob}' in precision.overrides matches")):
+        build(folder, tmp_path / "bundle", "lower", precision={"overrides": overrides})
 
 
 @given(arrays(np.float32, (3, 32), elements=st.floats(-8, 8, width=32), fill=st.nothing()))

@@ -25,6 +25,24 @@ class Accuracy(Schema):
         )
 
 
+class KvCacheCost(Schema):
+    """A quantized model's KL from its original, with each type of KV cache."""
+
+    tokens: int
+    fp8_kl: float
+    unquantized_kl: float
+
+    @property
+    def keeps_fp8(self) -> bool:
+        return self.fp8_kl <= 2 * self.unquantized_kl
+
+    def __str__(self) -> str:
+        return (
+            f"the KL is {self.fp8_kl:.3g} with an FP8 cache and {self.unquantized_kl:.3g} "
+            f"without, on {self.tokens:,} tokens"
+        )
+
+
 class Estimate(Schema):
     """The best that a search expects at one size."""
 

@@ -56,6 +56,11 @@ def intent_of(
         )
         scheme, formats = replace(scheme, rules=scheme.rules + rules), chosen
 
+    if section.kv_cache == "auto" and scheme.kv_cache == "fp8":
+        findings.add(
+            "kv-cache-chosen",
+            "The KV cache is planned in fp8. A build leaves it unquantized if that doubles the KL.",
+        )
     algorithm = section.algorithm or ("awq" if scheme.pre_scaled else "max")
     if algorithm == "awq":
         _check_awq(section, formats, inventory, findings)
@@ -94,11 +99,32 @@ def _of_recipe(recipe: Checkpoint, inventory: Inventory, findings: Findings) -> 
     # Early releases of ModelOpt list no exclusions, and leave the head alone all the same.
     if scheme.dialect == "modelopt" and all(rule.formats for rule in rules):
         rules += (Rule("*lm_head", "glob", None, DEFAULT_EXCLUSIONS),)
+    with findings.catching():  # a pattern that is too slow
+        rules = _with_parents_excluded(rules, inventory)
     result = replace(scheme, default=written(scheme.default), rules=rules)
     is_blocked = any(f and f.blocked for f in (result.default, *(r.formats for r in rules)))
     if is_blocked and len(set(scheme.fp8_block)) > 1:
         findings.add("recipe-invalid", f"{scheme.file} has FP8 blocks that are not square.")
     return result
+
+
+def _with_parents_excluded(rules: tuple[Rule, ...], inventory: Inventory) -> tuple[Rule, ...]:
+    """An exclusion that names only parents of modules is for all that is below them.
+
+    Most dialects match whole names, and would quantize the very modules that it was written for.
+    """
+    matcher = Matcher((rule for rule in rules if not rule.formats), inventory.root, Findings())
+    parents: dict[str, None] = {}
+    for name in inventory.modules:
+        matcher.match(name)
+        while (name := name.rpartition(".")[0]) and name not in parents:
+            parents[name] = None
+    matcher = Matcher(matcher.unused(), inventory.root, Findings())
+    named: dict[Rule, list[Rule]] = {}
+    for parent in parents:
+        if rule := matcher.match(parent):
+            named.setdefault(rule, []).append(Rule(parent, "parent", None, rule.key))
+    return tuple(each for rule in rules for each in named.get(rule, [rule]))
 
 
 def _assign(scheme: Scheme, inventory: Inventory, findings: Findings) -> dict[str, str]:

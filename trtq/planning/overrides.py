@@ -35,7 +35,8 @@ def apply_overrides(
         matched = [name for name in fnmatch.filter(modules, glob) if not modules[name].left_out]
         if modules and not matched:
             findings.add(
-                "pattern-unmatched", f"{brief(glob)} in precision.overrides matches nothing."
+                "exclude-unmatched",
+                f"{brief(glob)} in precision.overrides matches no module that is built.",
             )
         wanted |= dict.fromkeys(matched, (format_, f"`{glob}` in precision.overrides"))
 

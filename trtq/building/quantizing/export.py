@@ -8,17 +8,17 @@ from typing import Any
 from trtq.building.quantizing import loading, recipes
 from trtq.util import child
 
-UNREACHED = "unreached.json"
+UNREACHED, KV_CACHE_COST = "unreached.json", "kv_cache_cost.json"
 
 
 @dataclass(frozen=True)
 class QuantizeJob(child.ChildJob):
     source: str
     out: str
-    details: str  # a JSON file with the `samples`, and the `formats` of what is quantized
+    details: str  # a JSON file: the `samples`, each unit's `formats`, and those `weight_only`
     algorithm: str
     fp8_block: int
-    kv_cache: bool
+    kv_cache: str  # fp8, unquantized, or auto
 
     def run(self) -> None:
         child.report("loading ModelOpt")
@@ -28,23 +28,32 @@ class QuantizeJob(child.ChildJob):
         import torch
         from modelopt.torch.export import export_hf_checkpoint
 
-        from trtq.building.quantizing import simulation
+        from trtq.building.quantizing import experts, kv_cache, simulation
 
         simulation.install()
         model = loading.load_model(self.source)
         names = loading.names_in(model, details["formats"])
         formats = {names[unit]: format_ for unit, format_ in details["formats"].items()}
-        settings = recipes.settings(formats, self.algorithm, self.fp8_block, self.kv_cache)
+        has_scales = self.kv_cache != "unquantized"
+        settings = recipes.settings(formats, self.algorithm, self.fp8_block, has_scales)
+        unreached: dict[str, list[int]] = {}
 
         def calibrate(model: Any) -> None:
-            for done, ids in enumerate(samples):
-                child.report("calibrating", done, len(samples))
-                model(torch.tensor([ids], device=model.device), use_cache=False)
+            with experts.reaching_every_expert(model, names, sum(map(len, samples))) as banks:
+                for done, ids in enumerate(samples):
+                    child.report("calibrating", done, len(samples))
+                    model(torch.tensor([ids], device=model.device), use_cache=False)
+            unreached.update({unit: bank.with_fewer_than(1) for unit, bank in banks.items()})
             child.report("choosing scales")
 
         with torch.no_grad():
-            with loading.counting_experts(model, names) as unreached:
-                mtq.quantize(model, settings, calibrate)
+            trial = kv_cache.KvCacheTrial(model, self.source) if self.kv_cache == "auto" else None
+            mtq.quantize(model, settings, calibrate)
+            if trial:
+                cost = trial.cost(names[unit] for unit in details["weight_only"])
+                Path(self.out, KV_CACHE_COST).write_text(json.dumps(cost.model_dump()))
+                if not cost.keeps_fp8:
+                    kv_cache.leave_unquantized(model)
             child.report("exporting")
             export_hf_checkpoint(model, export_dir=self.out)
         Path(self.out, UNREACHED).write_text(json.dumps(unreached))

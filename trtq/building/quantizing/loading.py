@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -71,30 +69,3 @@ def names_in(model: Any, units: Iterable[str]) -> dict[str, str]:
             raise TrtqError(f"transformers has no module for {unit}. Add it to quantize.exclude.")
         names[unit] = own[common_name(unit)]
     return names
-
-
-def _chosen(bank: Any, x: Any, chosen: Any = None, *_: Any) -> list[int]:
-    if chosen is None:  # Llama 4 gives every expert every token, as zeros if it was not chosen
-        chosen = x.view(bank.num_experts, -1).any(1).nonzero()
-    experts: list[int] = chosen.flatten().tolist()
-    return experts
-
-
-@contextmanager
-def counting_experts(model: Any, names: dict[str, str]) -> Iterator[dict[str, list[int]]]:
-    """When the block ends, its value has the experts that no token reached, for each layer."""
-    banks = {u: model.get_submodule(n) for u, n in names.items() if n.endswith(".experts")}
-    reached = {unit: Counter[int]() for unit in banks}
-    hooks = [
-        bank.register_forward_pre_hook(
-            lambda bank, given, seen=reached[unit]: seen.update(_chosen(bank, *given))
-        )
-        for unit, bank in banks.items()
-    ]
-    unreached: dict[str, list[int]] = {}
-    yield unreached
-    for hook in hooks:
-        hook.remove()
-    for unit, bank in banks.items():
-        if missed := [expert for expert in range(bank.num_experts) if not reached[unit][expert]]:
-            unreached[unit] = missed

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from trtq.backends.registry import choose_target
 from trtq.building.plan import Pinned, plan_checkpoint
 from trtq.building.quantizing.choice import Frontier
-from trtq.building.quantizing.export import UNREACHED, QuantizeJob
+from trtq.building.quantizing.export import KV_CACHE_COST, UNREACHED, QuantizeJob
 from trtq.building.quantizing.measure import MeasureJob
 from trtq.building.quantizing.samples import EVALUATION_TEXT, Sample, calibration_samples
 from trtq.building.quantizing.search import ScoreJob, Scores
 from trtq.building.sources import read_for_build, read_recipe
-from trtq.bundle.accuracy import Accuracy, Quantized
+from trtq.bundle.accuracy import Accuracy, KvCacheCost, Quantized
 from trtq.checkpoint.dialects.modelopt import ALGORITHMS
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from trtq.config import BuildConfig, QuantizeSection
@@ -71,25 +71,33 @@ def quantize_stage(original: Pinned, config: BuildConfig, stages: StageLog) -> W
         formats = _not_converted(intent, plan)
     if not formats:
         raise TrtqError("No module would be quantized. Lower quantize.bits, or remove `quantize`.")
-    options = intent.algorithm, intent.scheme.fp8_block[0], intent.scheme.kv_cache == "fp8"
+    kv_cache = _kv_cache(intent, config)
+    options = intent.algorithm, intent.scheme.fp8_block[0], kv_cache
+    weight_only = _weight_only(formats, plan) if kv_cache == "auto" else []
     searching = time.perf_counter() - start
 
     def make(out: Path, update: Update) -> None:
         require_space(out, plan.memory.weights_bytes or 0)
         job = QuantizeJob(str(source.folder), str(out), str(out / _DETAILS), *options)
-        _run(job, "Quantizing with ModelOpt", out, update, samples=samples, formats=formats)
+        details = {"samples": samples, "formats": formats, "weight_only": weight_only}
+        _run(job, "Quantizing with ModelOpt", out, update, **details)
         _complete(source.folder, out)
         (out / _RESULT).write_text(json.dumps(_checked_bits(out, formats, config)))
 
-    folder = stages.cached("quantize", key_of(inputs, formats, options), make)
+    key = key_of(inputs, formats, options, weight_only, digest(EVALUATION_TEXT))
+    folder = stages.cached("quantize", key, make)
     bits = json.loads((folder / _RESULT).read_text())
+    findings = _unreached(json.loads((folder / UNREACHED).read_text()))
+    if kv_cache == "auto":
+        cost = KvCacheCost(**json.loads((folder / KV_CACHE_COST).read_text()))
+        kv_cache = "fp8" if cost.keeps_fp8 else "unquantized"
+        findings.append(Finding("kv-cache-chosen", f"The KV cache is {kv_cache}, since {cost}."))
     stages.entries[-1].seconds += searching
     stages.entries[-1].detail = (
         f"ModelOpt, {' and '.join(sorted(set(formats.values())))}, {bits:.2f} bits a weight, "
-        f"{'fp8' if options[2] else 'unquantized'} KV cache"
+        f"{kv_cache} KV cache"
     )
-    unreached = _unreached(json.loads((folder / UNREACHED).read_text()))
-    return Written(folder, found.model_copy(update={"bits": bits}), unreached)
+    return Written(folder, found.model_copy(update={"bits": bits}), findings)
 
 
 def _require_loadable(source: Checkpoint, plan: Plan) -> None:
@@ -106,6 +114,22 @@ def _not_converted(intent: Intent, plan: Plan) -> dict[str, str]:
     """A module that the build converts to another format is better converted from the original."""
     planned = {unit_of(name, m.declared): m.weights for name, m in plan.modules.items()}
     return {u: f for u, f in intent.formats.items() if planned[u] == ALGORITHMS[f].weights}
+
+
+def _kv_cache(intent: Intent, config: BuildConfig) -> str:
+    """`auto` leaves it to a measurement. A cache that `precision` makes FP8 needs its scales."""
+    assert config.quantize is not None
+    if intent.scheme.kv_cache != "fp8":
+        return "unquantized"
+    return "fp8" if config.precision.kv_cache == "fp8" else config.quantize.kv_cache
+
+
+def _weight_only(formats: dict[str, str], plan: Plan) -> list[str]:
+    """The units whose inputs are not rounded on this target. A search's plan has other formats."""
+    modules = plan.modules.values()
+    unrounded = {(m.kind, m.weights) for m in modules if m.activations in UNQUANTIZED}
+    kinds = {unit_of(m.name, m.declared): m.kind for m in modules}
+    return [u for u, f in formats.items() if (kinds[u], ALGORITHMS[f].weights) in unrounded]
 
 
 def _run(job: ChildJob, what: str, out: Path, update: Update, **details: object) -> None:
@@ -170,13 +194,13 @@ def _checked_bits(out: Path, formats: dict[str, str], config: BuildConfig) -> fl
 
 
 def _unreached(experts: dict[str, list[int]]) -> list[Finding]:
-    if not experts:
+    if not any(experts.values()):
         return []
     unit, numbers = max(experts.items(), key=lambda item: len(item[1]))
     message = (
         f"No calibration sample reached {sum(map(len, experts.values())):,} of the routed experts, "
-        f"such as {spans(numbers[:16])} in {unit}. Their inputs may exceed the scales that the "
-        "other experts gave."
+        f"such as {spans(numbers[:16])} in {unit}. They were calibrated on the tokens of other "
+        "experts."
     )
     return [Finding("experts-unreached", message)]
 
