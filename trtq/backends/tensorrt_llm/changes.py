@@ -1,8 +1,13 @@
-"""Where TensorRT-LLM computes something else than a checkpoint says, and the error that adds."""
+"""Where TensorRT-LLM computes something else than a checkpoint says, and the error that adds.
+
+A change that adds about one more rounding is reported. One that would lose values is an obstacle.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from trtq.backends.tensorrt_llm import releases
 from trtq.backends.tensorrt_llm.route import ExportRoute
@@ -12,6 +17,12 @@ from trtq.planning.plan import ModulePlan
 
 _SMALLEST_FP8 = 2.0**-9
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
+# How many times its own scale a tensor may be given. Past that, so much of it is among FP8's
+# subnormals that its error is about twice the format's. Weights are known, so theirs is stricter.
+MOST_WEIGHT_RATIO, _MOST_RATIO = 2.0**8, 2.0**13
+_LATENT_PEAK = 4  # a latent's scale is the largest weight of its norm, and not its range
+_ENGINE_EPSILON = 1e-5
+_WITHOUT_FP8_CACHE = "set precision.kv_cache: unquantized"
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,62 @@ class Changes:
 
     def all(self) -> list[str]:
         return [*self._weight_changes(), *self._activation_changes()]
+
+    def obstacles(self) -> Iterator[str]:
+        yield from self._kv_obstacles()
+        for name, shared in self.route.shared.items():
+            stored = self.modules[name].stored
+            if stored and (ratio := shared.weight / stored.weight_scale) > MOST_WEIGHT_RATIO:
+                yield f"{name}, whose weights would vanish under a scale {ratio:,.0f} times its own"
+        ratio, name = self._largest_input_ratio()
+        if ratio > _MOST_RATIO:
+            yield f"{name}, whose inputs would vanish under a scale {ratio:,.0f} times its own"
+        if self.is_engines:
+            yield from self._engine_obstacles()
+
+    def _kv_obstacles(self) -> Iterator[str]:
+        for cache in self.draft.inventory.caches:
+            k, v = self.draft.kv_cache.scales.get(cache.name, (1, 1))
+            if cache.latent and v < 1:
+                v *= _LATENT_PEAK / FP8_MAX
+            used, least, most = max(k, v) if self.is_engines else 1, min(k, v), max(k, v)
+            what = f"the FP8 KV cache of {cache.name}, whose values of up to"
+            if most > used:
+                yield f"{what} {most * FP8_MAX:,.0f} it would clip to 448; {_WITHOUT_FP8_CACHE}"
+            if used / least > _MOST_RATIO:
+                lost = f"would vanish under the scale {used:.3g}"
+                yield f"{what} {least * FP8_MAX:.2g} {lost}; {_WITHOUT_FP8_CACHE}"
+
+    def _engine_obstacles(self) -> Iterator[str]:
+        if self.draft.family == "qwen3" and self._epsilon > 2 * _ENGINE_EPSILON:
+            yield f"Qwen3 with rms_norm_eps {self._epsilon:g}, which its q and k norms would ignore"
+        half = np.finfo(np.float16)
+        least, most = float(half.smallest_normal) / 8, float(half.max)  # bfloat16's rounding
+        for name, algorithm in self.route.algorithms.items():
+            if algorithm == "FP8" and (stored := self.modules[name].stored):
+                scales = stored.weight_scale, stored.input_scale or 1
+                if self.draft.dtype == "float16" and not all(least <= s <= most for s in scales):
+                    yield f"the scales of {name}, which it would round to float16"
+
+    @property
+    def _epsilon(self) -> float:
+        return float(self.draft.model_config.get("rms_norm_eps") or 1e-6)
+
+    def _largest_input_ratio(self) -> tuple[float, str]:
+        """Of the input scale that a module is given to its own, and that module."""
+        groups: dict[object, dict[str, float]] = {}
+        for name, algorithm in self.route.algorithms.items():
+            module = self.modules[name]
+            if module.stored and (scale := module.stored.input_scale) and "W4" not in algorithm:
+                group: object = self.route.shared.get(name, name)
+                if module.kind == "expert":  # gate and up read one input, and down another
+                    group = module.declared.group, name.endswith("down_proj")
+                groups.setdefault(group, {})[name] = scale
+        ratios = (
+            (max(own.values()) / min(own.values()), min(own, key=own.__getitem__))
+            for own in groups.values()
+        )
+        return max(ratios, default=(1, ""))
 
     def _weight_changes(self) -> Iterator[str]:
         dtype, sm = self.draft.dtype, self.draft.target.gpu.sm
@@ -64,15 +131,7 @@ class Changes:
             )
 
     def _activation_changes(self) -> Iterator[str]:
-        scales: dict[object, list[float]] = {}
-        for name, algorithm in self.route.algorithms.items():
-            module = self.modules[name]
-            if module.stored and (scale := module.stored.input_scale) and "W4" not in algorithm:
-                group: object = self.route.shared.get(name, name)
-                if module.kind == "expert":  # gate and up read one input, and down another
-                    group = module.declared.group, name.endswith("down_proj")
-                scales.setdefault(group, []).append(scale)
-        if (ratio := max((max(s) / min(s) for s in scales.values()), default=1)) > 1:
+        if (ratio := self._largest_input_ratio()[0]) > 1:
             yield (
                 "TensorRT-LLM has one input scale for a fused module, and for a layer's experts. "
                 f"It takes the largest, up to {ratio:.4g} times a module's own, {_floor(ratio)}."
@@ -84,7 +143,7 @@ class Changes:
                 "TensorRT-LLM finds FP8 input scales as it runs for weights that are scaled by "
                 "block or by row, and rounds each input by about 2.7%."
             )
-        if self.is_engines and self.draft.family == "qwen3":
+        if self.is_engines and self.draft.family == "qwen3" and self._epsilon != _ENGINE_EPSILON:
             yield (
                 "An engine's q and k norms use epsilon 1e-5, whatever config.json says. That "
                 "scales a head by up to 5e-6 over its mean square."
@@ -105,10 +164,9 @@ class Changes:
         least, most = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
         if least == most == 1:
             return None
-        clipped = f" Values of up to {most * FP8_MAX:.0f} are clipped to 448." if most > 1 else ""
         return (
             "The PyTorch runtime ignores KV scales and uses 1.0. The stored ones are "
-            f"{least:.3g} to {most:.3g}, {_floor(max(1 / least, 1))}.{clipped}"
+            f"{least:.3g} to {most:.3g}, {_floor(1 / least)}."
         )
 
 

@@ -14,7 +14,7 @@ from trtq.backends.tensorrt_llm.architectures import (
     FUSED,
     OTHER_ROOTS,
 )
-from trtq.backends.tensorrt_llm.changes import Changes
+from trtq.backends.tensorrt_llm.changes import MOST_WEIGHT_RATIO, Changes
 from trtq.backends.tensorrt_llm.prefill import STEP_TOKENS, why_unchunked
 from trtq.backends.tensorrt_llm.releases import reaches
 from trtq.backends.tensorrt_llm.route import LIBRARY, ExportRoute, SharedScale
@@ -98,6 +98,9 @@ class _Attempt:
             if self._cuts_a_block(group):
                 for name in group:
                     self._widen(name, "TensorRT-LLM fuses it in the middle of a block of scales")
+            elif self._has_distant_scales(group):
+                for name in group:
+                    self._widen(name, "TensorRT-LLM's one scale for it would lose weights")
             elif len({algorithms.get(name) for name in group}) == 1:
                 self._share_scales(group)
             elif self.modules[group[0]].kind != "expert":
@@ -131,6 +134,16 @@ class _Attempt:
             all(self.route.algorithms.get(name) == "FP8_BLOCK_SCALES" for name in group)
             and self.modules[group[0]].kind != "expert"
             and any(declared[name].shape[0] % _BLOCK for name in group[:-1] if name in declared)
+        )
+
+    def _has_distant_scales(self, group: list[str]) -> bool:
+        """Under the largest, a part's weights would vanish. An expert cannot be widened alone."""
+        parts = [self.modules[name].stored for name in group if name in self.route.algorithms]
+        scales = [part.weight_scale for part in parts if part]
+        return (
+            len(scales) == len(group)
+            and self.modules[group[0]].kind != "expert"
+            and max(scales) > MOST_WEIGHT_RATIO * min(scales)
         )
 
     def _keeps_its_scales(self, name: str, only_nvfp4: bool) -> bool:
@@ -194,6 +207,10 @@ class _Attempt:
         yield from (
             self._engine_obstacles(used) if self.is_engines else self._runtime_obstacles(used)
         )
+        yield from self._changes().obstacles()
+
+    def _changes(self) -> Changes:
+        return Changes(self.draft, self.route, self.modules, self.widened)
 
     def _has(self, feature: str) -> bool:
         return reaches(self.route.version, feature)
@@ -316,5 +333,5 @@ class _Attempt:
                 f"{why}. So it keeps activations for a step of {longest:,} tokens, which the "
                 "ranks' memory does not count.",
             )
-        for change in Changes(draft, self.route, self.modules, self.widened).all():
+        for change in self._changes().all():
             findings.add("arithmetic-changed", change)
