@@ -14,6 +14,7 @@ MOE = producers.SIZES | {
     "moe_intermediate_size": 64,
 }
 FP8 = {"weights": "fp8", "activations": "fp8"}
+QUANTIZATION = "hf_quant_config.json"
 BF16 = {"weights": "bfloat16", "activations": "bfloat16"}
 
 
@@ -55,6 +56,43 @@ def test_activations_alone_are_a_difference(configs, tmp_path):
     assert len(found) == 2 * (4 + 3 * 4)  # in each layer, attention's and the experts'
     assert all((m["a"], m["b"]) == (FP8, FP8 | {"activations": "bfloat16"}) for m in found)
     cli("diff", model, weight_only, "--set", "precision.activations=unquantized")
+
+
+def test_what_an_fp8_scale_covers_is_a_difference(configs):
+    static, dynamic = configs("a"), configs("b", "FP8_PER_CHANNEL_PER_TOKEN")
+    by_token = FP8 | {"weight_scales": "per-channel", "input_scales": "per-token"}
+    for a, b in ((static, dynamic), (static / QUANTIZATION, dynamic / QUANTIZATION)):
+        first = cli_json("diff", a, b, status=1)["modules"][0]
+        assert (first["a"], first["b"]) == (FP8, by_token)
+    assert "fp8 per-channel  fp8 per-token" in cli("diff", static, dynamic, status=1).stdout
+    with editing_json((small := configs("c", "FP8_PB_WO")) / QUANTIZATION) as document:
+        document["quantization"]["group_size"] = 32
+    first = cli_json("diff", small, configs("d", "FP8_PB_WO", hidden_size=256), status=1)[
+        "modules"
+    ][0]
+    assert [first[side]["weight_scales"] for side in "ab"] == ["per-32x32", "per-128x128"]
+
+
+def test_a_bundles_scales_are_those_of_its_tensors(fp8_llama, copy_of, tmp_path):
+    name = "model.layers.1.mlp.down_proj"
+    with editing_tensors(by_row := copy_of(fp8_llama)) as tensors:
+        tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"].repeat(64, 1)
+    bundle = build(by_row, tmp_path / "bundle", "lower")
+    cli("diff", bundle, by_row)
+    found = cli_json("diff", bundle, fp8_llama, status=1)["modules"]
+    assert found == [{"name": name, "a": FP8 | {"weight_scales": "per-channel"}, "b": FP8}]
+
+
+def test_what_a_plan_cannot_know_is_never_the_same(configs, plain_llama, tmp_path):
+    search = write_yaml(tmp_path, model=plain_llama, quantize={"format": "auto", "bits": 6})
+    assert "give the bundle" in cli_json("diff", search, search, status=2)["error"]
+    numbers = {"num_bits": 8, "type": "float"}
+    group = {"weights": numbers | {"strategy": "channel"}, "input_activations": numbers}
+    section = {"quant_method": "compressed-tensors", "config_groups": {"g": group}}
+    by_row = configs("a", quantization_config=section | {"ignore": ["lm_head"]})
+    (by_row / QUANTIZATION).unlink()
+    assert "only the tensors" in cli_json("diff", by_row, configs("b"), status=2)["error"]
+    cli("diff", by_row, configs("c", "NVFP4"), status=1)
 
 
 def test_the_kv_cache_alone_is_a_difference(configs):

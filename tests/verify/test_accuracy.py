@@ -129,11 +129,20 @@ def test_a_chat_that_has_its_answer_opens_no_other_turn(plain_llama):
         tokens_of(ours, ["Hi", chat], 100)
 
 
-def test_the_figures_say_that_they_leave_out_tensorrt_llm(plain_llama, tmp_path):
+def test_an_export_gets_figures_and_passes_no_gate(exact, plain_llama, tmp_path):
     target = {"gpu": "sm_120", "backend": "tensorrt-llm"}
     bundle = build(plain_llama, tmp_path / "bundle", "lower", target=target)
-    said = cli("eval", bundle, "--against", plain_llama, "--tokens", 8).stderr
-    assert "figures leave out" in " ".join(said.split())
+    result = cli("eval", bundle, "--against", plain_llama, "--tokens", 8, "--json")
+    assert "figures leave out" in " ".join(result.stderr.split())
+    assert json.loads(result.stdout)["unmeasured_exports"] == [str(bundle)]
+    for ours, theirs in ((bundle, plain_llama), (exact, bundle)):
+        error = cli_json("eval", ours, "--against", theirs, "--max-kl", 9, status=1)["error"]
+        assert f"cannot judge {bundle}" in error
+
+
+def test_a_bundle_passes_no_gate_against_itself(exact, tmp_path):
+    (link := tmp_path / "link").symlink_to(exact)
+    assert "itself" in cli_json("eval", exact, "--against", link, "--max-kl", 1, status=1)["error"]
 
 
 def test_the_standard_error_allows_for_neighbours_that_err_together():

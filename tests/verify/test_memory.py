@@ -57,7 +57,7 @@ def test_a_quarter_of_the_model_is_enough(config, tmp_path, lowered, monkeypatch
 
 def test_weights_of_zero_prove_nothing_and_the_checks_say_so(tmp_path, lowered):
     bundle = lowered(synthetic(tmp_path, True, model_type="llama", num_hidden_layers=2))
-    checks = {check["name"]: check for check in cli_json("verify", bundle.folder)["checks"]}
+    checks = {c["name"]: c for c in cli_json("verify", bundle.folder, status=1)["checks"]}
     for name in ("graph", "transformers"):
         assert checks[name]["status"] == "not run" and "add nothing" in checks[name]["detail"]
 
@@ -65,7 +65,7 @@ def test_weights_of_zero_prove_nothing_and_the_checks_say_so(tmp_path, lowered):
 def test_a_block_that_does_not_fit_is_said_to_be_not_run(fp8_llama, lowered, monkeypatch):
     monkeypatch.setattr(graphs, "trace_graphs", lambda *given: bytearray(2**60))
     bundle = lowered(fp8_llama).folder
-    checks = cli_json("verify", bundle)["checks"]
+    checks = cli_json("verify", bundle, status=1)["checks"]
     assert checks[2]["status"] == "not run" and "does not fit" in checks[2]["detail"]
     checks = cli_json("verify", bundle, "--against", fp8_llama, status=1)["checks"]
     assert checks[-1]["status"] == "not run"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trtq.building.fp8_scales import UNSTATED, Scales, scales_of_entry, scales_of_module
 from trtq.bundle.store import Bundle
 from trtq.bundle.stored_plan import stored_plan
 from trtq.checkpoint.scheme import ROOTS, Formats, Scheme
@@ -18,6 +19,11 @@ _DEFAULT_ENTRY = "any other linear module"
 class Precision(NamedTuple):
     weights: str
     activations: str
+    weight_scales: str | None = None  # of FP8 that has not simply one stored scale
+    input_scales: str | None = None
+
+    def differs_from(self, other: "Precision") -> bool:
+        return any(a != b and UNSTATED not in (a, b) for a, b in zip(self, other, strict=True))
 
 
 class Side(NamedTuple):
@@ -48,16 +54,28 @@ class Group:
     layers: set[int] = field(default_factory=set)
 
 
-def side_of_bundle(source: str, bundle: Bundle) -> Side:
-    plan, target = stored_plan(bundle), bundle.manifest.target
-    modules = {m.name: Precision(m.weights, m.activations) for m in plan.modules if not m.left_out}
+def side_of_bundle(source: str, bundle: Bundle, replanned: Plan) -> Side:
+    """plan.json has the formats. Only `replanned`, from the bundle's tensors, has their scales."""
+    plan, target, modules = stored_plan(bundle), bundle.manifest.target, {}
+    for built in (module for module in plan.modules if not module.left_out):
+        if built.name not in replanned.modules:
+            raise TrtqError(f"{source} cannot be compared: its checkpoint lacks {built.name}.")
+        scales = scales_of_module(replanned.modules[built.name], replanned)
+        modules[built.name] = _precision(built.weights, built.activations, scales)
     return Side(source, "bundle", target.gpu, target.backend, plan.kv_cache.dtype, modules)
 
 
 def side_of_plan(source: str, plan: Plan) -> Side:
     """A plan with an error may lack the very modules that differ, so it is refused."""
+    if plan.intent and plan.intent.space:
+        raise TrtqError(
+            f"{source} cannot be compared, because only a build's search chooses its formats. "
+            "Build it, and give the bundle."
+        )
     modules = {
-        m.name: Precision(m.weights, m.activations) for m in plan.modules.values() if not m.left_out
+        m.name: _precision(m.weights, m.activations, scales_of_module(m, plan))
+        for m in plan.modules.values()
+        if not m.left_out
     }
     errors = [finding for finding in plan.errors if finding.code not in _ONLY_UNBUILDABLE]
     if errors or not (modules or plan.scheme):
@@ -71,11 +89,19 @@ def side_of_plan(source: str, plan: Plan) -> Side:
     return side
 
 
+def _precision(weights: str, activations: str, scales: Scales) -> Precision:
+    of_weight = scales.weight if weights == "fp8" else None
+    return Precision(
+        weights, activations, of_weight, scales.input if activations == "fp8" else None
+    )
+
+
 def _entries(scheme: Scheme) -> dict[str, Precision]:
     def precision(formats: Formats | None) -> Precision:
         if formats is None:
             return Precision("unquantized", "unquantized")
-        return Precision(formats.weights, formats.activations or "unquantized")
+        scales = scales_of_entry(formats, scheme)
+        return _precision(formats.weights, formats.activations or "unquantized", scales)
 
     entries = {_DEFAULT_ENTRY: precision(scheme.default)}
     for rule in scheme.rules:
@@ -97,8 +123,14 @@ def compare(a: Side, b: Side) -> list[Difference]:
         name_a, name_b = in_a.get(common), in_b.get(common)
         one = None if name_a is None else a.modules[name_a]
         other = None if name_b is None else b.modules[name_b]
-        if one != other:
+        if not (one and other) or one.differs_from(other):
             found.append(Difference(name_a or name_b or common, one, other))
+    unsure = [side for side in (a, b) if any(UNSTATED in each for each in side.modules.values())]
+    if unsure and not found and a.kv_cache == b.kv_cache:
+        raise TrtqError(
+            f"Nothing else differs, but only the tensors of {unsure[0].source} show whether its "
+            "FP8 weights have a scale for each channel. Give its whole checkpoint, or its Hub id."
+        )
     return found
 
 

@@ -13,6 +13,7 @@ from trtq.building.differences import (
     side_of_bundle,
     side_of_plan,
 )
+from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle, is_bundle
 from trtq.cli.output import clipped_table, print_json, say, table
 from trtq.cli.planning import plan_source
@@ -46,7 +47,8 @@ def _bundle(source: str) -> Bundle | None:
 
 def _side(source: str, settings: list[str]) -> Side:
     if bundle := _bundle(source):
-        return side_of_bundle(source, bundle)
+        bundle.require_whole(f"{CHECKPOINT}/")
+        return side_of_bundle(source, bundle, plan_source(str(bundle.folder), [])[0])
     return side_of_plan(source, plan_source(source, settings)[0])
 
 
@@ -54,13 +56,15 @@ def _document(a: Side, b: Side, differences: list[Difference]) -> dict[str, Any]
     def about(side: Side) -> dict[str, str]:
         return {key: getattr(side, key) for key in ("source", "basis", "gpu", "backend")}
 
+    def stated(precision: Precision | None) -> dict[str, str] | None:
+        return precision and {key: value for key, value in precision._asdict().items() if value}
+
     return {
         "a": about(a),
         "b": about(b),
         "kv_cache": None if a.kv_cache == b.kv_cache else {"a": a.kv_cache, "b": b.kv_cache},
         "modules": [
-            {"name": name, "a": one and one._asdict(), "b": other and other._asdict()}
-            for name, one, other in differences
+            {"name": name, "a": stated(one), "b": stated(other)} for name, one, other in differences
         ],
     }
 
@@ -102,4 +106,7 @@ def _show(a: Side, b: Side, differences: list[Difference]) -> None:
 
 
 def _cells(precision: Precision | None) -> tuple[str, str]:
-    return precision or ("absent", "")
+    if precision is None:
+        return "absent", ""
+    weights, activations, of_weight, of_input = precision
+    return f"{weights} {of_weight or ''}".strip(), f"{activations} {of_input or ''}".strip()

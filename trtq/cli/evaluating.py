@@ -12,6 +12,7 @@ from trtq.bundle.store import Bundle, is_bundle
 from trtq.cli.output import err, print_json, say, table
 from trtq.cli.progress_view import showing_progress
 from trtq.cli.running import open_session
+from trtq.errors import TrtqError
 from trtq.util.extras import require
 from trtq.util.files import digest
 
@@ -35,10 +36,13 @@ def evaluate(
         say(f"{text} is the calibration text, so these figures flatter the bundle.", "yellow", err)
     place = Path(os.path.expanduser(against))  # noqa: PTH111  # Path's raises on an unknown user
     is_checkpoint = not (against and is_bundle(place))
-    for each in [bundle] if is_checkpoint else [bundle, Bundle.open(place)]:
-        if backend_of(each).has_own_runtime:
-            left_out = "so these figures leave out where that computes differently"
-            say(f"{each.folder} is for {each.manifest.target.backend}, {left_out}.", "yellow", err)
+    bundles = [bundle] if is_checkpoint else [bundle, Bundle.open(place)]
+    exports = [each for each in bundles if backend_of(each).has_own_runtime]
+    if max_kl is not None:
+        _require_a_gate(bundles, exports)
+    for each in exports:
+        left_out = "so these figures leave out where that computes differently"
+        say(f"{each.folder} is for {each.manifest.target.backend}, {left_out}.", "yellow", err)
     with showing_progress() as progress:
         original = fetch_named(against, progress) if is_checkpoint else None
     from trtq.verify import accuracy
@@ -57,7 +61,8 @@ def evaluate(
 
     passed = max_kl is None or result.kl <= max_kl
     if as_json:
-        labels = {"executor": session.executor, "reference_executor": other}
+        labels: dict[str, object] = {"executor": session.executor, "reference_executor": other}
+        labels |= {"unmeasured_exports": [str(each.folder) for each in exports]}
         print_json(result.model_dump() | labels | {"max_kl": max_kl, "passed": passed})
     else:
         whole = "all " if result.tokens < tokens else "the first "
@@ -68,6 +73,20 @@ def evaluate(
     if not passed:
         say(f"The KL is {result.kl:.4g}, and --max-kl is {max_kl:g}.", "bold red", err)
     return passed
+
+
+def _require_a_gate(bundles: list[Bundle], exports: list[Bundle]) -> None:
+    if exports:
+        raise TrtqError(
+            f"--max-kl cannot judge {exports[0].folder}: {exports[0].manifest.target.backend} "
+            "serves it, and trtq cannot run that. Measure the served model. To judge its "
+            "checkpoint alone, build that for another backend."
+        )
+    if len(bundles) > 1 and bundles[0].folder.samefile(bundles[1].folder):
+        raise TrtqError(
+            f"--max-kl cannot judge {bundles[0].folder} against itself. "
+            "Give --against the model that it was made from."
+        )
 
 
 def _show(result: Accuracy) -> None:

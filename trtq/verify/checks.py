@@ -36,8 +36,6 @@ def verify(
     names = ["graph", "engine", "transformers", *(["against"] if other else [])]
     if not installed("torch"):
         detail = f"torch is not installed; run {install_command('run')}"
-        if other:  # it was asked for, so it must not pass for done
-            raise TrtqError(f"--against cannot run: {detail}.")
         return checks + [Check(name=name, status="not run", detail=detail) for name in names]
     try:
         source = _own_source(bundle)
@@ -62,16 +60,32 @@ def verify(
     return [*checks, comparison.check()] if comparison else checks
 
 
-def check_engines(
-    bundle: Bundle, *, progress: Progress | None = None, source: Source | None = None
-) -> Check:
+def left_unchecked(bundle: Bundle, checks: list[Check]) -> list[Check]:
+    """The checks that did not run, and without which the bundle cannot be said to be right."""
+    not_run = [check for check in checks if check.status == "not run"]
+    needed = {"graph", "export", "against"}
+    if any(check.name == "engine" for check in not_run) and not _why_no_engine_check(bundle):
+        needed.add("engine")
+    return [check for check in not_run if check.name in needed]
+
+
+def _why_no_engine_check(bundle: Bundle) -> str | None:
     if obstacle := why_no_engine(bundle):
-        return Check(name="engine", status="not run", detail=obstacle)
+        return obstacle
     gpu = local_gpu()
     assert gpu is not None
     memory = bundle.manifest.memory  # its caches are for a full batch, and the probe's are small
-    if memory.total - memory.cache_bytes > (gpu.memory or 0):
-        return Check(name="engine", status="not run", detail=f"the model does not fit {gpu.name}")
+    fits = memory.total - memory.cache_bytes <= (gpu.memory or 0)
+    return None if fits else f"the model does not fit {gpu.name}"
+
+
+def check_engines(
+    bundle: Bundle, *, progress: Progress | None = None, source: Source | None = None
+) -> Check:
+    if obstacle := _why_no_engine_check(bundle):
+        return Check(name="engine", status="not run", detail=obstacle)
+    gpu = local_gpu()
+    assert gpu is not None
     from trtq.verify.engines import check_every_call, check_on_gpu
     from trtq.verify.probe import probe_for
 
