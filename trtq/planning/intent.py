@@ -56,7 +56,7 @@ def intent_of(
         )
         scheme, formats = replace(scheme, rules=scheme.rules + rules), chosen
 
-    if section.kv_cache == "auto" and scheme.kv_cache == "fp8":
+    if section.kv_cache == "auto" and not recipe:
         findings.add(
             "kv-cache-chosen",
             "The KV cache is planned in fp8. A build leaves it unquantized if that doubles the KL.",

@@ -1,6 +1,6 @@
 """What an FP8 KV cache costs, on the model that ModelOpt has just calibrated.
 
-That model is loaded already, and on a GPU if there is one, so this takes three short passes.
+That model is loaded already, and on a GPU if there is one, so this takes three passes.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,8 @@ from trtq.building.quantizing.samples import EVALUATION_TEXT, read_prose
 from trtq.bundle.accuracy import KvCacheCost
 from trtq.util import child
 
-_TOKENS = 256
+_TOKENS = 1024  # the harm of a large bias in K grows with the context, and 256 showed little of it
+_ROWS = 64  # of logits, in float32 at once
 
 
 class KvCacheTrial:
@@ -22,8 +23,10 @@ class KvCacheTrial:
 
     def __init__(self, model: Any, source: str) -> None:
         self._model = model
-        self._ids = loading.tokenize(source, read_prose(EVALUATION_TEXT))[0][:_TOKENS]
-        self._original = self._logprobs()
+        trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        most = min(_TOKENS, trained or _TOKENS)
+        self._ids = loading.tokenize(source, read_prose(EVALUATION_TEXT), most)[0]
+        self._original = self._logits()
 
     def cost(self, weight_only: Iterable[str]) -> KvCacheCost:
         """`weight_only` are the modules whose inputs the build will not round."""
@@ -33,14 +36,17 @@ class KvCacheTrial:
             with _disabled(_enabled(self._model, "_bmm_quantizer")):
                 return KvCacheCost(tokens=len(self._ids), fp8_kl=fp8, unquantized_kl=self._kl())
 
-    def _logprobs(self) -> Any:
+    def _logits(self) -> Any:
         child.report("trying an FP8 KV cache")
         ids = torch.tensor([self._ids], device=self._model.device)
-        return self._model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+        return self._model(ids, use_cache=False).logits[0].split(_ROWS)
 
     def _kl(self) -> float:
-        p, q = self._original, self._logprobs()
-        return float((p.exp() * (p - q)).sum(-1).clamp(min=0).mean())
+        total = 0.0
+        for pair in zip(self._original, self._logits(), strict=True):
+            p, q = (rows.float().log_softmax(-1) for rows in pair)
+            total += float((p.exp() * (p - q)).sum(-1).clamp(min=0).sum())
+        return total / len(self._ids)
 
 
 def leave_unquantized(model: Any) -> None:

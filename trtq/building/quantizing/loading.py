@@ -20,7 +20,7 @@ def read_details(path: str) -> Any:
     return json.loads(Path(path).read_text())
 
 
-def tokenize(source: str, samples: list[Any]) -> list[list[int]]:
+def tokenize(source: str, samples: list[Any], most: int = MAX_SAMPLE_TOKENS) -> list[list[int]]:
     """Chats go through the checkpoint's template."""
     from trtq.runtime.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ def tokenize(source: str, samples: list[Any]) -> list[list[int]]:
         try:
             is_chat = not isinstance(sample, str)
             text = tokenizer.transcript(sample) if is_chat else sample
-            encoded.append(tokenizer.encode(text, is_rendered=is_chat)[:MAX_SAMPLE_TOKENS])
+            encoded.append(tokenizer.encode(text, is_rendered=is_chat)[:most])
         except TrtqError as error:
             raise TrtqError(f"calibration sample {number}: {error}") from None
     return [ids for ids in encoded if ids]

@@ -117,11 +117,12 @@ def _not_converted(intent: Intent, plan: Plan) -> dict[str, str]:
 
 
 def _kv_cache(intent: Intent, config: BuildConfig) -> str:
-    """`auto` leaves it to a measurement. A cache that `precision` makes FP8 needs its scales."""
+    """`auto` leaves it to a measurement, where nothing else asks for FP8."""
     assert config.quantize is not None
     if intent.scheme.kv_cache != "fp8":
         return "unquantized"
-    return "fp8" if config.precision.kv_cache == "fp8" else config.quantize.kv_cache
+    is_asked_for = config.quantize.recipe or config.precision.kv_cache == "fp8"
+    return "fp8" if is_asked_for else config.quantize.kv_cache
 
 
 def _weight_only(formats: dict[str, str], plan: Plan) -> list[str]:
