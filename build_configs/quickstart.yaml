@@ -3,4 +3,3 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: ../models/smollm2-135m-fp8
 quantize:
   format: fp8
-  kv_cache: fp8

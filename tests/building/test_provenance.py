@@ -85,7 +85,7 @@ def test_quantizing_is_recorded_without_a_path_and_outlives_a_rebuild(
     before = provenance(bundle)
     expected = {
         "format": "fp8",
-        "kv_cache": "fp8",
+        "kv_cache": "auto",
         "exclude": ["*.down_proj"],
         "calibration_sha256": hashlib.sha256(text.read_bytes()).hexdigest(),
     }

@@ -159,7 +159,7 @@ def test_a_new_mode_or_link_of_a_shard_is_no_change(fp8_llama, copy_of, lowered)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_export_is_not_verified(fp8_llama, lowered):
     target = {"backend": "tensorrt-llm", "version": "1.2.1", "gpu": "h100"}
-    check = cli_json("verify", lowered(fp8_llama, target=target).folder, status=1)["checks"][-1]
+    check = cli_json("verify", lowered(fp8_llama, target=target).folder)["checks"][-1]
     assert (check["name"], check["status"]) == ("export", "not run")
 
 

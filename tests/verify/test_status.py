@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.helpers import cli, cli_json
+from support.helpers import cli, cli_json, editing_json
 
 from trtq.verify import checks, engines, layers
 
@@ -22,6 +22,12 @@ def test_transformers_is_not_needed(fp8_llama, lowered, monkeypatch):
     monkeypatch.setattr(layers, "installed", lambda module: False)
     document = cli_json("verify", lowered(fp8_llama).folder)
     assert (document["passed"], document["checks"][-1]["status"]) == (True, "not run")
+
+
+def test_a_stored_override_that_matches_nothing_is_no_fault(fp8_llama, lowered):
+    with editing_json((bundle := lowered(fp8_llama).folder) / "manifest.json") as manifest:
+        manifest["config"]["precision"] = {"overrides": {"*.dwon_proj": "fp8"}}
+    assert cli_json("verify", bundle)["passed"]
 
 
 def test_engines_that_could_run_here_must_be_checked(portable_bundle, stand_in, monkeypatch):

@@ -52,7 +52,9 @@ def evaluate(
     with tempfile.TemporaryDirectory(prefix="trtq-") as scratch:
         if original:
             longest, other = min(session.runner.pools.longest, tokens), "reference"
-            theirs = accuracy.exact_side(original, against, longest, Path(scratch))
+            theirs = accuracy.exact_side(
+                original, against, longest, Path(scratch), bundle.manifest.config
+            )
         else:
             second = open_session(place, executor, prefix_cache=False)
             theirs, other = accuracy.Side(against, second.runner, second.tokenizer), second.executor

@@ -99,7 +99,6 @@ CODES = {
         "Measure it with `trtq eval`, export with KV scales, or set precision.kv_cache: "
         "unquantized.",
     ),
-    "experts-unreached": ("warning", "Give quantize.calibration more text, like your prompts."),
     "recipe-changed": ("warning", "For FP8 GEMMs, set quantize.format: fp8 instead."),
     "weight-only-on-target": ("warning", "Target sm_100 or later for FP4 tensor cores."),
     "arithmetic-changed": ("warning", "Check the served model's accuracy, or use another backend."),
@@ -118,6 +117,7 @@ CODES = {
     "scales-unchecked": ("note", "Plan the downloaded checkpoint to check them."),
     "formats-unsearched": ("note", "Plan the bundle to see the choice."),
     "kv-cache-chosen": ("note", "To choose it yourself, set quantize.kv_cache."),
+    "experts-unreached": ("note", "Text like your prompts, in quantize.calibration, reaches more."),
     "no-engine-file": ("note", ""),
     "caches-limited": ("note", ""),
     "faster-backend": ("note", ""),

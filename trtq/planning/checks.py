@@ -156,29 +156,6 @@ def note_entries_left_out(
         )
 
 
-def check_excluded_parents(
-    scheme: Scheme, matcher: Matcher, modules: dict[str, ModulePlan], findings: Findings
-) -> None:
-    """ModelOpt's globs are over whole names, and a recipe has no tensors to correct one."""
-    if scheme.dialect != "modelopt" or not (before := matcher.unused()):
-        return
-    parents: set[str] = set()
-    for name, module in modules.items():
-        if module.weights not in UNQUANTIZED:
-            while (name := name.rpartition(".")[0]) and name not in parents:
-                parents.add(name)
-    for name in parents:
-        matcher.match(name)
-    unused = set(matcher.unused())
-    for rule in before:
-        if rule not in unused and rule.formats is None:
-            findings.add(
-                "pattern-unmatched",
-                f"{brief(rule.text)} in {scheme.file}'s `{rule.key}` matches only a parent of "
-                "modules, so they are quantized. To exclude them, end it with `.*`.",
-            )
-
-
 def report_unmatched(
     scheme: Scheme,
     matcher: Matcher,

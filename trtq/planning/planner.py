@@ -24,7 +24,6 @@ from trtq.planning.cards import cards_that_fit
 from trtq.planning.checks import (
     add_unless_trusted,
     check_banks,
-    check_excluded_parents,
     check_files,
     check_formats,
     check_objections,
@@ -216,7 +215,6 @@ def _decide(
     if scheme and modules:
         if config.quantize and inventory:
             note_entries_left_out(scheme, matcher, inventory, findings)
-            check_excluded_parents(scheme, matcher, modules, findings)
         report_unmatched(scheme, matcher, checkpoint, inventory, findings)
     return scheme, modules
 

@@ -14,7 +14,7 @@ def interleaved_modules(
     shown = [group for group in groups if has_blocks_by_rank(group, tensors)]
     fused = [group for group in groups if group.is_fused]
     if not fused:
-        if stated == "by_rank" and not shown:
+        if stated == "by_rank" and not groups:
             findings.add(
                 "option-unsupported",
                 "layout.qkv is by_rank, which is for MiMo's fused qkv_proj, and there is none.",

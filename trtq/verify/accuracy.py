@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,9 +50,15 @@ def planned_side(source: Source, folder: Path, longest: int, scratch: Path) -> S
     return Side(source.label, Runner(graphs.contract, executor), tokenizer)
 
 
-def exact_side(folder: Path, label: str, longest: int, scratch: Path) -> Side:
-    """A checkpoint as it specifies itself, with all that is not quantized in float32."""
-    settings = {"target": {"gpu": "sm_120"}, "precision": {"dtype": "float32"}}
+def exact_side(
+    folder: Path, label: str, longest: int, scratch: Path, like: Mapping[str, Any]
+) -> Side:
+    """A checkpoint as it specifies itself, with all that is not quantized in float32.
+
+    `like` is the other side's build config, whose word on keys and layouts holds here too.
+    """
+    settings = {key: like[key] for key in ("trust_keys", "layout") if key in like}
+    settings |= {"target": {"gpu": "sm_120"}, "precision": {"dtype": "float32"}}
     source = Source.planned(load_config({"model": folder.absolute(), **settings}), label)
     return planned_side(source, folder, longest, scratch)
 

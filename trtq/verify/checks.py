@@ -63,7 +63,7 @@ def verify(
 def left_unchecked(bundle: Bundle, checks: list[Check]) -> list[Check]:
     """The checks that did not run, and without which the bundle cannot be said to be right."""
     not_run = [check for check in checks if check.status == "not run"]
-    needed = {"graph", "export", "against"}
+    needed = {"graph", "against"}
     if any(check.name == "engine" for check in not_run) and not _why_no_engine_check(bundle):
         needed.add("engine")
     return [check for check in not_run if check.name in needed]

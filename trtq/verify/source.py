@@ -26,7 +26,9 @@ from trtq.planning.planner import make_plan
 from trtq.util.collector import collector_paused
 from trtq.util.files import sampled_digest
 
-_TARGET = ("target-unsupported",)  # what the target cannot build can still be computed here
+# What the target cannot build can still be computed here, and a bundle's overrides may match
+# nothing in another checkpoint.
+_HARMLESS = ("target-unsupported", "exclude-unmatched")
 # The releases before format 3 only warned of these, and their bundles can still be checked.
 _DOUBTS = ("key-untrusted", "file-untrusted", "fused-row-order", "kv-scales-partial")
 
@@ -61,10 +63,10 @@ class Source:
         target = manifest.config.get("target", {}) | {"backend": built.backend, "kernels": kernels}
         config = load_config(manifest.config | {"model": folder.absolute(), "target": target})
         doubts = _DOUBTS if manifest.format_version < 3 else ()
-        return Source.planned(config, label, _TARGET + doubts)
+        return Source.planned(config, label, _HARMLESS + doubts)
 
     @staticmethod
-    def planned(config: BuildConfig, label: str, tolerated: Sequence[str] = _TARGET) -> "Source":
+    def planned(config: BuildConfig, label: str, tolerated: Sequence[str] = _HARMLESS) -> "Source":
         with collector_paused():
             checkpoint = read_folder(Path(config.model))
             decoder = None

@@ -27,7 +27,9 @@ class MeasureJob(child.ChildJob):
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
             source = Source.planned(config, "The quantized model")
             ours = accuracy.planned_side(source, Path(config.model), longest, Path(scratch))
-            theirs = accuracy.exact_side(Path(self.original), "The original", longest, out.parent)
+            theirs = accuracy.exact_side(
+                Path(self.original), "The original", longest, out.parent, self.config
+            )
             text = read_prose(EVALUATION_TEXT)
             result = accuracy.compare(ours, theirs, text, self.tokens, child.report)
         out.write_text(result.model_dump_json())

@@ -214,7 +214,9 @@ def measure(
     tokens, start = config.quantize.eval_tokens, time.perf_counter()
     if not tokens:
         return None
-    settings = config.model_dump(include={"target", "precision", "limits"}, exclude_unset=True)
+    settings = (
+        config.model_dump(include={"target"}, exclude_unset=True) | config.planning_settings()
+    )
     backend, target = choose_target(config.target)
     resolved = {"gpu": f"sm_{target.gpu.sm}", "backend": backend.name}
     settings["target"] = settings.get("target", {}) | resolved
