@@ -24,6 +24,7 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 FORMAT_1 = ["engines", "plugins-mamba", "plugins-delta", "tensorrt-llm"]
 BUNDLES = {"f58c3ac": FORMAT_1, "a19bb08": [*FORMAT_1, "plugins-sparse", "split", "large-batch"]}
 WITH_ENGINES = ("engines", "split", "large-batch")
+CHANGED = ["quantize.kv_cache = 'fp8'"]  # each has its upgrade step in CHANGELOG.md
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -56,7 +57,12 @@ def assert_same_results(bundle, stored, name):
 def lost(release, stored, scratch):
     offered = json.loads((release / "surface.json").read_text())
     now = record.surface(stored / "bundles", scratch)
-    return [line for part, lines in offered.items() for line in lines if line not in now[part]]
+    return [
+        line
+        for part, lines in offered.items()
+        for line in lines
+        if line not in {*now[part], *CHANGED}
+    ]
 
 
 def test_the_stored_bundles_are_small_and_name_no_folder_of_their_builder(release, stored):

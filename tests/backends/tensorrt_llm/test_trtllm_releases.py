@@ -276,3 +276,11 @@ def test_a_bundle_that_records_no_arguments_keeps_its_command(plain_llama, tmp_p
         del manifest["tensorrt_llm"]["serve_arguments"]
     command = in_container(folder, Bundle.open(folder).manifest.tensorrt_llm)["serve"]
     assert command.endswith("trtllm-serve checkpoint --config llm_api.yaml --host 0.0.0.0")
+
+
+@pytest.mark.parametrize("key", ["attn_factor", "attention_factor"])
+def test_a_gain_of_yarn_that_no_route_reads_is_refused(fp8_llama, copy_of, key):
+    with editing_json((folder := copy_of(fp8_llama)) / "config.json") as config:
+        config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, key: 0.88}
+    plan = trtq.plan({"model": folder, "target": {"gpu": "h100", "backend": "tensorrt-llm"}})
+    assert f"RoPE's `{key}`" in findings(plan, "error")["option-unsupported"]

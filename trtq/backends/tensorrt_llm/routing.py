@@ -242,6 +242,13 @@ class _Attempt:
         if has_experts and sm == 120 and not self._has(releases.BLOCK_FP8_ON_SM120):
             yield f"block FP8 experts on sm_120; {DEFAULT_VERSIONS[-1]} takes them"
 
+    def _rope_obstacles(self, **also: object) -> Iterator[str]:
+        """Keys that it does not read, unless they have the value that it assumes."""
+        config = self.draft.model_config.get("text_config") or self.draft.model_config
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        assumed = {"attention_factor": None, "attn_factor": 1, "truncate": True, **also}
+        yield from (f"RoPE's `{k}`" for k, usual in assumed.items() if rope.get(k, usual) != usual)
+
     def _engine_obstacles(self, used: set[str]) -> Iterator[str]:
         config, inventory = self.draft.model_config, self.draft.inventory
         yield from (f"{algorithm} weights" for algorithm in sorted(used - {"FP8", "NVFP4"}))
@@ -252,10 +259,7 @@ class _Attempt:
             and f"{inventory.caches[0].name}.o_proj.bias" in inventory.parameters
         ):
             yield "a bias on Qwen's o_proj"
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        for key, usual in {"attention_factor": None, "mscale": None, "truncate": True}.items():
-            if rope.get(key, usual) != usual:
-                yield f"RoPE's `{key}`"
+        yield from self._rope_obstacles(mscale=None)
         # Each stage numbers its layers from 0, and all stages read one list of exclusions.
         seen: dict[tuple[int, str], str | None] = {}
         for stage in stages(inventory.layers, self.target.parallel.pipeline):
@@ -276,6 +280,7 @@ class _Attempt:
             value = self.draft.model_config.get(key, default)
             if (value or False) != assumed:
                 yield f"{family} with `{key}` {value}, which it would ignore"
+        yield from self._rope_obstacles()
         if family != "mistral" and any(cache.window for cache in inventory.caches):
             yield f"{family} with a sliding window"
         if inventory.root not in ("model.", OTHER_ROOTS.get(family)):
