@@ -8,6 +8,7 @@ namespaces. It needs no GPU or root, and nothing that it starts can be reached f
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -61,12 +62,11 @@ def check(stack: ExitStack, folder: Path) -> None:
     bundle = split.lowered(checkpoint, folder / "tiny", 2, 2, limits=LIMITS).folder
 
     nodes = []
+    settings = {"TRTQ_RANK_TIMEOUT": str(TIMEOUT), "TRTQ_RANK_SECRET": secrets.token_hex()}
     for node, prefix in enumerate(([], join_namespaces(stack))):
         flags = f"--executor reference --nodes 2 --node-rank {node} --master {FIRST}:29500"
         command = [*prefix, sys.executable, "-m", "trtq", "serve", str(bundle), *flags.split()]
-        nodes.append(
-            subprocess.Popen(command, env=os.environ | {"TRTQ_RANK_TIMEOUT": str(TIMEOUT)})
-        )
+        nodes.append(subprocess.Popen(command, env=os.environ | settings))
         stack.callback(nodes[-1].kill)
 
     def is_ready() -> bool:

@@ -56,6 +56,9 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
     for process in (psutil.Process(), *ranks):
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    for gloo in (c.laddr for c in ranks[0].net_connections() if c.status == psutil.CONN_LISTEN):
+        with pytest.raises(TimeoutError):  # once the ranks are connected, nobody else is taken
+            socket.create_connection(tuple(gloo), timeout=0.2)
     session.warm_up()
     assert_parity(session, TOKENS, producers.logits(twin, TOKENS), [13])
 

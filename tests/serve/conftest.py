@@ -18,5 +18,5 @@ def front(chat_bundle):
     """One `trtq serve` for all the tests that leave it running. They share an xdist group."""
     pytest.importorskip("pytriton", reason="needs the serve extra")
     options = ("--executor", "reference", "--name", "org/tiny", "--max-queue", "12")
-    with served(chat_bundle, *options, key="s3cret,:=") as server:
+    with served(chat_bundle, *options, key="s3cret,:=", files=1024) as server:
         yield server

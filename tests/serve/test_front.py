@@ -1,21 +1,18 @@
 """What `trtq serve` does for any route: the key, the log, limits, overload and hang-ups."""
 
 import asyncio
-import hashlib
 import json
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from starlette.responses import Response
 from starlette.routing import Route
 from support.helpers import PATIENCE, ROOT, cli, wait_until
 from support.serving import (
     events,
-    grpc_stream,
     http,
     post,
     unread,
@@ -44,7 +41,7 @@ def chat(content, count=1):
 def test_the_key_guards_every_route_but_health(front):
     for path in ("/health", "/v2/health/live", "/v2/health/ready", f"{MODEL}/ready"):
         assert get(front.url + path).status_code == 200
-    paths = ("/v1/models", "/v2", MODEL, f"{MODEL}/config", f"{MODEL}/stats", "/v2/logging")
+    paths = ("/v1/models", "/v2", MODEL, f"{MODEL}/config", f"{MODEL}/stats", "/v2/models/stats")
     for url in (
         *(front.url + path for path in paths),
         f"http://127.0.0.1:{front.port + 2}/metrics",
@@ -65,23 +62,26 @@ def test_the_images_health_check_passes_only_with_status_200(front):
         assert subprocess.run(command).returncode == status
 
 
-def test_tritons_own_ports_are_on_loopback_and_guarded_by_the_keys_digest(front):
-    (triton,) = psutil.Process(front.process.pid).children()
-    listening = [c.laddr for c in triton.net_connections() if c.status == "LISTEN"]
-    assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    command = " ".join(triton.cmdline())
-    assert front.key not in command
-    port = re.search(r"--http-port=(\d+)", command)[1]
-    direct = http.post(f"http://127.0.0.1:{port}{GENERATE}", json={"text_input": "a"})
-    assert direct.status_code == 403
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/v2/logging", "/v2/trace/setting", f"{MODEL}/trace/setting"),
+        *("/v2/systemsharedmemory/status", "/v2/cudasharedmemory/unregister"),
+        *("/v2/repository/models/org_tiny/unload", "/v2/repository/models/org_tiny/load"),
+        "/v2/models/org_tiny%2Ftrace%2Fsetting",
+    ],
+)
+def test_routes_that_change_triton_are_not_relayed(front, path):
+    for response in (get(front.url + path, headers=front.headers), post(front, path, {})):
+        assert response.status_code == 404 and "no such route" in response.text
 
-    digest = {"triton-grpc-protocol-key": hashlib.sha256(front.key.encode()).hexdigest()}
-    client, replies = grpc_stream(front, front.model, digest, text_input="a", max_tokens=1)
-    assert replies.get(timeout=PATIENCE).as_numpy("num_output_tokens") == 1
-    client.stop_stream()
-    client.start_stream(lambda result, error: replies.put(error))
-    assert "restricted" in str(replies.get(timeout=PATIENCE))
-    client.close()
+
+@pytest.mark.parametrize("version", ["1", "2", "9" * 18, "9" * 5000, "²"], ids=len)
+def test_any_version_gets_an_answer_and_no_fault(front, version):
+    model = f"{MODEL}/versions/{version}"
+    responses = [get(front.url + model + end, headers=front.headers) for end in ("", "/ready")]
+    responses.append(post(front, f"{model}/generate", {"text_input": "a", "max_tokens": 1}))
+    assert {each.status_code for each in responses} <= ({200} if version == "1" else {400, 404})
 
 
 def test_a_request_is_one_line_of_the_log_without_its_text(front):

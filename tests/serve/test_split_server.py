@@ -10,9 +10,10 @@ import requests
 import torch
 from support import producers, split
 from support.helpers import PATIENCE, has_ended, on_cpu, started, wait_until
-from support.serving import free_ports, http
+from support.serving import events, free_ports, http, post, served
 
 pytest.importorskip("pytriton", reason="needs the serve extra")
+pytestmark = pytest.mark.xdist_group("split server")
 LIMITS = {"max_batch_size": 4, "max_seq_len": 2048}
 
 
@@ -23,11 +24,39 @@ def is_ready(port):
         return False
 
 
-def test_it_gives_the_whole_models_tokens_and_stops_when_a_rank_dies(tmp_path):
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Whole and loaded, and as a bundle of two ranks."""
     model = split.model("mimo", torch.float32, max_position_embeddings=2048)
-    folder = producers.save(model, tmp_path / "model")
-    whole = on_cpu(folder, tmp_path / "whole", limits=LIMITS)
-    bundle = split.lowered(folder, tmp_path / "tiny", 2, limits=LIMITS).folder
+    folder = producers.save(model, tmp_path_factory.mktemp("split") / "model")
+    whole = on_cpu(folder, folder.with_name("whole"), limits=LIMITS)
+    return whole, split.lowered(folder, folder.with_name("tiny"), 2, limits=LIMITS).folder
+
+
+def test_a_signal_to_the_other_node_alone_drains_both(model, monkeypatch):
+    """Kubernetes stops the last pod of a StatefulSet first."""
+    monkeypatch.setenv("TRTQ_RANK_SECRET", secret := "the secret of two nodes")
+    both = ("--nodes", 2, "--master", f"127.0.0.1:{free_ports()}")
+    with (
+        started("serve", model[1], *both, "--node-rank", 1) as second,
+        served(model[1], *both, "--executor", "reference", "--drain-seconds", PATIENCE) as first,
+    ):
+        (rank,) = psutil.Process(second.pid).children()
+        assert not [each for each in (rank, *first.children) if secret in str(each.cmdline())]
+        body = {"prompt": "a", "max_tokens": 40, "ignore_eos": True, "stream": True}
+        stream = post(first, "/v1/completions", body, stream=True)
+        rank.suspend()  # so that the request is still open when node 0 has heard
+        for process in (second, rank):
+            process.terminate()
+        wait_until(lambda: not is_ready(first.port))
+        rank.resume()
+        assert list(events(stream))[-2]["choices"][0]["finish_reason"] == "length"
+        assert (first.process.wait(PATIENCE), second.wait(PATIENCE)) == (1, 143)
+    assert "Another node was told to stop" in "".join(first.log)
+
+
+def test_it_gives_the_whole_models_tokens_and_stops_when_a_rank_dies(model):
+    whole, bundle = model
     port, master = free_ports(), f"127.0.0.1:{free_ports()}"
     url = f"http://127.0.0.1:{port}/v2/models/tiny/generate"
     both = ("serve", bundle, "--nodes", 2, "--master", master)
@@ -39,9 +68,9 @@ def test_it_gives_the_whole_models_tokens_and_stops_when_a_rank_dies(tmp_path):
     def endless():
         body = {"text_input": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": True}
         response = http.post(f"{url}_stream", json=body, stream=True, timeout=PATIENCE)
-        events = (line for line in response.iter_lines(None) if line.startswith(b"data:"))
-        next(events)
-        return response, events
+        lines = (line for line in response.iter_lines(None) if line.startswith(b"data:"))
+        next(lines)
+        return response, lines
 
     def cached_tokens():
         text = http.get(f"http://127.0.0.1:{port + 2}/metrics", timeout=PATIENCE).text
@@ -64,12 +93,12 @@ def test_it_gives_the_whole_models_tokens_and_stops_when_a_rank_dies(tmp_path):
         reply = http.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=PATIENCE)
         assert reply.json()["choices"][0]["text"] == whole.generate(prompts[0], max_tokens=8)
 
-        _, events = endless()
+        _, lines = endless()
         processes = psutil.Process(first.pid).children(recursive=True)
         (rank,) = psutil.Process(second.pid).children()
         rank.kill()
         assert "All ranks have stopped" in next(
-            event["error"] for line in events if "error" in (event := json.loads(line[5:]))
+            event["error"] for line in lines if "error" in (event := json.loads(line[5:]))
         )
         wait_until(lambda: not is_ready(port))
         http.close()

@@ -29,7 +29,7 @@ def test_triton_takes_no_pool_of_pinned_or_gpu_memory(tmp_path):
     log = []
     with (
         pytest.raises(TrtqError, match="did not start"),
-        serving(tmp_path, "empty", ("127.0.0.1", 0), None, {}, log.append),
+        serving(tmp_path, "empty", {}, log.append),
     ):
         pass
     pools = dict(re.findall(r"(\w+)_memory_pool_byte_size(?:\{7\})? +\| (\d+)", "\n".join(log)))

@@ -1,14 +1,25 @@
-"""How `trtq serve` ends: on a signal, and when its model dies."""
+"""How `trtq serve` ends: on a signal, and when its model dies or freezes."""
 
 import re
 import signal
-from pathlib import Path
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 import requests
-from support.helpers import PATIENCE, cli, has_ended, wait_until
-from support.serving import events, grpc_stream, http, post, served, unread, wait_for
+from support.helpers import PATIENCE, cli, has_ended, started, wait_until
+from support.serving import (
+    events,
+    free_ports,
+    grpc_stream,
+    http,
+    own_files,
+    post,
+    served,
+    unread,
+    wait_for,
+)
 
 pytest.importorskip("pytriton", reason="needs the serve extra")
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -23,9 +34,8 @@ def status(server, path):
 
 
 def shared_memory(server):
-    (triton,) = psutil.Process(server.process.pid).children()
-    paths = {Path(each.path) for each in triton.memory_maps() if each.path.startswith("/dev/shm/")}
-    assert paths and all(path.exists() for path in paths)
+    paths = own_files(server.process)
+    assert len(paths) > 1 and all(path.exists() for path in paths)
     return paths
 
 
@@ -42,7 +52,7 @@ def test_its_example_works_and_on_a_signal_requests_drain_or_get_an_error(chat_b
         assert [http.post(url, body, timeout=PATIENCE).ok for url, body in examples] == [True] * 2
         listening = psutil.Process(server.process.pid).net_connections()
         assert {(c.laddr.ip, c.laddr.port) for c in listening if c.status == "LISTEN"} == {
-            ("127.0.0.1", server.port + offset) for offset in (0, 2)
+            ("127.0.0.1", server.port + offset) for offset in (0, 1, 2)
         }
         taken = cli("serve", folder, "--executor", "reference", "--port", server.port, status=1)
         assert "another --port" in taken.stderr
@@ -55,11 +65,15 @@ def test_its_example_works_and_on_a_signal_requests_drain_or_get_an_error(chat_b
         long = post(server, COMPLETE, {"prompt": "a"} | ENDLESS, True)
         wait_for(server, requests_running=3)
         short = post(server, COMPLETE, {"prompt": "a"} | ENDLESS | {"max_tokens": 150}, True)
-        server.process.terminate()
+        for number in (signal.SIGTERM, signal.SIGHUP):  # to every process, as systemd can
+            for process in (server.process, *server.children):
+                process.send_signal(number)
         wait_until(lambda: status(server, "/health") == 503)
         assert status(server, "/v2/health/live") == 200
         assert post(server, COMPLETE, {"prompt": "a"}).status_code == 503
         assert list(events(short))[-2]["choices"][0]["finish_reason"] == "length"
+        assert client.is_server_live() and not client.is_server_ready()
+        time.sleep(0.1)  # or else the next signal is an echo of the first
 
         server.process.terminate()  # which is as if the time were up
         *_, error, done = events(long)
@@ -69,7 +83,7 @@ def test_its_example_works_and_on_a_signal_requests_drain_or_get_an_error(chat_b
             pass
         assert "is stopping" in str(reply)
         client.close()
-        assert server.process.wait(PATIENCE) == 128 + signal.SIGTERM
+        assert server.process.wait(PATIENCE) - 128 in (signal.SIGTERM, signal.SIGHUP)
     assert_nothing_is_left(server, paths)
 
 
@@ -90,3 +104,30 @@ def test_when_the_models_python_is_killed_requests_fail_and_the_server_exits(cha
         assert server.process.wait(PATIENCE) == 1
     assert "error: The model's Python process has died" in "".join(server.log)
     assert_nothing_is_left(server, paths)
+
+
+def test_a_frozen_triton_is_found_though_no_request_is_open(chat_bundle, monkeypatch):
+    monkeypatch.setenv("TRTQ_RANK_TIMEOUT", "4")
+    with served(chat_bundle, "--executor", "reference") as server:
+        paths = shared_memory(server)
+        server.children[0].suspend()
+        assert server.process.wait(PATIENCE) == 1
+    assert "has not answered for 4 s" in "".join(server.log)
+    assert_nothing_is_left(server, paths)
+
+
+def test_nothing_outlives_a_server_that_is_killed_even_if_it_is_frozen(chat_bundle):
+    def python():
+        with suppress(psutil.Error):
+            children = psutil.Process(process.pid).children(recursive=True)
+            return next((child for child in children if "stub" in child.name()), None)
+
+    flags = ("--executor", "reference", "--port", free_ports())
+    with started("serve", chat_bundle, *flags) as process:
+        stub = wait_until(python)
+        stub.suspend()
+        triton, paths = stub.parent(), own_files(process)
+        assert {path.stat().st_mode & 0o077 for path in paths} == {0}  # before the model has begun
+        process.kill()
+        wait_until(lambda: has_ended(stub) and has_ended(triton))
+        wait_until(lambda: not any(path.exists() for path in paths))

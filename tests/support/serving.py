@@ -3,12 +3,14 @@
 import json
 import queue
 import re
+import resource
 import shutil
 import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,11 +56,20 @@ def tritonserver(folder, *arguments, **settings):
 
 
 @contextmanager
-def served(bundle, *options, key=None):
-    """`trtq serve`, once it has said that it is ready. It is stopped as Ctrl-C would."""
+def served(bundle, *options, key=None, files=None):
+    """`trtq serve`, once it has said that it is ready. It is stopped as Ctrl-C would.
+
+    `files` is a hard limit on the open files of each of its processes.
+    """
+
+    def limit():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+        if files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+
     port, log, said = free_ports(), [], []
     keyed = ("--api-key", key) if key else ()
-    with started("serve", bundle, "--port", port, *keyed, *options) as process:
+    with started("serve", bundle, "--port", port, *keyed, *options, prepare=limit) as process:
         reader = threading.Thread(target=lambda: log.extend(iter(process.stderr)), daemon=True)
         reader.start()
         while "base URL" not in (line := process.stdout.readline()):
@@ -77,6 +88,35 @@ def served(bundle, *options, key=None):
             reader.join()
 
 
+def own_files(process):
+    """The temporary folder of a running `trtq serve`, and its files in /dev/shm."""
+    (triton,) = psutil.Process(process.pid).children()
+    shared = {each.path for each in triton.memory_maps() if each.path.startswith("/dev/shm/")}
+    return [Path(triton.cwd()), *map(Path, shared)]
+
+
+@contextmanager
+def connections(port, count, first=b""):
+    """So many, which each send `first` and then nothing."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    with ExitStack() as stack:
+        opened = []
+        for _ in range(count):
+            opened.append(stack.enter_context(socket.create_connection(("127.0.0.1", port), 60)))
+            opened[-1].sendall(first)
+        yield opened
+
+
+def is_closed(connection):
+    """By the other side. It discards what has come."""
+    connection.setblocking(False)
+    try:
+        return not connection.recv(2**16)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+
+
 def post(server, path, body=None, stream=False, **options):
     options = {"json": body, "headers": server.headers, "timeout": PATIENCE} | options
     return http.post(server.url + path, stream=stream, **options)
@@ -85,7 +125,7 @@ def post(server, path, body=None, stream=False, **options):
 def unread(server, path, body, missing=0):
     """The socket of a request that has been sent, but for `missing` bytes."""
     data = json.dumps(body)
-    headers = server.headers | {"host": "here", "content-length": len(data) + missing}
+    headers = server.headers | {"host": "localhost", "content-length": len(data) + missing}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
     connection.sendall(f"POST {path} HTTP/1.1\r\n{lines}\r\n{data}".encode())

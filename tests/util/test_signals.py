@@ -11,7 +11,12 @@ from support.helpers import PATIENCE, PORTABLE, child_of, has_ended, started, wa
 from support.mock_hub import HANG, REPO, serving_hub
 from support.serving import free_ports
 
+from trtq.util import signals
 from trtq.util.threads import Workers
+
+
+def without_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def assert_stops_on_a_signal_to_a_worker(process, number=signal.SIGTERM, status=143):
@@ -62,14 +67,35 @@ def test_a_build_stops_while_it_waits_for_the_hub(asked, fp8_llama, tmp_path, mo
         assert hub.requests[asked] == 1
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 0)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 129), (signal.SIGINT, 0)])
 def test_a_server_stops_and_takes_triton_with_it(fp8_bundle, number, status):
     pytest.importorskip("pytriton", reason="needs the serve extra")
-    with started("serve", fp8_bundle, "--executor", "reference", "--port", free_ports()) as process:
+    flags = ("--executor", "reference", "--port", free_ports())
+    with started("serve", fp8_bundle, *flags, prepare=without_nohup) as process:
         assert any("curl" in line for line in process.stdout), process.stderr.read()
         children = psutil.Process(process.pid).children(recursive=True)
         assert_stops_on_a_signal_to_a_worker(process, number, status)
     wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_only_a_signal_that_somebody_meant_counts_as_a_second(monkeypatch):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with signals.noting_signals() as noted:
+            monkeypatch.setattr(signals, "_ECHO_SECONDS", PATIENCE)
+            for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGHUP):
+                signal.raise_signal(number)
+            assert noted == [signal.SIGTERM]
+            monkeypatch.setattr(signals, "_ECHO_SECONDS", 0)
+            for number in (signal.SIGHUP, signal.SIGINT):
+                signal.raise_signal(number)
+            assert noted == [signal.SIGTERM, signal.SIGINT]
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as nohup does
+        with signals.noting_signals() as noted:
+            signal.raise_signal(signal.SIGHUP)
+        assert not noted
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_workers_keep_the_order_of_their_items():

@@ -8,13 +8,13 @@ import signal
 import socket
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from trtq.cli.output import err, say
 from trtq.errors import TrtqError
-from trtq.serve.sockets import bound, bracketed
+from trtq.serve.sockets import Ports, bound, bracketed
 from trtq.util.extras import require
 from trtq.util.messages import brief
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _MODULES = ("grpc", "starlette", "transformers", "uvicorn")
 ALL_MODULES = ("torch", "llguidance", *_MODULES)  # with those of the model
 _OWN_OPTIONS = ("bundle", "host", "port", "name", "api_key", "drain_seconds", "triton")
-Ports = tuple[socket.socket, socket.socket]
 
 
 class Options(NamedTuple):
@@ -49,10 +48,13 @@ class Options(NamedTuple):
         return Options(host, port, name and name.strip(), key, drain)
 
     @contextmanager
-    def ports(self) -> Iterator[Ports]:
-        """For HTTP and for metrics."""
-        with bound(self.host, self.port) as http, bound(self.host, self.port + 2) as metrics:
-            yield http, metrics
+    def ports(self, *, with_grpc: bool) -> Iterator[Ports]:
+        with ExitStack() as stack:
+
+            def claim(offset: int) -> socket.socket:
+                return stack.enter_context(bound(self.host, self.port + offset))
+
+            yield Ports(claim(0), claim(1) if with_grpc else None, claim(2))
 
 
 def alone(bundle: Path, address: str, options: Options, given: Iterable[str | None]) -> None:
@@ -67,7 +69,7 @@ def alone(bundle: Path, address: str, options: Options, given: Iterable[str | No
     from trtq.serve.front.server import Remote
 
     triton = Remote(found[0], bundle.name or Path.cwd().name)
-    with options.ports() as ports:
+    with options.ports(with_grpc=False) as ports:
         say(f"Waiting for the Triton at {triton.address} ...", console=err)
         name = options.name or triton.model
         exit_for(run(triton, ports, options, name, f"the Triton at {triton.address}"))
@@ -95,10 +97,11 @@ def run(
         say(f"\nThe base URL for OpenAI's clients is {url}/v1.")
         sys.stdout.flush()
 
-    return Front(triton, Settings(name, options.key, options.drain_seconds)).run(*ports, announce)
+    settings = Settings(name, options.key, options.drain_seconds, options.host)
+    return Front(triton, settings).run(ports, announce)
 
 
 def exit_for(number: int | None) -> None:
-    """Ctrl-C is a normal end, and SIGTERM gives the status that it gives every command."""
-    if number == signal.SIGTERM:
+    """Ctrl-C is a normal end, and another signal gives the status that it gives every command."""
+    if number and number != signal.SIGINT:
         sys.exit(128 + number)

@@ -14,6 +14,8 @@ import typer
 
 from trtq import __version__
 from trtq.errors import TrtqError
+from trtq.util.privacy import hide_argument
+from trtq.util.signals import stop_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -230,6 +232,7 @@ def run(
     executor: ExecutorChoice = ExecutorName.auto,
 ) -> None:
     """Generate text from a bundle, greedily."""
+    hide_argument(prompt)
     from trtq.cli import running
 
     with _reported():
@@ -278,6 +281,8 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
 ) -> None:
     """Serve a bundle with Triton Inference Server, and with OpenAI's API."""
+    if api_key:
+        hide_argument(api_key, "--api-key")
     from trtq.cli import fronting, running
     from trtq.runtime.ranks.hosts import Hosts
 
@@ -449,6 +454,7 @@ def doctor(as_json: Json = False) -> None:
 
 def main() -> None:
     # A polite kill cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     app(prog_name="trtq")

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +11,10 @@ from trtq.cli.output import err, harmless, print_json, say, table
 from trtq.cli.progress_view import showing_progress
 from trtq.errors import TrtqError
 from trtq.runtime.executors.availability import require_engine
-from trtq.runtime.ranks.hosts import Hosts, rank_timeout
+from trtq.runtime.ranks.hosts import Hosts, rank_timeout, shared_secret
 from trtq.util.extras import require
 from trtq.util.messages import spans
+from trtq.util.signals import noting_signals
 
 if TYPE_CHECKING:
     from trtq.runtime.session import Session
@@ -89,9 +89,11 @@ def follow(folder: Path, hosts: Hosts, node: int) -> None:
     bundle.require_whole()
     require("Running a bundle", "run", "torch")
     rank_timeout()
+    shared_secret(hosts)
     say(f"Running rank {spans(ranks)} for node 0 at {hosts.address}:{hosts.port}.", console=err)
-    with suppress(KeyboardInterrupt):
-        run_node(bundle, hosts, ranks)
+    with noting_signals() as signals:
+        run_node(bundle, hosts, ranks, signals)
+    fronting.exit_for(signals[0] if signals else None)
 
 
 def serve(
@@ -104,11 +106,14 @@ def serve(
     prefix_cache: bool,
     verbose: bool,
 ) -> None:
+    from trtq.serve.triton.draining import ASKED
     from trtq.serve.triton.server import STOPPING, find_server, model_name, serving
 
     bundle = Bundle.open(folder)
     bundle.require_whole()
     hosts.ranks_on(0, bundle)
+    rank_timeout()
+    shared_secret(hosts)
     if executor == "engine":
         require_engine(bundle, hosts.nodes)
     find_server()
@@ -129,15 +134,16 @@ def serve(
     waits = f", which waits for all {hosts.nodes} nodes" if hosts.nodes > 1 else ""
     say(f"Starting Triton{waits} ...", console=err)
     name = options.name or model_name(bundle.folder.resolve().name)
-    grpc = options.host, options.port + 1
     with (
-        options.ports() as ports,
-        serving(bundle.folder, model_name(name), grpc, options.key, settings, log) as server,
+        options.ports(with_grpc=True) as ports,
+        serving(bundle.folder, model_name(name), settings, log) as server,
     ):
         started = True
         where = "the GPU" if executor == "engine" else "the CPU, with the reference executor"
         number = fronting.run(server, ports, options, name, where)
         failure = None if number else server.failure()
+        if not number and server.is_asked_to_drain:
+            failures.append(ASKED)
     if failures:
         raise TrtqError(f"{failures[0]} The server and all ranks have stopped.")
     if failure:

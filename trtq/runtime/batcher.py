@@ -126,6 +126,10 @@ class Batcher:
     def drain(self) -> None:
         """Finish any step that other ranks have begun, so that the runner can be used directly."""
 
+    def require_device(self) -> None:
+        """After some faults, such as an illegal address, a GPU fails all work until a restart."""
+        self._runner.executor.mark()()
+
     def _sample(self, planned: Planned, logits: torch.Tensor) -> None:
         plan, _, ready, seats, scored = planned
         if scored:

@@ -22,7 +22,7 @@ Tensors = dict[str, list[Any]]
 Parameters = dict[str, str | int | bool]
 _PACKING = {"BOOL": "?", "INT32": "i", "UINT64": "Q", "FP32": "f"}
 _PARAMETERS = {bool: "bool_param", int: "int64_param", str: "string_param"}
-_OPTIONS = (
+OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -33,10 +33,10 @@ _Inbox = asyncio.Queue[dict[str, Any] | StatusError | None]  # responses, and th
 
 
 class Link:
-    def __init__(self, address: str, model: str, headers: dict[str, str]) -> None:
+    def __init__(self, address: str, model: str) -> None:
         """Make it on the event loop that will use it."""
-        self.address, self.model, self._headers = address, model, tuple(headers.items())
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self.address, self.model = address, model
+        self._channel = grpc.aio.insecure_channel(address, OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._open: set[_Inbox] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -58,7 +58,7 @@ class Link:
 
     async def has_model(self) -> bool | None:
         """Whether Triton calls the model ready, or None if Triton itself is not."""
-        options = {"timeout": _PROBE_SECONDS, "metadata": self._headers}
+        options = {"timeout": _PROBE_SECONDS}
         try:
             request = service_pb2.ModelReadyRequest(name=self.model)
             if (await self._stub.ModelReady(request, **options)).ready:
@@ -117,7 +117,7 @@ class Link:
         request.model_name = self.model
         end: StatusError | None = StatusError(503, "Triton did not answer.")
         try:
-            call = self._stub.ModelStreamInfer(iter([request]), metadata=self._headers)
+            call = self._stub.ModelStreamInfer(iter([request]))
             while (response := await call.read()) is not grpc.aio.EOF:
                 self._heard = time.monotonic()
                 end = _error(response.error_message, kind) if response.error_message else None

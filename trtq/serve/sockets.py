@@ -1,18 +1,29 @@
 """Claiming ports, and writing addresses."""
 
 import socket
+from typing import NamedTuple
 
 from trtq.errors import TrtqError
 
 
+class Ports(NamedTuple):
+    http: socket.socket
+    grpc: socket.socket | None  # None in front of a Triton that somebody else runs
+    metrics: socket.socket
+
+
 def bound(host: str, port: int) -> socket.socket:
-    """Not yet listening, so clients are refused until the model is ready. Port 0 is any."""
+    """Not yet listening, so clients are refused until the model is ready. Nobody else can bind."""
     claim = None
     try:
         *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         claim = socket.socket(*kind)
-        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        claim.bind(address)
+        try:
+            claim.bind(address)
+        except OSError:  # perhaps for an earlier server's connections, which linger for a minute
+            share(claim, True)
+            claim.bind(address)
+            share(claim, False)
     except (OSError, UnicodeError) as error:
         if claim:
             claim.close()
@@ -23,10 +34,10 @@ def bound(host: str, port: int) -> socket.socket:
     return claim
 
 
+def share(claim: socket.socket, is_shared: bool) -> None:
+    """Until it listens, a shared port can be bound again. Share it then, for the next server."""
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, is_shared)
+
+
 def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
-
-
-def reachable(host: str) -> str:
-    """Where this machine reaches what listens on `host`."""
-    return bracketed({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))

@@ -12,7 +12,7 @@ import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -60,9 +60,12 @@ class ChildJob(ABC):
 class Children:
     """Runs children, from any thread. Leaving the block kills those that are still running."""
 
-    def __init__(self, *, repeatable: bool = True) -> None:
-        """A `repeatable` child has the same heap each time, which makes it slower."""
-        self._repeatable = repeatable
+    def __init__(self, *, repeatable: bool = True, secrets: Mapping[str, str] = {}) -> None:
+        """A `repeatable` child has the same heap each time, which makes it slower.
+
+        `secrets` go into its environment, since anyone can read a job in its command line.
+        """
+        self._repeatable, self._secrets = repeatable, dict(secrets)
         self._lock = threading.Lock()
         self._started: list[subprocess.Popen[str]] | None = []
 
@@ -88,7 +91,7 @@ class Children:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {"PYTHONPATH": path} | settings,
+                env=os.environ | {"PYTHONPATH": path} | settings | self._secrets,
                 text=True,
                 errors="replace",
             )
@@ -125,6 +128,8 @@ class Children:
             message = f"it crashed with {signal.Signals(-status).name}."
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
+            log.touch(0o600)
+            log.chmod(0o600)  # it may quote prompts or calibration text
             log.write_text("".join(lines))
             kept = f"\nIts output is in {log}"
         except OSError:

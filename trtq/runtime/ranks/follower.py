@@ -15,6 +15,7 @@ from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
 from trtq.runtime.ranks.hosts import Hosts
 from trtq.util import child
+from trtq.util.signals import stop_signals
 
 if TYPE_CHECKING:
     from trtq.runtime.ranks.executor import RankExecutor
@@ -34,7 +35,8 @@ class Follower(child.ChildJob):
     port: int
 
     def run(self) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the process that started it
+        for number in stop_signals():  # they are for the process that started it, which drains
+            signal.signal(number, signal.SIG_IGN)
         # Not at the top, because the process that only starts a node's ranks needs no torch.
         from trtq.runtime.executors.availability import require_engine
         from trtq.runtime.ranks.executor import RankExecutor
@@ -46,7 +48,11 @@ class Follower(child.ChildJob):
         store, settings = check_in(hosts, self.rank, bundle)
 
         def end(message: str) -> NoReturn:
-            teller = threading.Thread(target=report_fault, args=(store, message), daemon=True)
+            def tell() -> None:
+                with suppress(TrtqError):
+                    report_fault(store, message)
+
+            teller = threading.Thread(target=tell, daemon=True)
             teller.start()
             teller.join(_LAST_WORDS_SECONDS)
             child.fail(message)
@@ -68,7 +74,7 @@ class Follower(child.ChildJob):
         except Exception as error:
             if "gloo" in str(error):  # another rank is gone, and the heartbeat says how
                 time.sleep(_LAST_WORDS_SECONDS)
-            with suppress(RuntimeError):  # rank 0 may be gone
+            with suppress(TrtqError):  # rank 0 may be gone
                 report_kind(store, error)
             kind = "" if isinstance(error, TrtqError) else f"{type(error).__name__}: "
             watch.fail(f"Rank {self.rank} failed: {kind}{str(error)[:1500]}")

@@ -28,6 +28,7 @@ from trtq.runtime.ranks.meeting import (
 )
 from trtq.runtime.ranks.messages import Allocate, ChangeWeights, Message, WarmUp, send
 from trtq.runtime.ranks.node import Node
+from trtq.runtime.ranks.store import LEAVING, LOADED
 from trtq.runtime.ranks.watch import Watch
 from trtq.runtime.sizing import Sizes
 
@@ -60,6 +61,7 @@ class Team(Followers):
             self._beats.start()
             self.executor = RankExecutor(bundle, settings, links, self.watch)
             self.watch.await_loaded()
+            self._store.set(LOADED, "")
         except BaseException as error:
             try:
                 self._end_with(error)
@@ -70,6 +72,11 @@ class Team(Followers):
     @property
     def failure(self) -> str | None:
         return self._cause
+
+    @property
+    def is_leaving(self) -> bool:
+        """Another node has been told to stop, and waits for the open requests to end."""
+        return LEAVING in self._store.held
 
     def _on_exit(self, message: str) -> None:
         self._ended.append(message := message.partition("\n")[0])  # its log has nothing more

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed
 
@@ -20,6 +21,8 @@ from trtq.core.target import Parallel
 from trtq.errors import TrtqError
 from trtq.runtime.ranks.hosts import PATIENCE, Hosts
 from trtq.runtime.ranks.meeting import own_address, reported_fault
+from trtq.runtime.ranks.store import Store
+from trtq.util.privacy import take_no_more_connections
 from trtq.util.threads import in_thread
 
 dist: Any = torch.distributed  # which of its classes exist depends on torch's build
@@ -70,12 +73,42 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+class _Directory(dist.Store):  # type: ignore[misc]
+    """Rank 0's store, as gloo and NCCL take one for exchanging their addresses."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(key)
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._store.get(key)
+
+
+def _listeners() -> set[int]:
+    process = psutil.Process()
+    find = getattr(process, "net_connections", None) or process.connections  # before psutil 6
+    return {each.fd for each in find("tcp") if each.status == psutil.CONN_LISTEN}
+
+
 class Links:
     """Every rank makes them in the same order, because making one waits for its members."""
 
     def __init__(
         self,
-        store: Any,
+        store: Store,
         hosts: Hosts,
         parallel: Parallel,
         rank: int,
@@ -87,9 +120,10 @@ class Links:
         self._store, self._hosts, self._check = store, hosts, check
         self._patience = PATIENCE * timeout
         # A client does one thing at a time, and a group keeps it waiting until its members come.
-        seconds = timedelta(seconds=self._patience)
-        self._directory = dist.TCPStore(hosts.address, hosts.port, timeout=seconds)
-        self._interface = dist.ProcessGroupGloo.create_device(hostname=own_address(hosts))
+        self._directory = _Directory(Store(hosts, self._patience))
+        others = _listeners()
+        self._interface = dist.ProcessGroupGloo.create_device(own_address(hosts), lazy_init=False)
+        self._listeners = _listeners() - others
         self._groups: list[Group] = []
         self._is_stopping, self._aborts = threading.Event(), list[threading.Thread]()
         self.heartbeat, self.orders, self.everyone = (
@@ -108,6 +142,7 @@ class Links:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if gpu:  # or else torch's watchdog ends the whole process when a link breaks
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # it would poll the store
         if gpu and tensor > 1:
             self.peers_on_host = self._group("host", self.parallel.ranks_of(self.stage), None)
         if tensor > 1:
@@ -116,6 +151,9 @@ class Links:
             self.before = self._group("pair", (own + tensor, own), gpu)
         if self.stage < self.parallel.pipeline - 1:
             self.after = self._group("pair", (own, own - tensor), gpu)
+        # gloo would go on accepting anyone, and ends the process once that has no files left.
+        for listener in self._listeners:
+            take_no_more_connections(listener)
 
     def _group(self, name: str, ranks: Sequence[int], gpu: torch.device | None) -> Group:
         """Neither library gives up on a member that never connects, so another thread waits."""

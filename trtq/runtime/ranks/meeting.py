@@ -1,11 +1,8 @@
-"""How ranks find each other: rank 0 holds a torch.distributed store, and the others check in."""
+"""How ranks find each other: rank 0 holds a store, and the others check in."""
 
 import socket
 import time
 from collections.abc import Callable
-from datetime import timedelta
-
-from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
@@ -13,6 +10,7 @@ from trtq.core.schema import Schema
 from trtq.errors import KernelsError, NoRoomError, TrtqError
 from trtq.runtime.first_use.check import Depth
 from trtq.runtime.ranks.hosts import PATIENCE, Hosts, identity, rank_timeout
+from trtq.runtime.ranks.store import Store, Unreachable, hold
 from trtq.util.messages import spans
 
 _SETTINGS, _FAULT, _COMPLETE, _KIND = "settings", "fault", "complete", "kind"
@@ -32,30 +30,13 @@ class Settings(Schema):
     twins: list[dict[Phase, str]] = []  # noqa: RUF012  # each rank's engines that give those
 
 
-def open_store(hosts: Hosts, settings: Settings) -> TCPStore:
-    """Given only an address, torch would listen on every interface."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(hosts.address, hosts.port)[0]
-        listener = socket.create_server((str(address[0]), hosts.port), family=family, backlog=512)
-    except (OSError, UnicodeError) as error:
-        raise TrtqError(
-            f"Rank 0 cannot listen on {hosts.address}:{hosts.port}: "
-            f"{getattr(error, 'strerror', error)}. On node 0, --master must be an address of that "
-            "host, with a free port."
-        ) from None
-    store = TCPStore(
-        hosts.address,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timedelta(seconds=PATIENCE * settings.timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+def open_store(hosts: Hosts, settings: Settings) -> Store:
+    store = hold(hosts, PATIENCE * settings.timeout)
     store.set(_SETTINGS, settings.model_dump_json())
     return store
 
 
-def await_followers(store: TCPStore, gpus: int, timeout: int, check: Callable[[], None]) -> None:
+def await_followers(store: Store, gpus: int, timeout: int, check: Callable[[], None]) -> None:
     """`check` raises if there is no point in waiting."""
     absent = set(range(1, gpus))
 
@@ -72,13 +53,13 @@ def await_followers(store: TCPStore, gpus: int, timeout: int, check: Callable[[]
     store.set(_COMPLETE, "")
 
 
-def check_in(hosts: Hosts, rank: int, bundle: Bundle) -> tuple[TCPStore, Settings]:
+def check_in(hosts: Hosts, rank: int, bundle: Bundle) -> tuple[Store, Settings]:
     """It returns once every rank has come."""
     seconds = PATIENCE * rank_timeout()
     try:
-        store = TCPStore(hosts.address, hosts.port, timeout=timedelta(seconds=seconds))
+        store = Store(hosts, seconds)
         settings = Settings.model_validate_json(store.get(_SETTINGS))
-    except (DistError, ValueError):
+    except (Unreachable, ValueError):
         raise TrtqError(
             f"No rank 0 answered at {hosts.address}:{hosts.port} within {seconds} s. Start node 0, "
             "and check --master and the network."
@@ -99,7 +80,7 @@ def check_in(hosts: Hosts, rank: int, bundle: Bundle) -> tuple[TCPStore, Setting
     return store, settings
 
 
-def _wait(store: TCPStore, is_done: Callable[[], bool], seconds: float) -> bool:
+def _wait(store: Store, is_done: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not is_done():
         if fault := reported_fault(store):
@@ -110,23 +91,23 @@ def _wait(store: TCPStore, is_done: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def report_fault(store: TCPStore, message: str) -> None:
+def report_fault(store: Store, message: str) -> None:
     """Only the first is kept, because the others follow from it."""
-    store.compare_set(_FAULT, "", message)
+    store.set_once(_FAULT, message)
 
 
-def report_kind(store: TCPStore, error: Exception) -> None:
+def report_kind(store: Store, error: Exception) -> None:
     """A build treats a fault in the kernels otherwise than a lack of memory, or a broken link."""
     if type(error) in _KINDS:
-        store.compare_set(_KIND, "", type(error).__name__)
+        store.set_once(_KIND, type(error).__name__)
 
 
-def reported_kind(store: TCPStore) -> type[TrtqError]:
+def reported_kind(store: Store) -> type[TrtqError]:
     name = store.get(_KIND).decode() if store.check([_KIND]) else ""
     return next((kind for kind in _KINDS if kind.__name__ == name), TrtqError)
 
 
-def reported_fault(store: TCPStore) -> str | None:
+def reported_fault(store: Store) -> str | None:
     return store.get(_FAULT).decode(errors="replace") if store.check([_FAULT]) else None
 
 

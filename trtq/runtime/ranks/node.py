@@ -3,24 +3,28 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
 from trtq.runtime.ranks.follower import Follower
-from trtq.runtime.ranks.hosts import Hosts
+from trtq.runtime.ranks.hosts import SECRET, Hosts, shared_secret
+from trtq.runtime.ranks.store import LEAVING, LOADED, Store
 from trtq.util.cache import cache_folder
 from trtq.util.child import Children
 from trtq.util.threads import WAKE_SECONDS
 
 _GRACE_SECONDS = 2  # for a rank to end by itself, and say why
+_ASKING_SECONDS = 10
 
 
 class Node:
     def __init__(
         self, bundle: Bundle, hosts: Hosts, ranks: Iterable[int], on_failure: Callable[[str], None]
     ) -> None:
-        self._children, self._on_failure = Children(repeatable=False), on_failure
+        self._children = Children(repeatable=False, secrets={SECRET: shared_secret(hosts)})
+        self._on_failure = on_failure
         self._due: dict[int, float] = {}  # by when each rank must have had its next heartbeat
         self._is_stopped = False
         folder = str(bundle.folder.resolve())
@@ -65,12 +69,19 @@ class Node:
             thread.join(_GRACE_SECONDS)
 
 
-def run_node(bundle: Bundle, hosts: Hosts, ranks: range) -> None:
-    """A host that does not have rank 0. It returns when that stops, and raises if a rank fails."""
+def run_node(bundle: Bundle, hosts: Hosts, ranks: range, signals: Sequence[int] = ()) -> None:
+    """A host that does not have rank 0. It returns when that stops, and raises if a rank fails.
+
+    At the first of `signals` it has node 0 drain, and at the second it stops at once.
+    """
     failures: list[str] = []
-    node = Node(bundle, hosts, ranks, failures.append)
+    node, is_draining = Node(bundle, hosts, ranks, failures.append), False
     try:
         while node.is_whole:
+            if signals:
+                is_draining = is_draining or _ask_to_drain(hosts)
+                if len(signals) > 1 or not is_draining:
+                    return node.kill()
             if rank := node.frozen():
                 raise TrtqError(f"Rank {rank} has stopped answering, so it was killed.")
             time.sleep(WAKE_SECONDS)
@@ -81,3 +92,13 @@ def run_node(bundle: Bundle, hosts: Hosts, ranks: range) -> None:
         node.stop()
     if failures:
         raise TrtqError(failures[0])
+
+
+def _ask_to_drain(hosts: Hosts) -> bool:
+    """False if node 0 can have no requests."""
+    with suppress(TrtqError):
+        store = Store(hosts, _ASKING_SECONDS, waits=False)
+        if store.check([LOADED]):
+            store.set(LEAVING, "")
+            return True
+    return False

@@ -1,11 +1,11 @@
-"""What every request passes: the key, the limits on its body, hang-ups, errors and the log."""
+"""What every request passes: who sent it, the limits on its body, hang-ups, errors and the log."""
 
 import asyncio
-import hmac
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NoReturn
 
 from starlette.exceptions import HTTPException
@@ -15,12 +15,15 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Message, Receive, Scope, Send
 
 from trtq.serve.exchange import Exchange, own_fault
+from trtq.serve.front.access import Access
 from trtq.serve.protocol import MOST_BYTES, StatusError
+from trtq.util.connections import Connection, Crowded
 
 BODY_SECONDS = 60
 MOST_HELD = 32 * MOST_BYTES  # in the bodies of all open requests
 _SHORT = 2**16  # bytes of a body that is taken even then
 HEALTH, METRICS = "health", "metrics"  # the names of routes that are logged only if they fail
+CONNECTION = "connection"  # its key in the state of a request
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -28,8 +31,8 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class Gate:
     """An ASGI app over routes, which are chosen by the port that a request came to."""
 
-    def __init__(self, key: str | None, log: Callable[[str], None]) -> None:
-        self._key, self._log = key, log
+    def __init__(self, access: Access | None, log: Callable[[str], None]) -> None:
+        self._access, self._log = access or Access(), log
         self.routes: dict[int, list[Route]] = {}
         self.refusal: StatusError | None = None  # of every new request but probes
         self.open = self._held = 0
@@ -38,8 +41,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, has_begun = time.perf_counter(), False
         exchange = scope["exchange"] = Exchange(is_openai=not scope["path"].startswith("/v2"))
-        route = self._route(scope)
-        name = route.name if isinstance(route, Route) else "unknown"
+        name = "unknown"
 
         async def noting(message: Message) -> None:
             nonlocal has_begun
@@ -51,6 +53,8 @@ class Gate:
 
         self.open += 1
         try:
+            if isinstance(route := self._route(scope), Route):
+                name = route.name
             async with exchange.closing:
                 await self._serve(route, name, Request(scope, receive), noting)
         except ClientDisconnect:
@@ -80,20 +84,28 @@ class Gate:
         return StatusError(
             404,
             "There is no such route. The main port has /v1/models, /v1/completions, "
-            "/v1/chat/completions and Triton's /v2.",
+            "/v1/chat/completions, and Triton's inference, health, metadata and statistics in /v2.",
         )
 
     async def _serve(
         self, route: BaseRoute | StatusError, name: str, request: Request, send: Send
     ) -> None:
+        self._access.refuse_web_pages(request.headers)
         if name != HEALTH:
-            self._require_key(request)
+            self._access.require_key(request.headers.get("authorization", ""))
         if isinstance(route, StatusError):
             raise route
         if self.refusal and name not in (HEALTH, METRICS):
             raise StatusError(self.refusal.status, str(self.refusal))
+        connection: Connection | None = request.scope.get("state", {}).get(CONNECTION)
+        if connection:
+            connection.renew()
         if request.method == "POST":
             await self._read_body(request)
+        with connection.busy() if connection and name != HEALTH else nullcontext():
+            await self._answer(route, request, send)
+
+    async def _answer(self, route: BaseRoute, request: Request, send: Send) -> None:
         work = asyncio.ensure_future(route.handle(request.scope, _nothing, send))
         hang_up = asyncio.ensure_future(_hang_up(request.receive))
         try:
@@ -122,18 +134,11 @@ class Gate:
         except TimeoutError:
             raise StatusError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
 
-    def _require_key(self, request: Request) -> None:
-        if self._key is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode(), self._key.encode())
-        if not (is_right and scheme.lower() == "bearer"):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise StatusError(401, message, code="invalid_api_key")
-
     def _as_refusal(self, error: Exception) -> StatusError:
         if isinstance(error, StatusError):
             return error
+        if isinstance(error, Crowded):
+            return StatusError(429, str(error))
         if isinstance(error, HTTPException):
             return StatusError(error.status_code, error.detail)
         # Its message may quote the request.

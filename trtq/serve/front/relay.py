@@ -1,17 +1,20 @@
-"""Triton's other /v2 routes and its metrics, fetched from its own HTTP ports on loopback."""
+"""Triton's metadata, statistics and metrics, fetched from its own HTTP sockets."""
 
 import asyncio
 import http.client
 import re
+import socket
 from collections import Counter
+from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from trtq.serve.exchange import Exchange
 from trtq.serve.protocol import StatusError
+from trtq.util.messages import brief
 
-_MOST_BYTES = 2**16  # these routes take settings, and no prompts
+_MOST_BYTES = 2**16  # these routes take no prompts
 _SECONDS = 60
 # Triton's reasons for a failure, and the outcomes that the model counts under each.
 _REASONS = {
@@ -21,40 +24,40 @@ _REASONS = {
 }
 
 
-def _fetch(
-    port: int, method: str, target: str, body: bytes, headers: dict[str, str]
-) -> tuple[bytes, int, str | None]:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_SECONDS)
+def _fetch(path: Path, method: str, target: str, body: bytes) -> tuple[bytes, int, str | None]:
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = own = socket.socket(socket.AF_UNIX)
     try:
-        connection.request(method, target, body, headers | {"content-type": "application/json"})
+        own.settimeout(_SECONDS)
+        own.connect(str(path))
+        connection.request(method, target, body, {"content-type": "application/json"})
         response = connection.getresponse()
         return response.read(), response.status, response.getheader("content-type")
-    except (http.client.InvalidURL, UnicodeError):
-        raise StatusError(400, "The path has characters that a URL may not.") from None
     except (OSError, http.client.HTTPException):
         raise StatusError(503, "Triton did not answer.") from None
     finally:
         connection.close()
 
 
-async def relay(port: int, headers: dict[str, str], request: Request) -> Response:
+async def relay(path: Path, model: str, request: Request) -> Response:
     exchange = Exchange.of(request)
+    # So Triton sees only paths that the front knows, and cannot take one for another route.
+    if (asked := request.path_params.get("model", model)) != model:
+        raise StatusError(400, f"There is no model {brief(asked)}. Use {model}.")
     if len(exchange.body) > _MOST_BYTES:
         raise StatusError(413, f"On this route a body may have {_MOST_BYTES:,} bytes.")
     if exchange.body:
         exchange.json()  # Triton's parser has no limit on nesting
-    target = request.scope["raw_path"].decode("latin-1")
-    body, status, kind = await asyncio.to_thread(
-        _fetch, port, request.method, target, bytes(exchange.body), headers
-    )
+    method, target = "POST" if request.method == "POST" else "GET", request.scope["path"].strip()
+    body, status, kind = await asyncio.to_thread(_fetch, path, method, target, bytes(exchange.body))
     return Response(body, status, media_type=kind)
 
 
-async def metrics(port: int | None, answered: Counter[tuple[str, int]]) -> Response:
-    """Triton's, if `port` has them, and the front's own."""
+async def metrics(path: Path | None, answered: Counter[tuple[str, int]]) -> Response:
+    """Triton's, if `path` has them, and the front's own."""
     text = ""
-    if port:
-        body, *_ = await asyncio.to_thread(_fetch, port, "GET", "/metrics", b"", {})
+    if path:
+        body, *_ = await asyncio.to_thread(_fetch, path, "GET", "/metrics", b"")
         text = _corrected(body.decode())
     name = "trtq_http_responses_total"
     text += f"# HELP {name} HTTP requests that have ended\n# TYPE {name} counter\n"

@@ -3,35 +3,59 @@
 import asyncio
 import os
 import queue
-import signal
-import socket
+import resource
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from ipaddress import ip_address
 
 import uvicorn
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trtq.errors import TrtqError
-from trtq.serve.front import relay
-from trtq.serve.front.gate import HEALTH, METRICS, Gate
+from trtq.runtime.ranks.hosts import rank_timeout
+from trtq.serve.front import relay, silence
+from trtq.serve.front.access import Access
+from trtq.serve.front.gate import CONNECTION, HEALTH, METRICS, Gate
 from trtq.serve.front.generate import generate
+from trtq.serve.front.grpc_relay import GrpcRelay, Health
 from trtq.serve.link import Link
 from trtq.serve.openai.routes import OpenAi
 from trtq.serve.protocol import Description, StatusError, stopping
+from trtq.serve.sockets import Ports, share
 from trtq.serve.triton.server import Server
+from trtq.util.connections import Connection, Connections
+from trtq.util.signals import noting_signals
 from trtq.util.threads import WAKE_SECONDS
 
-SILENT_SECONDS = 15  # before, and then while, a Triton that is not ours is asked if it lives
 _PROBE_SECONDS = 5
 _LAST_WORDS_SECONDS = 3
 _IDLE_SECONDS = 75  # longer than most load balancers keep a connection
-_MODEL = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:int}")
+_MOST_FILES, _OTHER_FILES = 16_384, 256  # for connections, and for all else
+_MODEL = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:version}")
+# Triton's other routes change the server, as by mapping memory or turning its log off.
+_RELAYED = {
+    "GET": (
+        "/v2",
+        "/v2/models/stats",
+        *(m + end for m in _MODEL for end in ("", "/config", "/stats")),
+    ),
+    "POST": ("/v2/repository/index", *(f"{model}/infer" for model in _MODEL)),
+}
+
+
+class _Version(StringConvertor):
+    regex = "[0-9]{1,18}"
+
+
+register_url_convertor("version", _Version())
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,7 @@ class Settings:
     name: str
     key: str | None
     drain_seconds: int
+    host: str
 
 
 @dataclass(frozen=True)
@@ -78,63 +103,89 @@ class _Log:
         self._thread.join(1)
 
 
+def _files_for_connections() -> int:
+    """The usual soft limit of 1,024 is only for programs that call `select`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = min(hard, _MOST_FILES + _OTHER_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
+    return max(files - _OTHER_FILES, 64)
+
+
 class Front:
     def __init__(self, triton: Server | Remote, settings: Settings) -> None:
         self._triton, self._settings = triton, settings
         self._own = triton if isinstance(triton, Server) else None
-        self._signals: list[int] = []
 
-    def run(
-        self, http: socket.socket, metrics: socket.socket, announce: Callable[[], None]
-    ) -> int | None:
+    def run(self, ports: Ports, announce: Callable[[], None]) -> int | None:
         """Until a signal, whose number it returns, or until our own Triton fails."""
-        numbers = signal.SIGINT, signal.SIGTERM
-        before = [signal.signal(n, lambda number, _: self._signals.append(number)) for n in numbers]
+        is_loopback = ip_address(ports.http.getsockname()[0]).is_loopback
+        self._access = Access(self._settings.key, self._settings.host if is_loopback else None)
         log = self._log = _Log()
-        try:
-            self._gate = Gate(self._settings.key, log)
-            asyncio.run(self._run(http, metrics, announce))
-        finally:
-            log.close()
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, handler)
+        with noting_signals() as self._signals:
+            try:
+                self._gate = Gate(self._access, log)
+                asyncio.run(self._run(ports, announce))
+            finally:
+                log.close()
         return self._signals[0] if self._signals else None
 
-    async def _run(
-        self, http: socket.socket, metrics: socket.socket, announce: Callable[[], None]
-    ) -> None:
-        triton, gate = self._triton, self._gate
-        self._link = Link(triton.address, triton.model, self._own.headers if self._own else {})
-        try:
+    async def _run(self, ports: Ports, announce: Callable[[], None]) -> None:
+        own, gate = self._own, self._gate
+        link = self._link = Link(self._triton.address, self._triton.model)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(link.close)
+            watch = (
+                silence.watch_own(link, own, rank_timeout()) if own else silence.watch_remote(link)
+            )
+            stack.callback(asyncio.create_task(watch).cancel)
             if (description := await self._description()) is None:
                 return
-            gate.routes[http.getsockname()[1]] = self._routes(description)
-            gate.routes[metrics.getsockname()[1]] = [Route("/metrics", self._metrics, name=METRICS)]
-            config = uvicorn.Config(
-                gate,
-                http="h11",
-                ws="none",
-                lifespan="off",
-                interface="asgi3",
-                log_level="critical",
-                server_header=False,
-                proxy_headers=False,
-                timeout_keep_alive=_IDLE_SECONDS,
-                timeout_graceful_shutdown=1,
+            gate.routes[ports.http.getsockname()[1]] = self._routes(description)
+            metrics = Route("/metrics", self._metrics, name=METRICS)
+            gate.routes[ports.metrics.getsockname()[1]] = [metrics]
+            server = _Uvicorn(
+                uvicorn.Config(
+                    gate,
+                    http="h11",
+                    ws="none",
+                    lifespan="off",
+                    interface="asgi3",
+                    log_level="critical",
+                    server_header=False,
+                    proxy_headers=False,
+                    timeout_keep_alive=_IDLE_SECONDS,
+                    timeout_graceful_shutdown=1,
+                )
             )
-            for each in (http, metrics):
-                each.listen(config.backlog)
-            server = _Uvicorn(config)
-            tasks = [asyncio.create_task(server.serve([http, metrics]))]
-            if not self._own:
-                tasks.append(asyncio.create_task(self._watch_remote()))
-            announce()
-            await self._until(lambda: bool(self._signals) or self._has_failed or tasks[0].done())
-            await self._drain()
+            task = asyncio.create_task(server.serve([]))
+            async with AsyncExitStack() as listening:
+                await self._listen(ports, server, listening)
+                announce()
+                await self._until(lambda: self._must_stop or task.done())
+                await self._drain()
             server.should_exit = True
-            await tasks[0]
-        finally:
-            await self._link.close()
+            await task
+
+    async def _listen(self, ports: Ports, server: uvicorn.Server, stack: AsyncExitStack) -> None:
+        def speak_http(connection: Connection) -> asyncio.Protocol:
+            return H11Protocol(server.config, server.server_state, {CONNECTION: connection})
+
+        files = _files_for_connections()
+        listeners = [(ports.http, files // 2, speak_http), (ports.metrics, files // 16, speak_http)]
+        if self._own and ports.grpc:
+            health = Health(lambda: not self._has_failed, self._is_ready)
+            grpc = GrpcRelay(self._own.address, self._own.folder / "front", self._access, health)
+            await grpc.start()
+            stack.push_async_callback(grpc.close)
+            listeners.append((ports.grpc, files // 8, grpc.speak))  # each takes three files
+        for port, most, speak in listeners:
+            share(port, True)
+            stack.callback((await Connections(most, _IDLE_SECONDS).listen(port, speak)).close)
+
+    @property
+    def _must_stop(self) -> bool:
+        is_asked = bool(self._own and self._own.is_asked_to_drain)
+        return bool(self._signals) or is_asked or self._has_failed
 
     @property
     def _has_failed(self) -> bool:
@@ -163,19 +214,13 @@ class Front:
                 ) from None
 
         task = asyncio.create_task(fetch())
-        await self._until(lambda: task.done() or bool(self._signals) or self._has_failed)
+        await self._until(lambda: task.done() or self._must_stop)
         return None if task.cancel() else task.result()
-
-    async def _watch_remote(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            if self._link.silence > SILENT_SECONDS and not await self._link.answers(SILENT_SECONDS):
-                self._link.cut_off(StatusError(503, "The model has stopped answering."))
 
     async def _drain(self) -> None:
         gate, own, seconds = self._gate, self._own, self._settings.drain_seconds
         gate.refusal = stopping()
-        if gate.open and self._signals:
+        if gate.open and not self._has_failed:
             self._log(f"Open requests have {seconds} s to finish. A second signal ends them now.")
         if own:
             own.drain(seconds)  # the model also has the requests of gRPC clients
@@ -203,22 +248,29 @@ class Front:
             answer = partial(generate, self._link, streams=name != "generate")
             routes += [Route(f"{m}/{name}", answer, methods=["POST"], name=name) for m in _MODEL]
         if self._own:
-            fetch = partial(relay.relay, self._own.http_port, self._own.headers)
-            for path in ("/v2", "/v2/{rest:path}"):
-                routes.append(Route(path, fetch, methods=["GET", "POST"], name="triton"))
+            fetch = partial(relay.relay, self._own.http_path, self._own.model)
+            for method, paths in _RELAYED.items():
+                routes += [Route(path, fetch, methods=[method], name="triton") for path in paths]
         return routes
 
     async def _live(self, request: Request) -> Response:
         return Response(status_code=503 if self._has_failed else 200)
 
     async def _ready(self, request: Request) -> Response:
-        link, where = self._link, request.path_params
-        if (where.get("model", link.model), where.get("version", 1)) != (link.model, 1):
+        model, version = request.path_params.get("model"), request.path_params.get("version", "")
+        if not self._is_served(model, version):
             return Response(status_code=400)
-        is_ready = not (self._gate.refusal or self._has_failed) and await link.has_model()
-        is_ready = is_ready and (self._own is not None or await link.answers(_PROBE_SECONDS))
-        return Response(status_code=200 if is_ready else 503)
+        return Response(status_code=200 if await self._is_ready(model, version) else 503)
+
+    def _is_served(self, model: str | None, version: str) -> bool:
+        return model in (None, self._link.model) and version in ("", "1")
+
+    async def _is_ready(self, model: str | None, version: str) -> bool:
+        if self._gate.refusal or self._has_failed or not self._is_served(model, version):
+            return False
+        is_ready = bool(await self._link.has_model())
+        return is_ready and (self._own is not None or await self._link.answers(_PROBE_SECONDS))
 
     async def _metrics(self, request: Request) -> Response:
-        port = self._own.metrics_port if self._own else None
-        return await relay.metrics(port, self._gate.answered)
+        path = self._own.metrics_path if self._own else None
+        return await relay.metrics(path, self._gate.answered)

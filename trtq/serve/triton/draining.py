@@ -1,13 +1,23 @@
 """How `trtq serve` has the model drain. Triton's own way cuts streams off without a word.
 
 The server writes a deadline into a file. The model then takes no new request, fails those that
-are left at the deadline, and removes the file once it has none.
+are left at the deadline, and removes the file once it has none. With a file beside that one, the
+model can ask the server to begin.
 """
 
 import time
 from pathlib import Path
 
 VARIABLE = "TRTQ_DRAIN_FILE"
+ASKED = "Another node was told to stop."
+
+
+def ask(path: Path) -> None:
+    path.with_suffix(".asked").touch()
+
+
+def is_asked(path: Path) -> bool:
+    return path.with_suffix(".asked").exists()
 
 
 def begin(path: Path, seconds: float) -> None:

@@ -5,7 +5,6 @@ prompt nor a slow client holds up decoding.
 """
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -18,15 +17,17 @@ import triton_python_backend_utils as pb_utils
 
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
-from trtq.runtime.ranks.hosts import MOST_NODES, Hosts
+from trtq.runtime.ranks.hosts import MOST_NODES, PATIENCE, Hosts, rank_timeout
+from trtq.runtime.ranks.leader import Team
 from trtq.runtime.session import MAX_QUEUE, Session
 from trtq.serve.triton import draining
 from trtq.serve.triton.desk import Desk
 from trtq.serve.triton.metrics import Metrics
 from trtq.serve.triton.replies import gather
-from trtq.serve.triton.server import STOPPING
+from trtq.serve.triton.server import HEARTBEAT, STOP, STOPPING
 from trtq.serve.triton.worker import Worker
 from trtq.util.messages import brief
+from trtq.util.privacy import close_shared_memory
 
 _POLL_SECONDS = 0.05  # for cancelled requests, and between updates of the metrics
 # A step gives up the GIL at each launch, and then waits this long for it if another thread is busy.
@@ -64,12 +65,14 @@ def _open_session(folder: str) -> Session:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        close_shared_memory()  # a Triton that trtq did not start lets every user read it
         try:
+            self._step_seconds = PATIENCE * rank_timeout()
             self._session = _open_session(args["model_repository"])
         except TrtqError as error:
             raise pb_utils.TritonModelException(str(error)) from None
         pb_utils.Logger.log_info(f"trtq: {args['model_name']} runs on {self._session.hardware}")
-        self._has_stopped = self._has_failed = False
+        self._has_stopped = self._has_failed = self._is_leaving = self._is_stuck = False
         self._worker = Worker(self._session.batcher)
         self._desk = Desk(self._session, self._worker)
         self._metrics = Metrics(args["model_name"], self._session, self._desk.outcomes)
@@ -88,10 +91,13 @@ class TritonPythonModel:
             with _logged():
                 if time.perf_counter() - polled > _POLL_SECONDS:
                     polled = time.perf_counter()
+                    if heartbeat := os.environ.get(HEARTBEAT):
+                        os.utime(heartbeat)
                     self._desk.drop_cancelled()
                     self._drain()
                     self._metrics.publish()
                     self._stop_if_ranks_have()
+                    self._stop_if_steps_have()
             owed, tokens, seconds = gather(self._worker.collect(_POLL_SECONDS), self._desk.clients)
             self._metrics.tokens += tokens
             for client in owed:
@@ -102,11 +108,29 @@ class TritonPythonModel:
                     self._metrics.observe(histogram, value)
 
     def _stop_if_ranks_have(self) -> None:
+        followers = self._session.runner.executor.followers
+        if followers.failure:
+            self._stop(followers.failure)
+        elif isinstance(followers, Team) and followers.is_leaving and not self._is_leaving:
+            self._is_leaving = True
+            if path := os.environ.get(draining.VARIABLE):
+                draining.ask(Path(path))
+            else:  # Triton drains in its own way
+                self._stop(draining.ASKED)
+
+    def _stop_if_steps_have(self) -> None:
+        has_ranks_failed = self._session.runner.executor.followers.failure  # which ends each step
+        if not has_ranks_failed and (failure := self._worker.failure(self._step_seconds)):
+            self._is_stuck = self._desk.is_closed = True
+            self._desk.cut_off()
+            self._stop(failure)
+
+    def _stop(self, cause: str) -> None:
         """A Python model cannot make itself unready, and a Triton that is stopping is so."""
-        if (failure := self._session.runner.executor.followers.failure) and not self._has_failed:
+        if not self._has_failed:
             self._has_failed = True
-            pb_utils.Logger.log_error(f"{STOPPING}{' '.join(failure.split())}")
-            os.kill(os.getppid(), signal.SIGTERM)
+            pb_utils.Logger.log_error(f"{STOPPING}{' '.join(cause.split())}")
+            os.kill(os.getppid(), STOP)
 
     def _drain(self) -> None:
         path = os.environ.get(draining.VARIABLE)
@@ -119,11 +143,13 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._desk.stop_reading()
-        self._worker.stop()
+        if not self._is_stuck:
+            self._worker.stop()
         self._has_stopped = True
         self._responder.join()
         self._metrics.close()
-        self._session.runner.executor.close()
+        if not self._is_stuck:  # or else this would wait for the device
+            self._session.runner.executor.close()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Finding a Triton server, and running it on one bundle."""
 
-import hashlib
+import fcntl
 import importlib.util
 import os
 import re
@@ -13,26 +13,29 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from trtq.errors import TrtqError
-from trtq.serve.sockets import bound, bracketed, reachable
 from trtq.serve.triton import draining
 from trtq.util.child import die_with_parent
 from trtq.util.extras import install_command
+from trtq.util.privacy import private_files
 
 STOPPING = "trtq stops the server: "  # the model logs it, with the cause
+HEARTBEAT = "TRTQ_HEARTBEAT_FILE"  # the variable that names a file for the model to keep touching
+# systemd and Slurm send SIGTERM to every process of a service, and Triton would cut requests off.
+# So it runs with that blocked, and takes this signal instead.
+STOP, _BLOCKED = signal.SIGINT, (signal.SIGTERM, signal.SIGHUP)
 _STUB = "triton_python_backend_stub"
 # The wheel's server needs numpy 1, and from Python 3.13 on ml-dtypes needs numpy 2.
 _WHEEL_PYTHONS = ((3, 11), (3, 12))
 _OTHER_WAYS = "put `tritonserver` on PATH, or use the Dockerfile's `serve` target."
-_KEY_HEADER = "triton-grpc-protocol-key"
-_GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 # The model's tensors are all in host memory, and it opens its GPUs itself. By default Triton takes
 # a pool and a CUDA context on every GPU that it sees. It ignores the sizes of GPUs that it lacks.
 _WITHOUT_GPU_MEMORY = (
@@ -40,7 +43,15 @@ _WITHOUT_GPU_MEMORY = (
     *(f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(16)),
     "--enable-peer-access=false",
 )
-_LOOPBACK = "127.0.0.1"
+# Triton's services have no guard that other users cannot read in its command line. So they are on
+# Unix sockets, in a folder of our own. Triton appends gRPC's port to that socket's name.
+_SOCKETS = (
+    *("--grpc-address=unix:grpc", "--grpc-port=1"),
+    *("--http-address=unix:http", "--http-port=2"),
+    *("--metrics-address=unix:metrics", "--metrics-port=3"),
+)
+# In the background, it waits for a line. If none comes, this process was killed.
+_JANITOR = 'exec 3<&0; (read -r _ <&3 || { kill -9 "-$1"; rm -rf -- "$2" "$3"*; }) &'
 _REAP_SECONDS = 10  # even on a busy machine, a Triton that is well collects a child sooner
 _STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metrics Service")
 
@@ -95,19 +106,42 @@ def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     return [str(server), "--backend-directory=backends"], environment
 
 
-@dataclass(frozen=True)
+@dataclass
 class Server:
     process: "subprocess.Popen[str]"
     model: str
-    address: str  # of gRPC
-    headers: dict[str, str]  # that its gRPC and HTTP ports require
-    http_port: int  # on loopback, as is the next
-    metrics_port: int
+    folder: Path  # which only this user can enter, by a path that is short enough for a socket
     _pythons: list[psutil.Process]
-    _drain_file: Path
+    _silence: str | None = None
+
+    @property
+    def address(self) -> str:
+        """That of gRPC."""
+        return f"unix:{self.folder}/grpc:1"
+
+    @property
+    def http_path(self) -> Path:
+        return self.folder / "http"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.folder / "metrics"
+
+    @property
+    def heartbeat(self) -> int:
+        """It changes several times a second, for as long as the model's Python runs."""
+        return (self.folder / "heartbeat").stat().st_mtime_ns
+
+    def fail(self, silence: str) -> None:
+        """End a server that has frozen, so that nothing waits for it any longer."""
+        self._silence = self.failure() or silence
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def failure(self) -> str | None:
         """Triton itself lives on when the model's Python dies, and calls the model ready."""
+        if self._silence:
+            return self._silence
         if (status := self.process.poll()) is not None:
             return f"Triton stopped with status {status}."
         if any(map(_has_ended, self._pythons)):
@@ -115,11 +149,16 @@ class Server:
         return None
 
     def drain(self, seconds: float) -> None:
-        draining.begin(self._drain_file, seconds)
+        draining.begin(self.folder / "drain", seconds)
 
     @property
     def is_drained(self) -> bool:
-        return not self._drain_file.exists()
+        return not (self.folder / "drain").exists()
+
+    @property
+    def is_asked_to_drain(self) -> bool:
+        """Another node of a split bundle has been told to stop."""
+        return draining.is_asked(self.folder / "drain")
 
 
 def model_name(name: str) -> str:
@@ -129,20 +168,13 @@ def model_name(name: str) -> str:
 
 @contextmanager
 def serving(
-    bundle: Path,
-    name: str,
-    grpc: tuple[str, int],
-    key: str | None,
-    settings: dict[str, str],
-    log: Callable[[str], None],
+    bundle: Path, name: str, settings: dict[str, str], log: Callable[[str], None]
 ) -> Iterator[Server]:
-    """Triton, with its HTTP and metrics on loopback for the front. Yields once it listens."""
-    host, port = grpc
+    """Triton, which only this user can reach. Yields once it listens."""
     with ExitStack() as stack:
-        bound(host, port).close()
-        # Held, so that the system does not give them out again while the model loads.
-        http, metrics = (stack.enter_context(bound(_LOOPBACK, 0)).getsockname()[1] for _ in "12")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtq-")))
+        stack.callback(os.close, opened := os.open(folder, os.O_RDONLY))
+        fcntl.flock(opened, fcntl.LOCK_SH)  # or else systemd-tmpfiles removes its old sockets
         stack.callback(_remove_shared_memory, folder.name)
         command, environment = server_command(folder)
         (folder / "models").mkdir()
@@ -151,20 +183,16 @@ def serving(
             *("--model-repository=models", "--exit-timeout-secs=5"),
             *_WITHOUT_GPU_MEMORY,
             f"--backend-config=python,shm-region-prefix-name={folder.name}-",
-            *(f"--grpc-address={bracketed(host)}", f"--grpc-port={port}"),
-            *(f"--http-address={_LOOPBACK}", f"--http-port={http}"),
-            *(f"--metrics-address={_LOOPBACK}", f"--metrics-port={metrics}"),
+            *_SOCKETS,
         ]
-        headers = {}
-        if key is not None:  # a digest, because anyone on this host can read a command line
-            digest = headers[_KEY_HEADER] = hashlib.sha256(key.encode()).hexdigest()
-            command.append(f"--grpc-restricted-protocol={_GUARDED}:key={digest}")
-            command.append(f"--http-restricted-api={_GUARDED}:{_KEY_HEADER}={digest}")
+        (folder / "heartbeat").touch()
+        environment.pop("TRTQ_API_KEY", None)
         environment |= settings | {draining.VARIABLE: str(folder / "drain")}
-        process = stack.enter_context(running(command, environment, folder, log))
+        environment[HEARTBEAT] = str(folder / "heartbeat")
+        janitor = partial(_janitor, folder)
+        process = stack.enter_context(running(command, environment, folder, log, janitor))
         pythons = psutil.Process(process.pid).children()
-        address = f"{reachable(host)}:{port}"
-        server = Server(process, name, address, headers, http, metrics, pythons, folder / "drain")
+        server = Server(process, name, Path(f"/proc/self/fd/{opened}"), pythons)
         try:
             yield server
         finally:
@@ -178,6 +206,27 @@ def _remove_shared_memory(prefix: str) -> None:
         path.unlink(missing_ok=True)
 
 
+@contextmanager
+def _janitor(folder: Path, group: int) -> Iterator[None]:
+    """If this process is killed, a shell ends all of Triton's processes and removes their files."""
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _JANITOR, "trtq-janitor", str(group), folder, f"/dev/shm/{folder.name}-"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        process_group=0,
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_IGN) for number in _BLOCKED],
+    ) as shell:
+        assert shell.stdin is not None
+        shell.wait()
+        try:
+            yield
+        finally:
+            with suppress(BrokenPipeError):
+                shell.stdin.write(b"\n")
+
+
 def _has_ended(process: psutil.Process) -> bool:
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -187,8 +236,21 @@ def _has_ended(process: psutil.Process) -> bool:
 
 @contextmanager
 def running(
-    command: list[str], environment: dict[str, str], folder: Path, log: Callable[[str], None]
+    command: list[str],
+    environment: dict[str, str],
+    folder: Path,
+    log: Callable[[str], None],
+    guard: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> Iterator["subprocess.Popen[str]"]:
+    """`guard` gets the id of its process group, and lasts as long as that."""
+    # Triton passes every prompt to the model through a file in /dev/shm, and gives that mode 0644.
+    keep_private, die_with_us = private_files(), die_with_parent(signal.SIGKILL)
+
+    def prepare() -> None:
+        die_with_us()
+        keep_private()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+
     process = subprocess.Popen(
         command,
         cwd=folder,
@@ -199,7 +261,7 @@ def running(
         text=True,
         errors="replace",
         process_group=0,  # Ctrl-C reaches it once, from here
-        preexec_fn=die_with_parent(signal.SIGTERM),
+        preexec_fn=prepare,
     )
     lines: deque[str] = deque(maxlen=200)
     awaited, settled = set(_STARTED), threading.Event()
@@ -209,27 +271,32 @@ def running(
         with process.stdout:
             for line in process.stdout:
                 lines.append(line)
-                log(line.rstrip())
+                with suppress(OSError):  # the terminal may have closed
+                    log(line.rstrip())
                 awaited.difference_update(text for text in _STARTED if text in line)
                 if not awaited:
                     settled.set()
         settled.set()
 
-    threading.Thread(target=follow, daemon=True).start()
-    try:
+    def kill() -> None:
+        with suppress(ProcessLookupError):  # a Triton that stops waiting leaves its Python
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+    with guard(process.pid), ExitStack() as stack:
+        stack.callback(kill)  # also if a signal ends one of the waits
+        threading.Thread(target=follow, daemon=True).start()
         while not settled.wait(1):
             if _has_lost_its_python(process.pid):  # Triton would wait for it for ever
                 os.killpg(process.pid, signal.SIGKILL)
         if awaited:
             raise TrtqError(f"Triton did not start: {_reason(list(lines))}")
-        yield process
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(20)
-        with suppress(ProcessLookupError):  # a Triton that stops waiting leaves its Python
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        try:
+            yield process
+        finally:
+            process.send_signal(STOP)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(20)
 
 
 def _has_lost_its_python(pid: int) -> bool:

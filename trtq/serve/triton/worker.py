@@ -21,6 +21,8 @@ class Worker:
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
+        self._stepping_since: float | None = None
+        self._lost: str | None = None
         self._inbox: queue.SimpleQueue[tuple[Request, bool] | None] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="trtq steps", daemon=True)
@@ -40,6 +42,12 @@ class Worker:
             deliveries += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
         return deliveries
 
+    def failure(self, most_seconds: float) -> str | None:
+        """Why it will never finish another step, if that is so."""
+        if (since := self._stepping_since) and time.monotonic() - since > most_seconds:
+            return f"A step has taken over {most_seconds:g} s."
+        return self._lost
+
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
@@ -53,7 +61,7 @@ class Worker:
         while True:
             try:
                 if self._inbox.empty() and not self._batcher.is_idle:
-                    self._deliver(self._batcher.step())
+                    self._step()
                 elif (message := self._inbox.get()) is None:
                     return self._fail_all(stopping())
                 elif message[1]:
@@ -62,6 +70,19 @@ class Worker:
                     scheduler.remove(message[0])
             except Exception as error:  # such as a lost GPU; a dead thread would hang every client
                 self._fail_all(error)
+
+    def _step(self) -> None:
+        self._stepping_since, has_failed = time.monotonic(), True
+        try:
+            self._deliver(events := self._batcher.step())
+            has_failed = any(event.error for event in events)
+        finally:
+            try:
+                if has_failed:
+                    self._batcher.require_device()
+            except Exception as error:
+                self._lost = f"The GPU takes no more work: {error}"
+            self._stepping_since = None
 
     def _add(self, request: Request) -> None:
         try:

@@ -1,0 +1,56 @@
+"""Finding out that Triton or its model has frozen, which Triton's own health checks never do."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from trtq.serve.link import Link
+from trtq.serve.protocol import StatusError
+from trtq.serve.triton.server import Server
+
+SILENT_SECONDS = 15  # before, and then while, a Triton that is not ours is asked if it lives
+_TICK_SECONDS = 0.5
+
+
+async def watch_remote(link: Link) -> None:
+    while True:
+        await asyncio.sleep(1)
+        if link.silence > SILENT_SECONDS and not await link.answers(SILENT_SECONDS):
+            link.cut_off(StatusError(503, "The model has stopped answering."))
+
+
+async def watch_own(link: Link, server: Server, seconds: int) -> None:
+    """It returns once it has marked the server as failed."""
+    beat = 0
+
+    async def triton_answers() -> bool:
+        return await link.has_model() is not None
+
+    async def model_answers() -> bool:
+        nonlocal beat
+        before, beat = beat, server.heartbeat
+        # Only a request shows that it takes new ones. An idle model gets none, since they count.
+        return beat != before and (link.silence < seconds / 2 or await link.answers(seconds))
+
+    watches = {
+        asyncio.create_task(_until_silent(triton_answers, seconds)): "Triton",
+        asyncio.create_task(_until_silent(model_answers, seconds)): "The model",
+    }
+    try:
+        done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
+        server.fail(f"{watches[done.pop()]} has not answered for {seconds} s.")
+    finally:
+        for watch in watches:
+            watch.cancel()
+
+
+async def _until_silent(answers: Callable[[], Awaitable[bool]], seconds: int) -> None:
+    """It counts ticks and reads no clock, so a pause of the whole machine is no silence."""
+    silent, probe = 0.0, asyncio.ensure_future(answers())
+    try:
+        while silent < seconds:
+            await asyncio.sleep(_TICK_SECONDS)
+            silent += _TICK_SECONDS
+            if probe.done():
+                silent, probe = 0 if probe.result() else silent, asyncio.ensure_future(answers())
+    finally:
+        probe.cancel()
