@@ -50,6 +50,7 @@ def test_its_example_works_and_on_a_signal_requests_drain_or_get_an_error(chat_b
     with served(folder, "--executor", "reference", "--drain-seconds", PATIENCE) as server:
         examples = re.findall(r"curl (\S+) -d '(.*)'", "".join(server.said))
         assert [http.post(url, body, timeout=PATIENCE).ok for url, body in examples] == [True] * 2
+        assert http.get(f"{server.url}/v1/models", headers={"host": "a.invalid"}).status_code == 403
         listening = psutil.Process(server.process.pid).net_connections()
         assert {(c.laddr.ip, c.laddr.port) for c in listening if c.status == "LISTEN"} == {
             ("127.0.0.1", server.port + offset) for offset in (0, 1, 2)

@@ -120,7 +120,7 @@ class Links:
         self._store, self._hosts, self._check = store, hosts, check
         self._patience = PATIENCE * timeout
         # A client does one thing at a time, and a group keeps it waiting until its members come.
-        self._directory = _Directory(Store(hosts, self._patience))
+        self._directory = _Directory(Store(hosts, 2 * self._patience))  # `_group` gives up first
         others = _listeners()
         self._interface = dist.ProcessGroupGloo.create_device(own_address(hosts), lazy_init=False)
         self._listeners = _listeners() - others

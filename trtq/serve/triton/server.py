@@ -271,7 +271,7 @@ def running(
         with process.stdout:
             for line in process.stdout:
                 lines.append(line)
-                with suppress(OSError):  # the terminal may have closed
+                with suppress(OSError, SystemExit):  # the terminal or the pipe may have closed
                     log(line.rstrip())
                 awaited.difference_update(text for text in _STARTED if text in line)
                 if not awaited:
