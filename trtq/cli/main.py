@@ -213,7 +213,7 @@ def inspect(
 
     with _reported(as_json):
         opened = Bundle.open(bundle)
-        opened.require_whole()
+        opened.require_whole(depth="samples")
         step, prefill = modelled(opened, batch, context, prompt)
         if as_json:
             print_json(inspect_document(opened, step, prefill))

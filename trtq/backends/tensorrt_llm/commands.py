@@ -46,7 +46,8 @@ def in_container(bundle: Path, export: Export) -> dict[str, str]:
     mount = f"type=bind,{quote}{source}{quote},dst=/model"
 
     def docker(image: str, command: list[str], *flags: str) -> str:
-        start = ["docker", "run", "--rm", "--gpus", "all", "--ipc", "host", "--mount", mount]
+        # Triton keeps prompts in shared memory, where `--ipc host` would show them to every user.
+        start = ["docker", "run", "--rm", "--gpus", "all", "--shm-size", "16g", "--mount", mount]
         return shlex.join([*start, "--workdir", "/model", *flags, image, *command])
 
     port, commands = ("--publish", "127.0.0.1:8000:8000"), {}
