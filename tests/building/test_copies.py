@@ -114,3 +114,21 @@ def test_a_default_output_is_replaced_only_from_its_own_source_or_with_its_own_w
     assert (bundle / "checkpoint" / SHARD).read_bytes() == (moved / SHARD).read_bytes()
     cli("build", bundle, *DEFAULT)
     cli("build", other, *DEFAULT, "--set", f"output={bundle}")
+
+
+def test_no_bundle_is_replaced_from_an_older_copy_of_itself(
+    checkpoint, copy_of, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    cli("build", checkpoint, *DEFAULT)
+    archived = copy_of(tmp_path / "models" / "final", "archive/final")
+    edit_between_samples(checkpoint / SHARD)
+    cli("build", checkpoint, *DEFAULT)
+    with pytest.raises(trtq.TrtqError, match="is the default output"):
+        trtq.build({"model": archived, "target": {"gpu": "sm_120"}}, until="lower")
+
+
+def test_a_bundle_is_not_quantized_in_place(plain_llama, tmp_path):
+    bundle = build(plain_llama, tmp_path / "bundle", "lower")
+    refused = cli("build", bundle, "--set", "quantize.format=fp8", status=1)
+    assert "original weights" in " ".join(refused.stderr.split())

@@ -176,3 +176,13 @@ def test_a_second_user_reads_nothing_of_a_private_model_at_any_time(
         build(model, top / "bundle", "lower", quantize=section | {"kv_cache": "fp8"})
         build(model, top / "plain", "lower")
         assert seen == set(readable()) == {b"./public"}
+
+
+def test_links_into_a_private_folder_and_a_source_that_was_closed_since_count(checkpoint, tmp_path):
+    bundle = build(checkpoint, tmp_path / "bundle", "lower")
+    checkpoint.chmod(0o700)
+    assert mode(build(checkpoint, bundle, "lower", limits={"max_seq_len": 64})) == 0o700
+    (links := tmp_path / "links").mkdir()
+    for path in checkpoint.iterdir():
+        (links / path.name).symlink_to(path)
+    assert mode(build(links, tmp_path / "second", "lower")) == 0o700

@@ -359,7 +359,10 @@ def test_a_nemotron_without_experts_may_leave_their_keys_empty(planned):
 # Keys that publishers and training tools add, which no config class of transformers declares.
 PUBLISHED = {
     "llama": {"is_llama_config": True, "rope_interleaved": False, "transformers.js_config": {}}
-    | {"unsloth_fixed": True, "unsloth_version": "2025.9.7", "max_sequence_length": 2048},
+    | {"unsloth_fixed": True, "unsloth_version": "2025.9.7", "max_sequence_length": 2048}
+    | {"max_position_embeddings": 8192.0, "hidden_activation": "silu"},
+    "mistral": {"architectures": ["MinistralForCausalLM"]},
+    "qwen3": {"use_qk_norm": True},
     "qwen2": {"use_mrope": False, "_attn_implementation_autoset": True, "torch_dtype": "float16"},
     "qwen3_moe": {"max_window_layers": 48, "shared_expert_intermediate_size": 0},
     "qwen3_5": {"mlp_only_layers": [], "output_gate_type": "swish", "mtp_num_hidden_layers": 1},

@@ -1,5 +1,6 @@
 """The `package` stage: the stages' outputs, gathered into a bundle that appears all at once."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,9 +8,9 @@ from trtq.backends.registry import backend_of
 from trtq.building.contents import Contents
 from trtq.building.copies import Copies
 from trtq.building.output import check_output, replacing
-from trtq.building.readers import Readers, keep_as_private_as
+from trtq.building.readers import Readers, close, closed_bits
 from trtq.building.report.page import render
-from trtq.building.sources import was_built_from
+from trtq.building.sources import rebuilds_in_place, was_built_from
 from trtq.building.users_files import keep_users_files
 from trtq.bundle.layout import CHECKPOINT, DERIVED, EXPORTED_ENGINES, MANIFEST, REPORT
 from trtq.bundle.manifest import Check, File, Manifest
@@ -37,8 +38,8 @@ class Destination(NamedTuple):
     folder: Path
     previous: Bundle | None = None
     copies: Copies | None = None  # None with `weights: link`
-    # The checkpoint's folder. A rebuild has none, since the user may have opened the bundle since.
-    as_private_as: Path | None = None
+    guarded: Sequence[Path] = ()  # the shards that it comes from, unless anyone can download them
+    keeps_mode: bool = False  # it was closed for these before, so only the user can have opened it
 
 
 def check_text(old: Bundle | None, checkpoint: Checkpoint) -> None:
@@ -67,6 +68,11 @@ def _is_in(output: Path, source: Path, name: str) -> bool:
 def check_source(to: Destination, config: BuildConfig, checkpoint: Checkpoint) -> None:
     """Many checkpoints are called `final`, and a bundle may hold the only copy of its weights."""
     old = to.previous
+    if config.quantize and rebuilds_in_place(config):
+        raise TrtqError(
+            f"Quantizing {to.folder} in place would replace what may be the only copy of its "
+            "original weights. Set `output` to another folder."
+        )
     if config.names_output or not is_bundle(to.folder):
         return
     if not (old and (was_built_from(old, config) or _has_weights(old, checkpoint))):
@@ -149,7 +155,10 @@ def _write(
     readers = Readers.of(output)
     with replacing(output) as staging:
         top = output if staging.parent == output else staging
-        if to.as_private_as and keep_as_private_as(to.as_private_as, top):
+        bits = closed_bits(to.guarded, top)
+        manifest = manifest.model_copy(update={"private_source": bool(bits) or to.keeps_mode})
+        if top.stat().st_mode & bits and not to.keeps_mode:
+            close(top, bits)
             notes.append("its folder is as private as the checkpoint's")
         _place(sources, staging, to.copies, readers, update)
         files = _describe(staging, [*sources, *write_model(staging)], update)

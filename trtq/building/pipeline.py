@@ -112,8 +112,10 @@ def _run(
     pinned = read_pinned(config, fetched.folder, fetched.files, stages, check, copies)
     if source := source_bundle(config):  # or damaged weights would get a new, valid manifest
         source.require_whole(f"{CHECKPOINT}/")
-    if not fetched.is_public and not (to.previous and was_built_from(to.previous, config)):
-        to = to._replace(as_private_as=fetched.folder)
+    if not fetched.is_public and (tensors := pinned.checkpoint.tensors):
+        to = to._replace(guarded=[fetched.folder / shard for shard in tensors.shards])
+    if to.previous and was_built_from(to.previous, config):
+        to = to._replace(keeps_mode=to.previous.manifest.private_source)
     origin = origin_of(config, source, fetched.commit, pinned.checkpoint)
     if config.quantize:
         intent = pinned.decided()[0].intent

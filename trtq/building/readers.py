@@ -5,6 +5,7 @@ So a server may run as another user, unless the checkpoint itself is private.
 
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -43,25 +44,27 @@ class Readers(NamedTuple):
                 os.chown(path, -1, self.group)
 
 
-def keep_as_private_as(source: Path, bundle: Path) -> bool:
-    """Close the folder `bundle` to those who cannot enter `source`. Returns whether that was due.
+def closed_bits(sources: Iterable[Path], bundle: Path) -> int:
+    """The bits of the folder `bundle`'s mode that would admit someone who cannot reach `sources`.
 
     A folder that holds both guards both, so it does not count.
     """
-    source, status = source.resolve(), bundle.stat()
+    above = {
+        folder for source in sources for folder in (*source.parents, *source.resolve().parents)
+    }
     closed = 0
-    for folder in (source, *source.parents):
-        guard = folder.stat()
-        if folder not in bundle.parents and not guard.st_mode & stat.S_IXOTH:
-            has_group = guard.st_mode & stat.S_IXGRP and guard.st_gid == status.st_gid
+    for guard in (folder.stat() for folder in {f.resolve() for f in above} - {*bundle.parents}):
+        if not guard.st_mode & stat.S_IXOTH:
+            has_group = guard.st_mode & stat.S_IXGRP and guard.st_gid == bundle.stat().st_gid
             closed |= stat.S_IRWXO if has_group else stat.S_IRWXO | stat.S_IRWXG
-    if not status.st_mode & closed:
-        return False
+    return closed
+
+
+def close(bundle: Path, bits: int) -> None:
     try:
-        bundle.chmod(status.st_mode & ~closed)
+        bundle.chmod(bundle.stat().st_mode & ~bits)
     except PermissionError:
         raise TrtqError(
-            f"{source} is private, and {bundle} is open to other users and is not yours to close. "
-            "Set `output` to a new folder inside it, or elsewhere."
+            f"The checkpoint is private, and {bundle} is open to other users and is not yours to "
+            "close. Set `output` to a new folder inside it, or elsewhere."
         ) from None
-    return True

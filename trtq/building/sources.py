@@ -133,16 +133,22 @@ def source_bundle(config: BuildConfig) -> Bundle | None:
     return None if is_on_hub(config) else find_bundle(Path(config.model))
 
 
+def rebuilds_in_place(config: BuildConfig) -> bool:
+    assert config.output is not None
+    return not is_on_hub(config) and os.path.realpath(config.model) == os.path.realpath(
+        config.output
+    )
+
+
 def source_key_of(config: BuildConfig) -> str | None:
     """What tells one source from another, since a bundle holds no path."""
-    if bundle := source_bundle(config):
+    if rebuilds_in_place(config) and (bundle := source_bundle(config)):
         return bundle.manifest.source
     return key_of(config.model if is_on_hub(config) else os.path.realpath(config.model))
 
 
 def was_built_from(bundle: Bundle, config: BuildConfig) -> bool:
+    """`bundle` is the one at the config's output."""
     if is_on_hub(config):
         return bool((origin := bundle.manifest.provenance) and origin.hub_id == config.model)
-    if Path(os.path.realpath(config.model)) == bundle.folder:
-        return True
-    return bundle.manifest.source is not None and bundle.manifest.source == source_key_of(config)
+    return bundle.manifest.source == source_key_of(config)

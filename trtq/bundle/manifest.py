@@ -111,6 +111,7 @@ class Manifest(Schema):
     key: str  # a hash of the build's inputs
     model: str
     source: str | None = None  # a hash of the checkpoint's path or Hub id; since format 3
+    private_source: bool = False  # its folder was closed to others when it was first built
     architecture: str
     layers: int
     config: dict[str, Any]  # what of the build config is needed to finish or repeat the build

@@ -2,12 +2,21 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trtq.core.findings import Fault
 from trtq.util.messages import brief
 
+
+def _no_bool_or_text(value: object) -> object:
+    if isinstance(value, bool | str):
+        raise ValueError(f"{brief(value)} should be a number")
+    return value
+
+
 Count = Annotated[int, Field(gt=0, le=2**31 - 1, strict=True)]
+# Trainers multiply a context by a factor of RoPE, and save the product as 8192.0.
+Context = Annotated[int, Field(gt=0, le=2**31 - 1), BeforeValidator(_no_bool_or_text)]
 Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
 

@@ -24,7 +24,7 @@ def foreign_classes(config: Document, families: Collection[str]) -> Iterator[Fin
             return
     names = config.get("architectures") or []
     for name in names if isinstance(names, list) else [names]:
-        if not _is_of(name, families):
+        if not _is_of(name, [*families, "ministral"]):  # transformers' name for some Mistrals
             yield _foreign("architectures", name, config)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, TypeVar
 from pydantic import Field
 
 from trtq.core.findings import Fault
-from trtq.core.schema import Count
+from trtq.core.schema import Context, Count
 from trtq.models.keys import Section, Values, spelled, words
 from trtq.util.messages import brief
 
@@ -69,7 +69,7 @@ class TransformersConfig(Section):
 class ModelConfig(TransformersConfig):
     vocab_size: Count
     hidden_size: Count
-    max_position_embeddings: Count | None = None
+    max_position_embeddings: Context | None = None
     num_nextn_predict_layers: DraftLayers = None
 
     # transformers' KV cache obeys these in every family, even where its attention does not.

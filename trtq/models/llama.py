@@ -1,6 +1,6 @@
 """Llama, and the families that differ from it only in biases, head norms and windows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from trtq.core.declarations import Cache
@@ -31,6 +31,11 @@ class Config(RotaryConfig):
         ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window", "use_mrope"),
         (False,),
     )
+    repeats: ClassVar[Mapping[str, str]] = {
+        "hidden_activation": "hidden_act",
+        "norm_eps": "rms_norm_eps",
+        "layer_norm_epsilon": "rms_norm_eps",
+    }
 
     def windows(self) -> list[int | None]:
         """Each layer's sliding window."""
@@ -82,6 +87,8 @@ class Qwen2Config(MistralConfig):
 class Qwen3Config(Qwen2Config):
     head_dim: Count | None = 128
     attention_bias: bool = False
+
+    ignored: ClassVar[Values] = {"use_qk_norm": (True,)}
 
 
 def decoder(

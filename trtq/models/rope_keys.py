@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from trtq.core.findings import Finding
-from trtq.core.schema import Count, Positive
+from trtq.core.schema import Context, Positive
 from trtq.models.config import ModelConfig
 from trtq.models.keys import Document, Section, Values, disputed, settled, shown, words
 
@@ -32,7 +32,7 @@ class Parameters(Section):
     rope_type: str
     rope_theta: Annotated[float, Field(gt=1, lt=1e30)]
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)]
-    original_max_position_embeddings: Count | None = None
+    original_max_position_embeddings: Context | None = None
     factor: Positive | None = None
     low_freq_factor: Positive | None = None  # llama3
     high_freq_factor: Positive | None = None
@@ -63,7 +63,7 @@ class RotaryConfig(ModelConfig):
     rope_scaling: dict[str, Any] | None = None
     rope_theta: Positive = 10000.0
     partial_rotary_factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
+    original_max_position_embeddings: Context | None = None
 
     def stated_rope(self) -> dict[str, Any]:
         return self.rope_scaling or self.rope_parameters or {}

@@ -72,7 +72,10 @@ class Review:
                 if value:
                     self.refuse((*place, key), UNIMPLEMENTED[key])
             elif key not in self._found:
-                message = f"{self._file} has {_spelled((*place, key))}, which trtq does not know."
+                message = (
+                    f"The quantization config in {self._file} has {_spelled((*place, key))}, "
+                    "which trtq does not know."
+                )
                 path = ".".join(map(str, (*place, key)))
                 self._found[key] = Objection(Finding("key-untrusted", message, path), None)
         for keys, nested in _nested(section):
