@@ -21,6 +21,10 @@ def llama(plain_llama, copy_of):
     return copy_of(plain_llama)
 
 
+def named_template(text):
+    return json.dumps({"chat_template": [{"name": "tool_use", "template": text}]})
+
+
 def problems(plan):
     return findings(plan, "error") | findings(plan, "warning")
 
@@ -99,14 +103,36 @@ def test_a_listing_stands_for_files_that_are_not_downloaded(llama):
         ("chat_template.jinja", "{% for m in messages %}{{m", "not a valid template"),
         ("chat_template.json", '{"chat_template": "{% if %}"}', "not a valid template"),
         ("generation_config.json", '{"eos_token_id": "</s>"}', "`eos_token_id`"),
+        ("generation_config.json", POINTER, "git lfs pull"),
+        ("chat_template.jinja", "\ufeff" + POINTER, "never reads `messages`"),
+        ("chat_template.jinja", "", "never reads `messages`"),
+        ("chat_template.jinja", "<html>No messages here: 404</html>", "never reads `messages`"),
+        ("chat_template.jinja", "../../blobs/0123abcd", "never reads `messages`"),
+        ("chat_template.jinja", "{{ messages }}" + "\0" * 64, "zero bytes"),
+        ("chat_template.jinja", "<<<<<<< HEAD\n{{ messages }}\n=======\n>>>>>>> b", "conflict"),
+        ("tokenizer_config.json", json.dumps({"chat_template": POINTER}), "never reads"),
+        ("chat_template.json", named_template("{% if %}"), "not a valid template"),
+        ("chat_template.json", named_template(POINTER), "never reads"),
     ],
 )
-def test_a_broken_text_file_is_a_warning_that_names_it(llama, name, content, cause):
+def test_a_broken_text_file_is_named_by_the_plan_and_gives_no_text(llama, name, content, cause):
     (llama / name).write_text(content)
     why = why_no_text(llama)
     assert why.startswith(name) and cause in why
     found = problems(trtq.plan(llama))
     assert list(found) == ["text-unavailable"] and why in found["text-unavailable"]
+    with pytest.raises(trtq.TrtqError, match=f"^{name}.* Restore that file"):
+        Tokenizer(llama)
+
+
+@pytest.mark.filterwarnings("ignore:text-unavailable")
+def test_a_bundle_with_a_broken_template_gives_logits_and_no_text(llama, tmp_path):
+    (llama / "chat_template.jinja").write_text(POINTER)
+    model = trtq.load(build(llama, tmp_path / "bundle", "lower"), "reference")
+    assert len(model.logits([1, 2, 3])) == 3
+    for prompt in ("Hi", [{"role": "user", "content": "Hi"}]):
+        with pytest.raises(trtq.TrtqError, match="git lfs pull"):
+            model.generate(prompt)
 
 
 def test_what_the_runtime_can_load_is_not_called_broken(llama):

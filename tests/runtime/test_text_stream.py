@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import producers
 from support.helpers import editing_json
-from tokenizers import decoders, models, normalizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from trtq.runtime.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ def pair(folder, write):
             size: {"content": "<tool_call>", "special": False, "normalized": False},
             size + 1: {"content": "<|turn|>", "special": True, "normalized": False},
         }
-    return Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    return Tokenizer(folder), transformers.TokenizersBackend.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +113,31 @@ def test_a_tokenizer_with_code_of_its_own_is_read_without_running_it(tmp_path):
         settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     assert Tokenizer(tmp_path).encode("Hello") == expected
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type"),
+    [("GPT2Tokenizer", "llama"), ("Qwen2Tokenizer", "qwen3_5_text"), ("LlamaTokenizer", "qwen2")],
+)
+def test_a_tokenizer_class_replaces_nothing_of_tokenizer_json(tmp_path, kind, model_type):
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "\u010a\u010a", "12"]
+    merges = [("\u010a", "\u010a"), ("1", "2")]
+    trained = tokenizers.Tokenizer(models.BPE({s: n for n, s in enumerate(symbols)}, merges))
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trained.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), words])
+    trained.decoder = decoders.ByteLevel()
+    trained.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    text = "a\n\n12 e\u0301"
+    assert Tokenizer(tmp_path).encode(text) == trained.encode(text).ids
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs.encode(text) != trained.encode(text).ids
+
+
+def test_a_tokenizer_class_still_names_the_tokens_that_the_settings_leave_out(tmp_path):
+    write_sentencepiece(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    tokenizer = Tokenizer(tmp_path)
+    assert (tokenizer.encode([{"role": "user", "content": ""}]), tokenizer.end_ids) == ([1], {2})

@@ -4,6 +4,7 @@ from typing import Any
 
 import jinja2
 import jinja2.ext
+import jinja2.nodes
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -16,6 +17,7 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def parse(template: str) -> None:
-    """Raise if its syntax is wrong. Compiling would also compute its constant expressions."""
-    jinja2.Environment(extensions=[jinja2.ext.loopcontrols, _GenerationTag]).parse(template)
+def parse(template: str) -> set[str]:
+    """Its variables. Compiling would also compute its constant expressions."""
+    tree = jinja2.Environment(extensions=[jinja2.ext.loopcontrols, _GenerationTag]).parse(template)
+    return {node.name for node in tree.find_all(jinja2.nodes.Name)}

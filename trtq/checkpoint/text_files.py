@@ -1,5 +1,6 @@
 """Whether a checkpoint has the files that turn text into tokens and back."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ _TEMPLATE = "chat_template.jinja"
 _NEEDED = (_TOKENIZER, *_SETTINGS, "generation_config.json", "chat_template.json", _TEMPLATE)
 _OTHER_VOCABULARIES = ("tekken.json", "vocab.json", "vocab.txt")
 _OTHER_SUFFIXES = (".model", ".tiktoken")  # SentencePiece's and tiktoken's
+_CONFLICT = re.compile(r"^<{7} ", re.M)
 
 
 def why_no_text(folder: Path, files: Collection[str] | None = None) -> str | None:
@@ -68,8 +70,11 @@ def _why_broken(path: Path) -> str | None:
                 return f"{path.name}: `{key}` has no `content`."
     if path.name != "generation_config.json" and not _is_template(document.get("chat_template")):
         return f"{path.name}: `chat_template` should be text, or a list of named templates."
-    if isinstance(template := document.get("chat_template"), str):
-        return _why_no_template(template, f"{path.name}'s `chat_template`")
+    if path.name != "generation_config.json":
+        given = document.get("chat_template") or []
+        for text in [given] if isinstance(given, str) else [entry["template"] for entry in given]:
+            if why := _why_no_template(text, f"{path.name}'s `chat_template`"):
+                return why
     ends = document.get("eos_token_id") if path.name == "generation_config.json" else None
     if any(type(end) not in (int, type(None)) for end in (ends if type(ends) is list else [ends])):
         return f"{path.name}: `eos_token_id` should be a token's number, or a list of them."
@@ -82,9 +87,16 @@ def _why_no_template(text: str, label: str) -> str | None:
     from trtq.checkpoint.chat_template import parse
 
     try:
-        parse(text)
+        variables = parse(text)
     except (jinja2.TemplateSyntaxError, RecursionError) as error:
         return f"{label} is not a valid template: {str(error).splitlines()[0].rstrip('.')}."
+    # Any text is valid Jinja: an error page, a link's target, or the zeros of a lost write.
+    if "messages" not in variables:
+        return f"{label} never reads `messages`, so every chat would get the same prompt."
+    if "\0" in text:
+        return f"{label} has zero bytes, as after a write that was cut short."
+    if _CONFLICT.search(text):
+        return f"{label} has the markers of a merge conflict."
     return None
 
 

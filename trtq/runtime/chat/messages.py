@@ -1,6 +1,8 @@
 """The forms in which clients send a message, brought to the one that chat templates read."""
 
+import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,37 @@ from trtq.util.messages import brief
 
 MOST_MESSAGES = 10_000
 Messages = Sequence[Mapping[str, Any]]
+_KEYS = (  # OpenAI's own, and those that clients send back from a reply
+    *("role", "content", "name", "tool_calls", "tool_call_id", "refusal", "annotations"),
+    *("reasoning", "reasoning_content", "parsed", "id", "index", "cache_control"),
+)
+_NEVER_READ = (  # though a template may have these words
+    *("function_call", "image", "images", "image_url", "audio", "audios", "video", "videos"),
+)
+
+
+@functools.lru_cache(4)
+def words_of(template: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", template))
+
+
+def unread_key(message: Mapping[str, Any], template: str) -> str | None:
+    """The first key whose value would not reach the prompt."""
+    for key, value in message.items():
+        is_read = key in words_of(template) and key not in _NEVER_READ
+        if value and key not in _KEYS and not is_read:
+            return key
+    return None
+
+
+def not_supported(key: str, where: str) -> str:
+    return f"{brief(key)} in `{where}` is not supported for this model. Leave it out."
+
+
+def require_read(messages: Messages, template: str) -> None:
+    for index, message in enumerate(messages):
+        if (key := unread_key(message, template)) is not None:
+            raise TrtqError(not_supported(key, f"messages.{index}"))
 
 
 def plain_messages(messages: Messages) -> list[dict[str, Any]]:
@@ -26,6 +59,8 @@ def _plain(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     plain = {key: value for key, value in message.items() if value is not None}
     if not isinstance(plain.get("role"), str):
         raise TrtqError(f"{where} has no role. Give one, such as 'user'.")
+    if key := next((key for key in _NEVER_READ if plain.get(key)), None):
+        raise TrtqError(not_supported(key, where))
     if plain["role"] == "developer":
         plain["role"] = "system"
     plain["content"] = content = plain.get("content", "")

@@ -4,9 +4,12 @@ Jinja's sandbox keeps it from Python, but only a process can be held to limits o
 """
 
 import functools
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from trtq.errors import TrtqError
+from trtq.runtime.chat.quoting import Messages, quoter
 from trtq.util.confined import Confined, Refused, answer
 
 _MOST_CHARACTERS = 2**24
@@ -14,11 +17,21 @@ _in_child = Confined(__name__)
 
 
 def render(
-    template: str, messages: list[dict[str, Any]], given: dict[str, Any], *, to_reply: bool = True
+    template: str,
+    messages: Messages,
+    given: dict[str, Any],
+    named: dict[str, str],
+    control: Sequence[str],
+    *,
+    to_reply: bool = True,
 ) -> str:
-    """Any thread may call this. `given` is what the template gets besides the messages."""
+    """Any thread may call this.
+
+    The template gets the tokenizer's `named` tokens, and what the client has `given` besides the
+    messages. Each of the `control` tokens that came from the client follows a `QUOTE`.
+    """
     try:
-        return _in_child(template, messages, given, to_reply)
+        return _in_child(template, messages, given, named, control, to_reply)
     except (TypeError, ValueError, RecursionError):
         raise TrtqError("Messages may hold only strings, numbers, lists and mappings.") from None
     except Refused as refusal:
@@ -29,14 +42,26 @@ def render(
 
 
 def _render(
-    jinja: Any, template: str, messages: object, given: dict[str, Any], to_reply: bool
+    jinja: Any,
+    template: str,
+    messages: Messages,
+    given: dict[str, Any],
+    named: dict[str, str],
+    control: list[str],
+    to_reply: bool,
 ) -> str:
+    def once(messages: Messages, given: dict[str, Any]) -> str:
+        options = {"chat_template": template, "add_generation_prompt": to_reply}
+        (text,), _ = jinja([messages], **options, **named | given)
+        return text
+
     try:
-        (text,), _ = jinja(
-            [messages], chat_template=template, add_generation_prompt=to_reply, **given
-        )
+        json.dumps([messages, given], ensure_ascii=False).encode()  # so it holds no QUOTE
+        text = quoter(template, tuple(control)).render(once, messages, given)
     except MemoryError:
         raise
+    except UnicodeEncodeError:
+        raise Refused("it is not valid Unicode") from None
     except Exception as error:
         kind = "" if type(error).__module__.startswith("jinja2") else f"{type(error).__name__}: "
         raise Refused(f"{kind}{str(error)[:500].rstrip('.')}") from None

@@ -1,8 +1,6 @@
 """/v1/chat/completions."""
 
-import re
-from functools import cache
-
+from trtq.runtime.chat.messages import not_supported, unread_key, words_of
 from trtq.serve.openai.bodies import ChatBody, NamedChoice
 from trtq.serve.openai.calls import Call
 from trtq.serve.openai.choices import Answer, Choice
@@ -13,11 +11,6 @@ from trtq.serve.syntax import Style, Syntax, syntax_of
 from trtq.util.messages import brief
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGE_KEYS = (  # OpenAI's own, and those that clients send back from a reply
-    *("role", "content", "name", "tool_calls", "tool_call_id", "refusal", "annotations"),
-    *("reasoning", "reasoning_content", "parsed", "id", "index", "cache_control"),
-)
-_NEVER_READ = ("function_call", "audio", "images")  # though a template may have these words
 # The arguments of transformers' renderer, which are not a template's variables.
 _RESERVED = (
     *("messages", "tools", "conversations", "chat_template", "add_generation_prompt"),
@@ -31,7 +24,7 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
     template = of.tool_template if tools else of.chat_template
     if template is None:
         raise StatusError(400, "This model has no chat template. Use /v1/completions.", "messages")
-    _check_messages(body.messages, _words(template))
+    _check_messages(body.messages, template)
     if body.top_logprobs and not body.logprobs:
         raise StatusError(400, "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
     style = _style(body, template)
@@ -66,12 +59,7 @@ def _with_thinking(message: Json) -> Json:
     return message
 
 
-@cache  # a server has two templates at most
-def _words(template: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", template))
-
-
-def _check_messages(messages: list[Json], mentioned: frozenset[str]) -> None:
+def _check_messages(messages: list[Json], template: str) -> None:
     for index, message in enumerate(messages):
         role, content, param = message.get("role"), message.get("content"), f"messages.{index}"
         if role not in _ROLES:
@@ -84,11 +72,9 @@ def _check_messages(messages: list[Json], mentioned: frozenset[str]) -> None:
         if not (isinstance(content, str) or is_parts or is_absent):
             text = f"`{param}.content` must be a string or a list of parts."
             raise StatusError(400, text, f"{param}.content")
-        for key, value in message.items():
-            is_read = key in mentioned and key not in _NEVER_READ
-            if value and key not in _MESSAGE_KEYS and not is_read:
-                text = f"{brief(key)} in `{param}` is not supported for this model. Leave it out."
-                raise StatusError(400, text, f"{param}.{key[:64]}", "unsupported_parameter")
+        if (key := unread_key(message, template)) is not None:
+            text = not_supported(key, param)
+            raise StatusError(400, text, f"{param}.{key[:64]}", "unsupported_parameter")
 
 
 def _variables(body: ChatBody, template: str) -> Json:
@@ -100,7 +86,7 @@ def _variables(body: ChatBody, template: str) -> Json:
     if not isinstance(variables.get("enable_thinking", False), bool):
         message = "`enable_thinking` must be true or false."
         raise StatusError(400, message, "chat_template_kwargs")
-    names = _words(template)
+    names = words_of(template)
     if variables.get("enable_thinking") is False and not syntax_of(template).thinks:
         names |= {"enable_thinking"}  # it never thinks
     for name in variables:
