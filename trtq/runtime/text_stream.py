@@ -68,11 +68,13 @@ class TextStream:
         self._is_first = all(spellings[token].is_special for token in prompt)
         tail = [spellings[token] for token in prompt[-4:] if not spellings[token].is_special]
         self._utf8.decode(b"".join(spelling.data for spelling in tail))  # it may end in a character
-        self._run = b""  # of fallback bytes, which are decoded together
+        self._run = bytearray()  # of fallback bytes, which are decoded together
         if tail and tail[-1].is_fallback:
-            self._run = self._utf8.getstate()[0]
+            self._run += self._utf8.getstate()[0]
             self._utf8.reset()
         self._held = ""
+        self._broken = 0  # U+FFFDs before `_held`, which are counted so that no step copies them
+        self._longest = max(map(len, self._words), default=1)
         self.stopped = False
 
     def add(self, token: int | None, *, is_last: bool) -> str:
@@ -83,11 +85,15 @@ class TextStream:
         if self._words:
             if found := [text.index(word) for word in self._words if word in text]:
                 self.stopped = True
-                return text[: min(found)]
-            starts = () if is_last else range(end)
+                return _PARTIAL * self._broken + text[: min(found)]
+            starts = () if is_last else range(max(0, min(end, len(text) - self._longest)), end)
             end = next((i for i in starts if any(w.startswith(text[i:]) for w in self._words)), end)
-        self._held = text[end:]
-        return text[:end]
+        if not text.strip(_PARTIAL):
+            self._held = text[-self._longest :]
+            self._broken += len(text) - len(self._held)
+            return ""
+        ready, self._held, self._broken = _PARTIAL * self._broken + text[:end], text[end:], 0
+        return ready
 
     def _piece(self, token: int) -> str:
         data, is_special, is_fallback = self._spellings[token]
@@ -104,7 +110,7 @@ class TextStream:
 
     def _end_run(self) -> str:
         """One stray byte spoils its whole run, as in the tokenizer's own decoder."""
-        run, self._run = self._run, b""
+        run, self._run = self._run, bytearray()
         try:
             return run.decode()
         except UnicodeDecodeError:

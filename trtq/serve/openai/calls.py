@@ -14,16 +14,19 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from trtq.serve.protocol import Json
 from trtq.serve.syntax import DSML, Style
 
-NO_ANCHOR = {"start_anchor_pattern": r"\A"}  # transformers' parser is given no prompt
-_TAGS = {  # a pattern for a call's start, for one argument, and for a whole call
+_NO_ANCHOR = {"start_anchor_pattern": r"\A"}  # transformers' parser is given no prompt
+# A pattern for a call's start, for one argument, and for a whole call. No key may hold the start of
+# another tag, so that a search which fails does not read the rest of the call again.
+_TAGS = {
     "function": (
         r"\A\s*<function=(?P<name>[^>\n]+)>",
-        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        r"<parameter=(?P<key>(?:(?!<parameter=)[^>\n])++)>\n?(?P<value>.*?)\n?</parameter>",
         re.compile(r"\s*<function=[^>\n]+>(\s*<parameter=.*</parameter>)?\s*</function>\s*", re.S),
     ),
     "arg_key": (
         r"\A\s*(?P<name>[^<\s]+)",
-        r"<arg_key>\s*(?P<key>[^<]*?)\s*</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        r"<arg_key>\s*+(?P<key>(?:\s*+[^<\s])*+)\s*+</arg_key>\s*+"
+        r"<arg_value>(?P<value>.*?)</arg_value>",
         re.compile(r"\s*[\w.:-]+(\s*<arg_key>.*</arg_value>)?\s*", re.S),
     ),
     "invoke": (
@@ -49,7 +52,9 @@ class Call(NamedTuple):
     id: str
 
 
-def read_calls(style: Style, body: str, tools: list[Json], *, keeps_ids: bool = True) -> list[Call]:
+def read_calls(
+    style: Style, body: str, tools: dict[str, Json], *, keeps_ids: bool = True
+) -> list[Call]:
     """None at all, unless the whole of `body` is calls. `tools` give the types of bare values."""
     try:
         reader = functools.partial(_tagged, style, tools) if style in _TAGS else _READERS[style]
@@ -82,7 +87,7 @@ def _call_template(style: Style) -> Any:
         "content_args": {"tag_pattern": argument},
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     }
-    return load_response_template({**NO_ANCHOR, "fields": {"call": field}})
+    return load_response_template({**_NO_ANCHOR, "fields": {"call": field}})
 
 
 def _ended_by(end: str, body: str) -> list[str]:
@@ -92,11 +97,13 @@ def _ended_by(end: str, body: str) -> list[str]:
     return whole
 
 
-def _tagged(style: Style, tools: list[Json], body: str) -> Iterator[Json]:
+def _tagged(style: Style, tools: dict[str, Json], body: str) -> Iterator[Json]:
     for one in _ended_by("</invoke>", body.replace(DSML, "")) if style == "invoke" else [body]:
-        if not _TAGS[style][2].fullmatch(one):
+        start, _, whole = _TAGS[style]
+        if not (whole.fullmatch(one) and (begun := re.match(start, one))):
             raise ValueError
-        yield parse_response(one, _call_template(style), prefix="", tools=tools)["call"]["function"]
+        own = [tools[begun["name"]]] if begun["name"] in tools else []
+        yield parse_response(one, _call_template(style), prefix="", tools=own)["call"]["function"]
 
 
 def _matched(pattern: re.Pattern[str], text: str) -> Json:
