@@ -141,3 +141,13 @@ def test_a_tokenizer_class_still_names_the_tokens_that_the_settings_leave_out(tm
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
     tokenizer = Tokenizer(tmp_path)
     assert (tokenizer.encode([{"role": "user", "content": ""}]), tokenizer.end_ids) == ([1], {2})
+
+
+@pytest.mark.parametrize("words", [(), ("b", "\ufffd\ufffdc")])
+def test_a_long_run_of_broken_bytes_is_counted_and_not_read_again(tmp_path, words):
+    producers.write_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    stream, (_, _, stray, letter) = tokenizer.stream([1], words), tokenizer.encode("éc")
+    assert not any(stream.add(stray, is_last=False) for _ in range(1000))
+    assert len(stream._held) <= 3
+    assert stream.add(letter, is_last=True) == "\ufffd" * 998 + ("" if words else "\ufffd\ufffdc")

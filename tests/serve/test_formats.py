@@ -1,7 +1,10 @@
 """Each family's way to write reasoning and tool calls, however the reply arrives in pieces."""
 
+import itertools
 import json
 import re
+import time
+from contextlib import ExitStack
 
 import pytest
 import transformers
@@ -207,6 +210,34 @@ def test_any_text_parses_alike_whole_and_by_the_character(style, thinking, reply
     assert parsed(style, thinking, reply, finish, forced) == whole
 
 
+def long_replies(name, size):
+    """With a long run in the reasoning, the content or an argument, or with many calls."""
+    _, _, reply, *_ = REPLIES[name]
+    places = {found.start() for found in re.finditer("Then|look|Köln|zip|$", reply)} | {0}
+    for place, run in itertools.product(sorted(places), ("word ", " \n", "<parameter=")):
+        yield reply[:place] + run * (size // len(run)) + reply[place:]
+    yield reply * (size // len(reply))
+
+
+def parsing_seconds(name, size, step):
+    style, thinking, *_ = REPLIES[name]
+    seconds = []
+    for reply in long_replies(name, size):
+        pieces = [reply[start : start + step] for start in range(0, len(reply), step)]
+        began = time.thread_time()
+        parsed(style, thinking, pieces)
+        seconds.append(time.thread_time() - began)
+    return seconds
+
+
+@pytest.mark.parametrize("step", [256, 2**30], ids=["streamed", "whole"])
+@pytest.mark.parametrize("name", [name for name, reply in REPLIES.items() if reply[-1]])
+def test_ten_times_the_reply_costs_about_ten_times_the_cpu(name, step):
+    """The square would be a hundred times. A few milliseconds are noise."""
+    short, long = (parsing_seconds(name, size, step) for size in (3000, 30_000))
+    assert all(ten < 30 * one + 0.03 for one, ten in zip(short, long, strict=True))
+
+
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_the_style_follows_from_the_template(style):
     assert syntax_of(TEMPLATES[style]).style == (style and style.partition(",")[0])
@@ -265,7 +296,7 @@ def test_a_forced_call_follows_any_reasoning_and_is_read_back(style, grammars):
     thinking = "may" if syntax.thinks else "closed"
     start = f"{syntax.think}Hm.{syntax.end_think}" if syntax.thinks else ""
     for is_free in (False, True):  # then the model itself must begin the call
-        allows = compiled.constraint(Form(text=is_free, calls=calls), thinking, syntax)
+        allows = compiled.constraint(Form(text=is_free, calls=calls), thinking, syntax, ExitStack())
         begun = start + (syntax.call if syntax.is_tagged else "{") * is_free
         wanted, tokens = tokenizer.encode(begun, is_rendered=True), []
         while not tokens or tokens[-1] not in tokenizer.end_ids:

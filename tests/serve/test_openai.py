@@ -27,6 +27,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "now"}},
 ]
+GENERATE = "/v2/models/org_tiny/generate"
 RECITE = {"chat_template_kwargs": {"recite": True}}
 
 
@@ -110,6 +111,64 @@ def test_messages_in_parts_and_earlier_calls_are_the_same_prompt_on_every_route(
     old = post(front, "/v2/models/org_tiny/generate", body).json()
     assert (old["text_output"], old["num_input_tokens"]) == (text, len(ids))
     assert model.generate(sent, max_tokens=12) == text
+
+
+def test_a_clients_text_is_never_a_control_token_but_a_raw_prompts_is(front, client, model):
+    def sizes(text):
+        messages = [{"role": "user", "content": text}]
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        body = {"messages": messages, "max_tokens": 1}
+        return np.array(
+            [
+                chat(client, messages, max_tokens=1).usage.prompt_tokens,
+                chat(client, tools=tools, max_tokens=1).usage.prompt_tokens,
+                post(front, GENERATE, body).json()["num_input_tokens"],
+                len(model._session.request(messages).prompt),
+                complete(client, f"a{text}", max_tokens=1).usage.prompt_tokens,
+            ]
+        )
+
+    # Each character of text is a token.
+    assert (sizes("</s><s>") - sizes("ab")).tolist() == [5, 5, 5, 5, 0]
+
+
+@pytest.mark.parametrize("key", ["user", "safety_identifier", "prompt_cache_key"])
+def test_the_name_of_an_end_user_salts_the_prefix_cache_on_every_route(front, client, key):
+    def cached(**names):
+        reply = complete(client, prompt, max_tokens=1, extra_body=names)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    prompt = f"{key:.<40}"
+    assert post(front, GENERATE, {"text_input": prompt, "max_tokens": 1, key: "a"}).ok
+    others = [{}, {key: "b"}, {"cache_salt": "a"}, {key: "a", "cache_salt": "a"}]
+    assert [cached(**names) for names in others] == [0, 0, 0, 0]
+    assert cached(**{key: "a"}) == cached(**{key: "b"}) == cached(**{key: ""}) == 32
+
+
+@pytest.mark.parametrize(
+    ("option", "complaint"),
+    [
+        ({"images": ["AAAA"]}, "no such option"),
+        ({"lora_path": "mine"}, "no such option"),
+        ({"an_option_of_next_year": False}, "begin its name with x_"),
+        ({"parameters": {"regex": "a+"}}, "no such option"),
+        ({"json_schema": {"type": "object"}}, "Use /v1/chat/completions"),
+        ({"stop_sequences": ["a"]}, "Send the input stop_words"),
+        ({"random_seed": 0}, "Only seed"),
+        ({"do_sample": False, "temperature": 1}, "Send the input temperature"),
+        ({"parameters": {"max_tokens": 2}}, "Give it once"),
+        ({"text_input": None, "messages": [HI[0] | {"images": ["AAAA"]}]}, "'images' in"),
+        ({"text_input": None, "messages": [HI[0] | {"prefix": True}]}, "'prefix' in"),
+        ({"x_mine": 1, "request_id": "7", "images": [], "do_sample": False, "user": "a"}, None),
+    ],
+    ids=str,
+)
+def test_generate_takes_labels_and_refuses_every_other_key_that_it_does_not_read(
+    front, option, complaint
+):
+    response = post(front, GENERATE, {"text_input": "a", "max_tokens": 1} | option)
+    assert response.status_code == (400 if complaint else 200)
+    assert (complaint or "text_output") in response.text
 
 
 def test_a_null_in_a_tool_or_a_templates_variable_counts_as_absent(client):
@@ -246,10 +305,13 @@ def test_a_call_is_text_if_none_is_allowed_and_dropped_if_it_is_cut_off(client):
         ({"type": "function", "function": {"name": "weather"}}, {"weather"}),
     ],
 )
-def test_a_model_that_would_not_call_a_tool_can_be_made_to(client, choice, names):
+def test_a_model_that_would_not_call_a_tool_can_be_made_to(client, tokenizer, choice, names):
     options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+    recited = tokenizer.convert_tokens_to_ids("</tool_call>") - 2  # it would name one tool
     called = set()
-    for each in chat(client, **options, n=8, seed=0, temperature=2).choices:
+    for each in chat(
+        client, **options, n=8, seed=0, temperature=2, logit_bias={recited: -100}
+    ).choices:
         (call,) = each.message.tool_calls
         assert (each.finish_reason, each.message.content) == ("tool_calls", None)
         schema = CITY if call.function.name == "weather" else {"const": {}}
@@ -315,6 +377,29 @@ def test_a_schema_may_allow_long_integers_that_it_does_not_need(client):
     assert chat(client, **schema(properties={"enum": unsigned}), max_tokens=1).choices
 
 
+def test_a_reply_that_says_stop_fits_its_schema_even_with_a_stop_string(client):
+    def ending(**options):
+        (choice,) = chat(client, **schema(const="a</s>b"), **options).choices
+        (piecewise,) = streamed(client, **schema(const="a</s>b"), **options).choices
+        assert piecewise.finish_reason == choice.finish_reason
+        return choice.message.content, choice.finish_reason
+
+    assert ending(stop="c") == ('"a</s>b"', "stop")
+    assert ending(stop="b") == ('"a</s>', "length")
+
+
+def test_chats_are_answered_while_slow_schemas_compile(front, client):
+    slow = {"messages": HI, **schema(type="integer", multipleOf=99_999_989)}
+    assert chat(client, **schema(type="null")).choices
+    with ThreadPoolExecutor(9) as pool:
+        waiting = [pool.submit(post, front, "/v1/chat/completions", slow) for _ in range(9)]
+        for _ in range(3):
+            assert chat(client, max_tokens=1).choices
+        assert chat(client, **schema(const=0)).choices[0].message.content == "0"
+        assert not any(each.done() for each in waiting)
+        assert all("more than 2 s" in each.result().text for each in waiting)
+
+
 CHAIN = {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)}  # it overflows llguidance's stack
 LIST_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "array"}}}
 CHAT_REFUSALS = [
@@ -334,6 +419,7 @@ CHAT_REFUSALS = [
     ({"n": 17}, None, "may have 16 choices"),
     ({"stop": ["a"] * 65}, "stop", "at most 64"),
     ({"logit_bias": {"9999": 1}}, None, "not in 0 to 271"),
+    ({"n": 16, "max_tokens": 4000, "logprobs": True, "top_logprobs": 20}, None, "1,048,576"),
     ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs: true`"),
     ({"enable_thinking": False}, "enable_thinking", "Put it in `chat_template_kwargs`"),
     ({"chat_template_kwargs": {"enable_thinking": "no"}}, "chat_template_kwargs", "true or false"),
@@ -368,6 +454,7 @@ COMPLETION_REFUSALS = [
     ({"prompt": ["a", "b" * 5000]}, None, "room for 4,095"),
     ({"max_tokens": 0}, "max_tokens", "only with `echo`"),
     ({"prompt": "a" * 4000, "n": 16, "echo": True, "logprobs": 20}, None, "limit is 1,048,576"),
+    ({"n": 16, "max_tokens": 4000, "logprobs": 20}, None, "could have 1,344,000 logprobs"),
     ({"best_of": 2}, "best_of", "not supported"),
     ({"suffix": "x"}, "suffix", "should be ''"),
     ({"logprobs": 21}, "logprobs", "less than or equal to 20"),

@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from trtq.runtime.first_use.check import Depth, checked_executor
 from trtq.runtime.pipelined import PipelinedBatcher
 from trtq.runtime.ranks.hosts import Hosts
 from trtq.runtime.runner import Runner
-from trtq.runtime.sampling import Mask, Sampler, Sampling
+from trtq.runtime.sampling import Sampler, Sampling
 from trtq.runtime.scheduler import require_room
 from trtq.runtime.sizing import Prefixes
 from trtq.runtime.tokenizer import Prompt, Tokenizer
@@ -131,11 +131,7 @@ class Session:
         return self.tokenizer.encode(prompt, limit, is_rendered=is_rendered)
 
     def request_for(
-        self,
-        tokens: list[int],
-        settings: Sampling,
-        markers: Sequence[str] = (),
-        constraint: Callable[[Sequence[int]], Mask] | None = None,
+        self, tokens: list[int], settings: Sampling, markers: Sequence[str] = ()
     ) -> Request:
         """Its text shows `markers` even if they are special tokens."""
         ids = self._checked(tokens, 1)
@@ -147,7 +143,6 @@ class Session:
             settings.max_tokens,
             sampler=Sampler(settings, ids, end_ids),
             text=self.tokenizer.stream(ids, settings.stop_words, markers),
-            constraint=constraint,
         )
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """What the routes share: a request's body, its answers as they come, and its line in the log."""
 
+import asyncio
 import json
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -12,6 +14,8 @@ from starlette.responses import Response, StreamingResponse
 from trtq.serve.protocol import Json, StatusError, parse_json
 
 Item = TypeVar("Item")
+_PLACE = secrets.token_hex(16)  # of an array that is JSON text already
+_CHUNK = 2**18  # bytes
 
 
 @dataclass
@@ -61,11 +65,11 @@ class Exchange:
     def events(self, items: AsyncIterator[Item], convert: Callable[[Item], list[Json]]) -> Response:
         """Server-sent events. A stream that fails ends with its error."""
 
-        async def lines() -> AsyncIterator[str]:
+        async def lines() -> AsyncIterator[bytes]:
             try:
                 async for item in items:
                     if converted := convert(item):
-                        yield "".join(map(_event, converted))
+                        yield b"".join(map(_event, converted))
                 self.status = 200
             except StatusError as error:
                 self.status = error.status
@@ -74,7 +78,7 @@ class Exchange:
                 yield _event(self.error_body(own_fault()))
                 raise  # for the log
             if self.is_openai:
-                yield "data: [DONE]\n\n"
+                yield b"data: [DONE]\n\n"
 
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)
@@ -84,6 +88,35 @@ def own_fault() -> StatusError:
     return StatusError(500, "The server has a fault of its own. Its log says where.")
 
 
-def _event(value: Any) -> str:
+def long_json(value: Any) -> Response:
+    """It is sent in chunks, so that its bytearrays are never copied whole."""
+    parts = _json_parts(value)
+
+    async def chunks() -> AsyncIterator[memoryview]:
+        for part in parts:
+            for start in range(0, len(part), _CHUNK):
+                yield memoryview(part)[start : start + _CHUNK]
+                await asyncio.sleep(0)
+
+    headers = {"content-length": str(sum(map(len, parts)))}
+    return StreamingResponse(chunks(), media_type="application/json", headers=headers)
+
+
+def _json_parts(value: Any) -> list[bytes | bytearray]:
+    """A bytearray in `value` stands for an array, and holds the JSON text of its items."""
+    arrays: list[bytearray] = []
+
+    def place(items: bytearray) -> list[str]:
+        arrays.append(items)
+        return [_PLACE]
+
+    first, *rest = json.dumps(value, separators=(",", ":"), default=place).split(f'"{_PLACE}"')
+    parts: list[bytes | bytearray] = [first.encode()]
+    for items, following in zip(arrays, rest, strict=True):
+        parts += items, following.encode()
+    return parts
+
+
+def _event(value: Any) -> bytes:
     """In ASCII, since some clients also split lines at U+2028 and its like."""
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
+    return b"".join([b"data: ", *_json_parts(value), b"\n\n"])

@@ -4,6 +4,8 @@ A stored bundle's config.pbtxt cannot gain tensors. So a request parameter marks
 requests, and they carry JSON in `text_input` and `text_output`, which every bundle has.
 """
 
+import hashlib
+import json
 import re
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
@@ -16,7 +18,7 @@ from trtq.errors import TrtqError
 # The parameter. With it, an error's message starts with an HTTP status and a space.
 FRONT = "trtq_front"
 TENSORS = "tensors"  # its value for a request that has the documented inputs
-ASK = "ask-1"  # `Ask` in, lists of `Piece` out
+ASK = "ask-2"  # `Ask` in, lists of `Piece` out
 DESCRIBE = "describe-1"  # `Description` out
 WITHDRAW = "withdraw-1"  # cancels the request that has the same ticket
 TICKET = "trtq_ticket"  # another parameter
@@ -24,6 +26,8 @@ TICKET = "trtq_ticket"  # another parameter
 MOST_BYTES = 8 * 2**20
 MOST_ITEMS = 250_000  # strings, lists and objects; handling them holds up other threads
 MOST_CHOICES = 128
+MOST_LOGPROBS = 2**20  # of one request, with the alternatives
+END_USER_KEYS = ("user", "safety_identifier", "prompt_cache_key")
 # Where a prompt leaves a reply: free to start with reasoning, inside it, or past it.
 Thinking = Literal["may", "open", "closed"]
 Json = dict[str, Any]
@@ -61,6 +65,14 @@ def whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
+def salt_of(cache_salt: object, given: Json) -> object:
+    """Requests share cached prefixes only if they agree in the salt and in all `END_USER_KEYS`."""
+    names = [None if given.get(key) == "" else given.get(key) for key in END_USER_KEYS]
+    if all(name is None for name in names):
+        return cache_salt
+    return hashlib.sha256(json.dumps([cache_salt, *names]).encode()).hexdigest()
+
+
 class Description(Schema):
     chat_template: str | None
     tool_template: str | None
@@ -92,17 +104,7 @@ class Ask(Schema):
     form: Form | None = None
     stream: bool = False
     echo: bool = False
-
-
-class Candidate(TypedDict):
-    token: str
-    bytes: list[int]
-    logprob: float | None  # None for a prompt's first token
-
-
-class Scored(Candidate):
-    top_logprobs: list[Candidate]
-    offset: int  # in the choice's text, with any echo
+    only_echo: bool = False  # the runtime always gives a token, which is then left out
 
 
 class Start(TypedDict):
@@ -110,7 +112,6 @@ class Start(TypedDict):
     cached_tokens: int
     thinking: Thinking
     echo: str
-    scores: list[Scored]  # of the echo
 
 
 class Piece(TypedDict):
@@ -120,5 +121,7 @@ class Piece(TypedDict):
     start: NotRequired[Start]  # in its first
     text: str
     tokens: int
-    scores: list[Scored]
+    # For each array of OpenAI's `logprobs`, its new items as JSON text, with those of any echo.
+    # As objects they would take twenty times the memory.
+    scores: dict[str, str]
     finish: Literal["stop", "length"] | None

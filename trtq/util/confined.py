@@ -24,7 +24,9 @@ import psutil
 
 SECONDS = 2  # of CPU time, so that a busy machine refuses nothing more
 MEMORY = 2**30
+MOST_SLOW = 4  # calls that run in a slow lane or wait for it
 _TOO_SLOW = f"it ran for more than {SECONDS} s"
+_TOO_LARGE = "it is too large or too deeply nested"
 _MOST_CHILDREN = 4
 _PATIENCE_SECONDS = 0.25  # with the busy children, before another is started
 _Child = subprocess.Popen[bytes]
@@ -34,18 +36,28 @@ class Refused(Exception):
     """The call passed a limit, or the function raised this. The message is a clause."""
 
 
+class TooSlow(Refused):
+    """The call passed its limit of time."""
+
+
+class Busy(Exception):
+    """The call is slow, and so are too many others."""
+
+
 class Confined:
     """Any thread may call it, with arguments that JSON can hold."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(
+        self, module: str, seconds: float = SECONDS, children: int = _MOST_CHILDREN
+    ) -> None:
+        self._module, self._seconds, self._children = module, seconds, children
         self._idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
         self._started: set[_Child] = set()
         self._lock = threading.Lock()
         atexit.register(self._discard_idle)
 
     def __call__(self, *arguments: object) -> Any:
-        question = json.dumps(arguments, default=dict).encode()
+        question = json.dumps([self._seconds, arguments], default=dict).encode()
         child, line = self._take(), b""
         assert child.stdin and child.stdout
         try:
@@ -61,12 +73,12 @@ class Confined:
         if is_whole:
             result, refusal = json.loads(line)
             if refusal is not None:
-                raise Refused(refusal)
+                raise (TooSlow if refusal == _TOO_SLOW else Refused)(refusal)
             return result
         if child.returncode == -signal.SIGXCPU:
-            raise Refused(_TOO_SLOW)
+            raise TooSlow(_TOO_SLOW)
         if -child.returncode in (signal.SIGSEGV, signal.SIGABRT):
-            raise Refused("it is too large or too deeply nested")
+            raise Refused(_TOO_LARGE)
         raise RuntimeError(f"The process for {self._module} ended with {child.returncode}.")
 
     def _take(self) -> _Child:
@@ -77,7 +89,7 @@ class Confined:
                     return child
                 self._discard(child)
             with self._lock:
-                if len(self._started) < _MOST_CHILDREN:
+                if len(self._started) < self._children:
                     self._started.add(child := self._start())
                     return child
 
@@ -103,26 +115,63 @@ class Confined:
             self._discard(self._idle.get())
 
 
+class TwoLanes:
+    """As `Confined`, but a call that is not quick starts again in the one child for slow calls."""
+
+    def __init__(self, module: str, quick_seconds: float) -> None:
+        self._quick, self._slow = Confined(module, quick_seconds), Confined(module, children=1)
+        self._places = threading.Semaphore(MOST_SLOW)
+
+    def __call__(self, *arguments: object) -> Any:
+        with suppress(TooSlow):
+            return self._quick(*arguments)
+        if not self._places.acquire(blocking=False):
+            raise Busy
+        try:
+            return self._slow(*arguments)
+        finally:
+            self._places.release()
+
+
 class _OutOfTime(BaseException):
     """Libraries catch an Exception in places."""
 
 
-def answer(function: Callable[..., object]) -> None:
-    """The child's side: one call for each line of its input. Do slow imports before it."""
+def answer(function: Callable[..., object], *, forks: bool = False) -> None:
+    """The child's side: one call for each line of its input. Do slow imports before it.
+
+    Native code cannot be interrupted. If the child `forks` for each call, that fork is ended on
+    time, and no new child has to start.
+    """
     answers, sys.stdout = sys.stdout, sys.stderr
-    signal.signal(signal.SIGPROF, _give_up)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL if forks else _give_up)
     _lower(resource.RLIMIT_CORE, 0)
     _lower(resource.RLIMIT_AS, psutil.Process().memory_info().vms + MEMORY)
+
+    def reply(outcome: tuple[object, str | None]) -> None:
+        print(json.dumps(outcome), file=answers, flush=True)
+
     for line in sys.stdin:
-        print(json.dumps(_outcome(function, json.loads(line))), file=answers, flush=True)
+        if not forks:
+            reply(_outcome(function, *json.loads(line)))
+        elif not (fork := os.fork()):
+            try:
+                reply(_outcome(function, *json.loads(line)))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        elif status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]):
+            reply((None, _TOO_SLOW if status == -signal.SIGPROF else _TOO_LARGE))
 
 
-def _outcome(function: Callable[..., object], arguments: list[Any]) -> tuple[object, str | None]:
+def _outcome(
+    function: Callable[..., object], seconds: float, arguments: list[Any]
+) -> tuple[object, str | None]:
     # The timer cannot interrupt one long operation, such as a huge sum. Then the kernel ends us.
-    _lower(resource.RLIMIT_CPU, math.ceil(time.process_time()) + SECONDS + 1)
+    _lower(resource.RLIMIT_CPU, math.ceil(time.process_time()) + math.ceil(seconds) + 1)
     try:
         try:
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             return function(*arguments), None
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)

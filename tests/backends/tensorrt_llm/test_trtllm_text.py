@@ -4,6 +4,8 @@ Triton's module and TensorRT-LLM are STAND-INS. The second says a script, and st
 of the real one does: `min_tokens` masks only `end_id`, and the token that ends a request is cut.
 """
 
+import json
+import queue
 import runpy
 import sys
 from types import SimpleNamespace
@@ -12,9 +14,10 @@ import numpy as np
 import pytest
 import tokenizers.decoders
 from support import families, producers
-from support.helpers import build, editing_json
+from support.helpers import PATIENCE, build, editing_json
 
 from trtq.runtime.tokenizer import Tokenizer
+from trtq.serve.triton.tensors import LABEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PAD, BOS, EOS = 0, 1, 2  # the tokenizer's special tokens, whose own end token is EOS
@@ -105,6 +108,7 @@ def serve(plain_llama, copy_of, tmp_path, monkeypatch):
             text, reason = reply["text_output"].decode(), reply["finish_reason"].decode()
             return text, reason, reply["num_output_tokens"]
 
+        generate.model = model
         return generate
 
     return start
@@ -134,6 +138,25 @@ def test_no_end_token_stops_before_min_length(serve, version):
         assert ending == ["length", 6]
         assert generate("a", end, "bcd", end, "e", min_length=4)[:2] == ("abcd", "stop")
         assert generate("ab", end, "c", min_length=2) == ("ab", "stop", 3)
+
+
+def test_a_parameter_is_refused_unless_it_only_labels_the_request(serve):
+    def answer(**parameters):
+        sent = queue.SimpleQueue()
+        sender = SimpleNamespace(is_cancelled=lambda: False, send=lambda r, flags: sent.put(r))
+        request = SimpleNamespace(
+            inputs=lambda: [tensor("text_input", [b"a"])],
+            parameters=lambda: json.dumps(parameters),
+            get_response_sender=lambda: sender,
+        )
+        model.execute([request])
+        return sent.get(timeout=PATIENCE)
+
+    model = serve(ROUTES[0]).model
+    for name in ("image_data", "lora_path", "messages", "ignore_eos", "cache_salt", "user"):
+        assert f"'{name}' is not read" in answer(**{name: "a"})
+    assert answer(x_mine=1, request_id="7", bad_words="")["finish_reason"] == b"stop"
+    assert model.execute.__globals__["_LABEL"] == LABEL
 
 
 def test_it_decodes_with_the_tokenizers_of_release_1_0(serve, monkeypatch):

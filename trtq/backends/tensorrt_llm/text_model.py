@@ -5,6 +5,7 @@ trtq copies this file into a bundle. It runs in TensorRT-LLM's container, and im
 
 import json
 import random
+import re
 import threading
 from collections.abc import Generator
 from contextlib import closing
@@ -20,6 +21,12 @@ _NEUTRAL = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty":
 _COLDEST = 1e-5  # below this, a temperature means greedy
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_REQUESTS = 1024  # each has a thread
+# The parameters that only label a request, as for `trtq serve`.
+_LABEL = re.compile(
+    r"(x|triton)[-_].*|trace(parent|state)?|model|metadata|tags?|labels?|priority|timeout"
+    r"|((request|trace|span|session|client|correlation)[-_])?id",
+    re.I,
+)
 Tokens = Generator[int, None, None]
 
 
@@ -63,7 +70,9 @@ class TritonPythonModel:
         for request in requests:
             given = {t.name(): t.as_numpy().reshape(-1).tolist() for t in request.inputs()}
             sender = request.get_response_sender()
-            if self.room.acquire(blocking=False):
+            if unread := _unread(json.loads(request.parameters() or "{}")):
+                _fail(sender, f"The parameter {unread[0][:64]!r} is not read. Leave it out.")
+            elif self.room.acquire(blocking=False):
                 threading.Thread(target=self._answer, args=(given, sender), daemon=True).start()
             else:
                 _fail(sender, f"{_MOST_REQUESTS:,} requests are running. Try again later.")
@@ -211,6 +220,13 @@ class TritonPythonModel:
             if hasattr(responses, "cancel"):  # from Triton 25.03 on
                 responses.cancel()
             raise
+
+
+def _unread(parameters: dict[str, Any]) -> list[str]:
+    """Triton passes on whatever is no input as a parameter."""
+    return [
+        name for name, value in parameters.items() if value != "" and not _LABEL.fullmatch(name)
+    ]
 
 
 def _response(text: str, reason: str, prompt_tokens: int, new_tokens: int) -> Any:

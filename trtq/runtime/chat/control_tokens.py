@@ -52,7 +52,7 @@ class ControlTokens:
         backend, names, real = self._renamed
         text = self._pattern.sub(lambda found: names.get(found[0]) or found[0][1:], text)
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids = []
+        ids: list[int] = []
         for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             ids += [token] if is_added else real.get(token, [token])
         return ids
@@ -60,7 +60,7 @@ class ControlTokens:
     @functools.cached_property
     def _renamed(self) -> _Renamed:
         model, secret = self._backend.model, secrets.token_hex(16)
-        backend = tokenizers.Tokenizer(model)  # it shares the vocabulary
+        backend: Any = tokenizers.Tokenizer(model)  # it shares the vocabulary
         for part in ("normalizer", "pre_tokenizer", "post_processor"):
             if (step := getattr(self._backend, part)) is not None:
                 setattr(backend, part, step)

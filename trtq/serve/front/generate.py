@@ -58,6 +58,8 @@ def _split(body: Json) -> tuple[Tensors, Parameters]:
         raise StatusError(400, "parameters must be a JSON object.")
     if len(body) + len(nested) > _MOST_KEYS:
         raise StatusError(400, f"The body has more than {_MOST_KEYS} keys.")
+    if twice := [name for name in nested if body.get(name) not in (None, nested[name])]:
+        raise StatusError(400, f"{brief(twice[0])} is also under parameters. Give it once.")
     inputs: Tensors = {}
     parameters: Parameters = {}
     for name, value in (body | nested).items():

@@ -87,13 +87,14 @@ class Body(_Strict):
     min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=256)] = ""
-    # These are for OpenAI's own bookkeeping, and change no answer.
+    # These three salt the prefix cache too.
     user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    # These are for OpenAI's own bookkeeping, and change no answer.
     metadata: Any = None
     store: Any = None
     service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
 
     @property
     def answer_schema(self) -> Json | None:

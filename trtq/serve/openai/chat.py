@@ -6,7 +6,16 @@ from trtq.serve.openai.calls import Call
 from trtq.serve.openai.choices import Answer, Choice
 from trtq.serve.openai.formats import ReplyParser
 from trtq.serve.openai.sampling import sampling
-from trtq.serve.protocol import Ask, Chat, Description, Form, Json, Piece, StatusError
+from trtq.serve.protocol import (
+    MOST_LOGPROBS,
+    Ask,
+    Chat,
+    Description,
+    Form,
+    Json,
+    Piece,
+    StatusError,
+)
 from trtq.serve.syntax import Style, Syntax, syntax_of
 from trtq.util.messages import brief
 
@@ -29,8 +38,9 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
         raise StatusError(400, "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
     style = _style(body, template)
     form = _form(body, style)
-    most = body.max_completion_tokens or body.max_tokens or of.longest
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    room = of.longest if logprobs is None else MOST_LOGPROBS // (body.n * (1 + logprobs))
+    most = body.max_completion_tokens or body.max_tokens or min(room, of.longest)
     messages, syntax = body.messages, syntax_of(template)
     if syntax.style == "harmony":
         messages = [_with_thinking(message) for message in messages]
@@ -152,21 +162,21 @@ class _Message(Choice):
         if start := piece.get("start"):
             self._parser = ReplyParser(start["thinking"], *self._format)
             message = {"role": "assistant", "content": ""}
+        texts: dict[str, list[str]] = {}
         for field, value in self._parser.feed(piece["text"], piece["finish"]):
             if field != "call":
-                message[field] = message.get(field, "") + value
+                texts.setdefault(field, []).append(value)
             elif self._body.parallel_tool_calls or not self._calls:
                 message.setdefault("tool_calls", []).append(self._call(value))
+        message |= {field: "".join(parts) for field, parts in texts.items()}
         if "reasoning" in message:  # clients know it under either name
             message["reasoning_content"] = message["reasoning"]
         if not message.get("content", True) and {"tool_calls", "reasoning"} & message.keys():
             message["content"] = None
-        scores = [{k: v for k, v in score.items() if k != "offset"} for score in piece["scores"]]
         finish = piece["finish"]
         return {
             "index": piece["index"],
             "delta" if self._body.stream else "message": message,
-            "logprobs": {"content": scores} if self._body.logprobs else None,
             "finish_reason": "tool_calls" if self._calls and finish == "stop" else finish,
         }
 

@@ -1,15 +1,18 @@
 """The answer to one request: its choices and usage, whole or as a stream of chunks."""
 
+import asyncio
+import io
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from starlette.responses import JSONResponse, Response
 
-from trtq.serve.exchange import Exchange
+from trtq.serve.exchange import Exchange, long_json
 from trtq.serve.link import Link
 from trtq.serve.openai.bodies import Body
+from trtq.serve.openai.held import Held, Share
 from trtq.serve.protocol import Ask, Json, Piece
 
 
@@ -18,7 +21,26 @@ class Choice(ABC):
 
     @abstractmethod
     def convert(self, piece: Piece) -> Json:
-        """An entry of `choices`."""
+        """An entry of `choices`, but for its `logprobs`."""
+
+
+class _Joined:
+    """The pieces of a choice that is not streamed. It has several if it has logprobs."""
+
+    def __init__(self, first: Piece) -> None:
+        self._first, self._text, self._tokens = first, io.StringIO(newline=""), 0
+        self.scores: dict[str, bytearray] = {}
+
+    def add(self, piece: Piece) -> None:
+        self._text.write(piece["text"])
+        self._tokens += piece["tokens"]
+        for name, items in piece["scores"].items():
+            array = self.scores.setdefault(name, bytearray())
+            array += f",{items}".encode() if array and items else items.encode()
+
+    def whole(self, last: Piece) -> Piece:
+        text = self._text.getvalue()
+        return self._first | {"text": text, "tokens": self._tokens, "finish": last["finish"]}
 
 
 class Answer:
@@ -38,19 +60,37 @@ class Answer:
             "model": model,
         }
 
-    async def respond(self, link: Link, exchange: Exchange) -> Response:
+    async def respond(self, link: Link, exchange: Exchange, held: Held) -> Response:
         self._notes = exchange.notes = {"id": self._head["id"]}
-        responses = await exchange.begun(link.ask(self._ask))
+        share, asked = Share(held), link.ask(self._ask)
+        exchange.closing.callback(share.release)
+        has_logprobs = self._ask.sampling["logprobs"] is not None
         if self._body.stream:
-            return exchange.events(responses, self._chunks)
-        choices = [self._take(piece) async for pieces in responses for piece in pieces]
-        choices.sort(key=lambda choice: choice["index"])
-        return JSONResponse(self._head | {"choices": choices, "usage": self._usage()})
+            asked = share.read_ahead(asked) if has_logprobs else asked
+            return exchange.events(await exchange.begun(asked), self._chunks)
+        choices = await self._whole(await exchange.begun(asked), share)
+        reply = self._head | {"choices": choices, "usage": self._usage()}
+        return long_json(reply) if has_logprobs else JSONResponse(reply)
+
+    async def _whole(self, responses: AsyncIterator[list[Piece]], share: Share) -> list[Json]:
+        begun: dict[int, _Joined] = {}
+        choices = []
+        async for pieces in responses:
+            for piece in pieces:
+                share.add(sum(map(len, piece["scores"].values())))
+                if (joined := begun.get(piece["index"])) is None:
+                    joined = begun[piece["index"]] = _Joined(piece | {"scores": {}})
+                joined.add(piece)
+                if piece["finish"]:
+                    choices.append(self._take(joined.whole(piece), joined.scores))
+                    await asyncio.sleep(0)  # there may be many long ones to parse
+        return sorted(choices, key=lambda choice: choice["index"])
 
     def _chunks(self, pieces: list[Piece]) -> list[Json]:
         options, chunks = self._body.stream_options, []
         for piece in pieces:
-            choice = self._take(piece)
+            scores = {name: bytearray(items, "ascii") for name, items in piece["scores"].items()}
+            choice = self._take(piece, scores)
             if choice.get("delta") == {} and not (choice["finish_reason"] or choice["logprobs"]):
                 continue  # the parser is holding its text
             chunks.append(self._head | {"choices": [choice]})
@@ -60,8 +100,8 @@ class Answer:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
         return chunks
 
-    def _take(self, piece: Piece) -> Json:
-        choice = self._choices[piece["index"]].convert(piece)
+    def _take(self, piece: Piece, scores: dict[str, bytearray]) -> Json:
+        choice = self._choices[piece["index"]].convert(piece) | {"logprobs": scores or None}
         if "start" in piece and piece["index"] % self._ask.n == 0:  # each prompt counts once
             self._prompt += piece["start"]["prompt_tokens"]
             self._cached += piece["start"]["cached_tokens"]

@@ -11,6 +11,7 @@ from trtq.serve.link import Link
 from trtq.serve.openai.bodies import ChatBody, CompletionBody, checked
 from trtq.serve.openai.chat import chat
 from trtq.serve.openai.completions import complete
+from trtq.serve.openai.held import Held
 from trtq.serve.protocol import Description, StatusError
 from trtq.util.messages import brief
 
@@ -18,6 +19,7 @@ from trtq.util.messages import brief
 class OpenAi:
     def __init__(self, link: Link, name: str, description: Description) -> None:
         self._link, self._name, self._description = link, name, description
+        self._held = Held()
         self._card = {
             "id": name,
             "object": "model",
@@ -51,11 +53,12 @@ class OpenAi:
         exchange = Exchange.of(request)
         body = checked(CompletionBody, exchange.json())
         self._require_served(body.model)
-        return await complete(body, self._name, self._description).respond(self._link, exchange)
+        answer = complete(body, self._name, self._description)
+        return await answer.respond(self._link, exchange, self._held)
 
     async def _chat(self, request: Request) -> Response:
         exchange = Exchange.of(request)
         body = checked(ChatBody, sent := exchange.json())
         self._require_served(body.model)
         answer = chat(body, sent.get("tools") or [], self._name, self._description)
-        return await answer.respond(self._link, exchange)
+        return await answer.respond(self._link, exchange, self._held)

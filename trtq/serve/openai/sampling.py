@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from trtq.core.schema import describe_problem
 from trtq.serve.openai.bodies import Body
-from trtq.serve.protocol import Json, StatusError
+from trtq.serve.protocol import Json, StatusError, salt_of
 
 _DEFAULTED = {
     *("temperature", "top_p", "top_k", "min_p"),
@@ -30,7 +30,7 @@ def sampling(body: Body, config: Json, max_tokens: int, logprobs: int | None) ->
     """`config` is the checkpoint's generation_config.json."""
     if body.min_tokens > max_tokens:
         raise StatusError(400, "`min_tokens` is above `max_tokens`.", "min_tokens")
-    same = {*_DEFAULTED, "logit_bias", "ignore_eos", "cache_salt"}
+    same = {*_DEFAULTED, "logit_bias", "ignore_eos"}
     options = _defaults(body, config) | body.model_dump(include=same, exclude_none=True)
     if options.get("top_k") == -1:  # vLLM's way to say that there is no limit
         options["top_k"] = 0
@@ -41,5 +41,6 @@ def sampling(body: Body, config: Json, max_tokens: int, logprobs: int | None) ->
         "min_length": body.min_tokens,
         "stop_words": body.stop,
         "logprobs": logprobs,
+        "cache_salt": salt_of(body.cache_salt, dict(body)),
         "seed": None if body.seed is None else body.seed % 2**64,
     }

@@ -2,23 +2,23 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
 from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
 from trtq.runtime.batcher import Event, Request
-from trtq.runtime.sampling import Logprobs
 from trtq.runtime.session import Session
-from trtq.runtime.text_stream import TextStream
 from trtq.serve import protocol
-from trtq.serve.protocol import Ask, Candidate, Chat, Piece, Scored, Start, Thinking
+from trtq.serve.protocol import Ask, Chat, Piece, Start, Thinking
 from trtq.serve.syntax import Syntax, syntax_of
-from trtq.serve.triton.grammar import Grammars
+from trtq.serve.triton.grammar import Constraint, Grammars, SchemaError, too_many_slow
+from trtq.serve.triton.logprobs import Scores, require_few_logprobs
 from trtq.serve.triton.replies import Outputs, Reply
-
-_LEAST = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
-_MOST_ECHOED = 2**20  # logprobs of a request's prompts, which are held until they are sent
+from trtq.serve.triton.schema_check import why_unfit
+from trtq.util.confined import Busy
 
 
 def read_ask(text: str) -> Ask:
@@ -40,7 +40,7 @@ def describe(session: Session) -> str:
 
 class AskReply(Reply):
     def __init__(self, session: Session, grammars: Grammars, ask: Ask) -> None:
-        tokenizer, self.streams = session.tokenizer, ask.stream
+        tokenizer, self._grammars, self._form = session.tokenizer, grammars, ask.form
         if len(ask.prompts) * ask.n > (most := min(protocol.MOST_CHOICES, session.capacity)):
             raise TrtqError(f"A request may have {most} choices: prompts times n. Ask for fewer.")
         settings = session.settings(ask.sampling)
@@ -48,7 +48,11 @@ class AskReply(Reply):
             raise TrtqError(
                 "A schema decides where the reply ends. Drop ignore_eos and min_tokens."
             )
+        # Logprobs leave as they come, so that no single response takes long to write or to read.
+        self.streams = ask.stream or settings.logprobs is not None
+        self.has_schema = ask.form is not None
         self._choices: dict[Request, _Choice] = {}
+        self._unchecked: dict[_Choice, Piece] = {}
         for prompt in ask.prompts:
             thinking: Thinking = "closed"
             markers: Sequence[str] = ()
@@ -61,99 +65,97 @@ class AskReply(Reply):
                 thinking = syntax.thinking_after(text)
             else:
                 ids = session.encode(prompt) if isinstance(prompt, str) else prompt
-            constraint = grammars.constraint(ask.form, thinking, syntax) if ask.form else None
             for number in range(ask.n):
                 seed = None if settings.seed is None else settings.seed + number
-                request = session.request_for(
-                    ids,
-                    settings.model_copy(update={"seed": seed}),
-                    markers,
-                    constraint.copy() if constraint else None,
-                )
+                own = settings.model_copy(update={"seed": seed})
+                request = session.request_for(ids, own, markers)
                 request.scores_prompt = ask.echo and settings.logprobs is not None
                 echo = prompt if isinstance(prompt, str) and ask.echo else ""
                 if ask.echo and isinstance(prompt, list):  # only now are the ids known to be sound
                     echo = tokenizer.backend.decode(ids, skip_special_tokens=False)
-                choice = _Choice(session, request, len(self._choices), thinking, echo, markers)
-                self._choices[request] = choice
-        self.requests = list(self._choices)
-        scored = sum(len(request.prompt) for request in self.requests if request.scores_prompt)
-        if (count := scored * (1 + (settings.logprobs or 0))) > _MOST_ECHOED:
-            raise TrtqError(
-                f"The echo would have {count:,} logprobs, and the limit is {_MOST_ECHOED:,}. "
-                "Send fewer prompts at once, or lower `logprobs`."
-            )
+                scores = None
+                if settings.logprobs is not None:
+                    scores = Scores(tokenizer, request, echo, markers, isinstance(prompt, Chat))
+                self._choices[request] = _Choice(
+                    request, len(self._choices), thinking, syntax, echo, ask.only_echo, scores
+                )
+        self.requests, self._end_ids = list(self._choices), tokenizer.end_ids
+        require_few_logprobs(self.requests, session.runner.pools.longest)
+        self._unfinished = len(self.requests)
+
+    def compile(self, closing: ExitStack) -> None:
+        assert self._form
+        compiled: dict[tuple[Thinking, Syntax], Constraint] = {}
+        for request, choice in self._choices.items():
+            if (key := (choice.thinking, choice.syntax)) not in compiled:
+                compiled[key] = self._grammars.constraint(self._form, *key, closing)
+            request.constraint = compiled[key].copy()
+            request.constrain()
 
     def outputs(self, events: list[Event]) -> Outputs:
+        """Under a schema, a piece that says `stop` waits for the last response, and its check."""
         own: dict[Request, list[Event]] = {}
         for event in events:
             own.setdefault(event.request, []).append(event)
-        pieces = [self._choices[request].piece(each) for request, each in own.items()]
+        pieces = []
+        for request, each in own.items():
+            choice = self._choices[request]
+            piece = choice.piece(each)
+            self._unfinished -= piece["finish"] is not None
+            if self._form:
+                choice.texts.append(piece["text"])
+            if self._form and piece["finish"] == "stop":
+                self._unchecked[choice] = piece
+            else:
+                pieces.append(piece)
+        if not self._unfinished:
+            pieces += [self._checked(*each) for each in self._unchecked.items()]
         return {"text_output": json.dumps(pieces)}
 
+    def _checked(self, choice: "_Choice", piece: Piece) -> Piece:
+        assert self._form
+        try:
+            why = why_unfit("".join(choice.texts), self._form, choice.thinking, choice.syntax)
+        except Busy:
+            raise too_many_slow() from None
+        if why is None:
+            return piece
+        if choice.request.tokens[-1] not in self._end_ids:  # a stop string cut it short
+            return piece | {"finish": "length"}
+        raise SchemaError(f"The schema could not be enforced: {why}. Simplify it.")
 
+
+@dataclass(eq=False)
 class _Choice:
-    def __init__(
-        self,
-        session: Session,
-        request: Request,
-        index: int,
-        thinking: Thinking,
-        echo: str,
-        markers: Sequence[str],
-    ) -> None:
-        self._request, self._index, self._thinking, self._echo = request, index, thinking, echo
-        self._spellings = session.tokenizer.spellings
-        self._sent = self._offset = 0
-        # Without stop words, which would hold text back and shift the tokens' offsets.
-        self._text = session.tokenizer.stream(request.prompt, (), markers)
+    request: Request
+    index: int
+    thinking: Thinking
+    syntax: Syntax
+    echo: str
+    only_echo: bool
+    scores: Scores | None
+    texts: list[str] = field(default_factory=list)  # kept only for a schema's check
+    sent: int = 0  # tokens
 
     def piece(self, events: list[Event]) -> Piece:
-        start = None if self._sent else self._start()
-        tokens = self._request.tokens[self._sent : self._sent + len(events)]
-        self._sent += len(events)
+        request, is_first, finish = self.request, not self.sent, events[-1].finish
+        if self.only_echo:
+            events, finish = [], "length"
+        tokens = request.tokens[self.sent : self.sent + len(events)]
+        self.sent += len(events)
+        generated = zip(tokens, [event.logprobs for event in events], strict=True)
         piece = Piece(
-            index=self._index,
+            index=self.index,
             text="".join([event.text for event in events]),
             tokens=len(events),
-            scores=[
-                self._scored(token, event.logprobs, self._text)
-                for token, event in zip(tokens, events, strict=True)
-                if event.logprobs
-            ],
-            finish=events[-1].finish,
+            scores=self.scores.written(generated) if self.scores else {},
+            finish=finish,
         )
-        if start:
-            piece["start"] = start
+        if is_first:
+            piece["start"] = Start(
+                prompt_tokens=len(request.prompt),
+                cached_tokens=request.cached_tokens or 0,
+                thinking=self.thinking,
+                echo=self.echo,
+            )
         return piece
-
-    def _start(self) -> Start:
-        request, scores = self._request, []
-        if request.scores_prompt:
-            shown = {t for text, t in self._spellings.special.items() if text in self._echo}
-            text = TextStream(self._spellings, [], (), shown)
-            first = self._spellings[request.prompt[0]]
-            has_added_bos = first.is_special and not self._echo.encode().startswith(first.data)
-            for position, token in enumerate(request.prompt):
-                own = TextStream(self._spellings, []) if has_added_bos and not position else text
-                scores.append(self._scored(token, request.prompt_scores.get(position), own))
-        self._offset = len(self._echo)
-        return Start(
-            prompt_tokens=len(request.prompt),
-            cached_tokens=request.cached_tokens or 0,
-            thinking=self._thinking,
-            echo=self._echo,
-            scores=scores,
-        )
-
-    def _scored(self, token: int, logprobs: Logprobs | None, text: TextStream) -> Scored:
-        chosen, others = logprobs or (None, {})
-        offset = self._offset
-        self._offset += len(text.add(token, is_last=False))
-        top = [self._candidate(*other) for other in others.items()]
-        return {**self._candidate(token, chosen), "top_logprobs": top, "offset": offset}
-
-    def _candidate(self, token: int, logprob: float | None) -> Candidate:
-        data = self._spellings[token].data
-        logprob = None if logprob is None else max(_LEAST, logprob)
-        return {"token": data.decode(errors="replace"), "bytes": list(data), "logprob": logprob}

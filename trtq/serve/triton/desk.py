@@ -5,6 +5,7 @@ import math
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from trtq.serve import protocol
 from trtq.serve.protocol import StatusError
 from trtq.serve.triton import asks
 from trtq.serve.triton.grammar import Grammars, SchemaError
-from trtq.serve.triton.replies import Client, Outputs, Reply
+from trtq.serve.triton.replies import Client, Outputs, Reply, is_news
 from trtq.serve.triton.tensors import TensorReply
 from trtq.serve.triton.worker import Worker
 
@@ -40,8 +41,11 @@ class Desk:
     def __init__(self, session: Session, worker: Worker) -> None:
         self._session, self._worker = session, worker
         self._grammars = Grammars(session.tokenizer, session.runner.contract.vocab_size)
-        # A template, a schema or a long text can take seconds, and must not hold up the others.
+        self._most_open = session.capacity + 4 * _READERS
+        # A template or a long text can take seconds, and must not hold up the others.
         self._quick, self._slow = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(_READERS)
+        # These mostly wait for a child process, and no request waits for one of them.
+        self._schemas = ThreadPoolExecutor(self._most_open)
         self._lock = threading.Lock()
         self.clients: dict[Request, Client] = {}
         self.open: set[Client] = set()  # with those whose requests are still being read
@@ -65,7 +69,7 @@ class Desk:
             with self._lock:
                 if self.is_closed:
                     raise protocol.stopping()
-                if len(self.open) >= self._session.capacity + 4 * _READERS:
+                if len(self.open) >= self._most_open:
                     raise StatusError(429, "The queue is full. Try again later.")
                 self.open.add(client)
         except Exception as error:
@@ -93,6 +97,19 @@ class Desk:
                 reply = TensorReply(session, given, parameters)
         except Exception as error:
             return self._fail(client, error, is_reading=True)
+        if reply.has_schema:
+            self._schemas.submit(self._compile, client, reply)
+        else:
+            self._submit(client, reply)
+
+    def _compile(self, client: Client, reply: Reply) -> None:
+        try:
+            reply.compile(client.closing)
+        except Exception as error:
+            return self._fail(client, error, is_reading=True)
+        self._submit(client, reply)
+
+    def _submit(self, client: Client, reply: Reply) -> None:
         client.reply, client.unfinished = reply, len(reply.requests)
         with self._lock:  # so that no request is cancelled before it is submitted
             for request in reply.requests:
@@ -102,10 +119,18 @@ class Desk:
     def answer(self, client: Client) -> None:
         """Send what it is owed."""
         assert client.reply
+        if client.reply.has_schema and not (client.unfinished or client.error):
+            with suppress(RuntimeError):  # the threads have stopped, so nobody else waits
+                self._schemas.submit(self._answer, client)
+                return
+        self._answer(client)
+
+    def _answer(self, client: Client) -> None:
+        assert client.reply
         events, client.events = client.events, []
         is_last = not (client.unfinished or client.error)
         try:
-            if is_last or (client.reply.streams and any(e.text or e.finish for e in events)):
+            if is_last or (client.reply.streams and any(map(is_news, events))):
                 _send(client, client.reply.outputs(events), is_last=is_last)
         except Exception as error:
             client.error = client.error or error
@@ -127,12 +152,14 @@ class Desk:
         self.is_closed = True
         self._quick.shutdown()
         self._slow.shutdown()
+        self._schemas.shutdown()
 
     def _generating(self) -> set[Client]:
         with self._lock:
             return set(self.clients.values())
 
     def _close(self, client: Client, outcome: str) -> None:
+        client.closing.close()
         with self._lock:
             for request in client.reply.requests if client.reply else ():
                 if self.clients.pop(request, None):
@@ -176,9 +203,9 @@ def _inputs(incoming: Any) -> dict[str, Any]:
 
 
 def _is_quick(given: dict[str, Any]) -> bool:
-    """Short, and with no template or schema. An `Ask` shows that in its keys, without parsing."""
+    """Short, and with no template. An `Ask` shows that in its keys, without parsing."""
     text = given.get("text_input", "")
-    is_plain = "messages" not in given and '"messages":' not in text and '"form":{' not in text
+    is_plain = "messages" not in given and '"messages":' not in text
     return is_plain and len(text) < _QUICK
 
 

@@ -1,10 +1,15 @@
 """Constrained decoding: llguidance says which tokens keep a reply in its form."""
 
+import copy
 import json
+import math
 import re
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,12 +17,17 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from trtq.errors import TrtqError
 from trtq.runtime.sampling import Mask
 from trtq.runtime.tokenizer import Tokenizer
-from trtq.serve.protocol import Form, Json, Thinking
+from trtq.serve.protocol import Form, Json, StatusError, Thinking
 from trtq.serve.syntax import Syntax, pieces
 from trtq.serve.triton.grammar_trial import survive
-from trtq.util.confined import Refused
+from trtq.util.confined import Busy, Refused
 
 MOST_CHARACTERS = 2**18
+MOST_MEMORY = 2**31  # in the compiled schemas of all open requests
+_SMALL = 2**22  # bytes of a compiled schema that is taken even then
+MASK_SECONDS_A_TOKEN, MASK_SECONDS = 0.01, 1.0  # on average, and in a burst
+# llguidance would force the tokenizer's own spelling of fixed text, and in that "</s>" is the EOS.
+_HEADER = '%llguidance {"no_forcing": true}\n'
 # With free whitespace, a model can pad for ever. This also overrides a schema's own options.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY = "(?s:.*)"
@@ -25,18 +35,43 @@ _EXACT = 2**53  # llguidance holds every number as a float
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")  # their keys are no keywords
 
 
+@dataclass
+class _Allowance:
+    """The CPU time that is left for the masks of one request's choices."""
+
+    seconds: float = MASK_SECONDS
+
+
 class Constraint:
     """A `Request.constraint`. Its matcher has read a start of the output."""
 
     def __init__(self, matcher: LLMatcher, vocab: int) -> None:
         self._matcher, self._vocab, self._read = matcher, vocab, 0
+        self._allowance = _Allowance()
+        self._first = self._mask()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._vocab)
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def __call__(self, output: Sequence[int]) -> Mask:
+        if not output:
+            return self._first
+        began, left = time.thread_time(), self._allowance  # every other request waits meanwhile
         self._matcher.consume_tokens(list(output[self._read :]))
-        self._read, bits = len(output), self._matcher.compute_bitmask()
+        self._read, mask = len(output), self._mask()
+        spent = time.thread_time() - began
+        left.seconds = min(MASK_SECONDS, left.seconds + MASK_SECONDS_A_TOKEN) - spent
+        if left.seconds < 0:
+            raise SchemaError(
+                f"The schema cannot be enforced: it takes more than "
+                f"{MASK_SECONDS_A_TOKEN * 1000:g} ms a token. Simplify it."
+            )
+        return mask
+
+    def _mask(self) -> Mask:
+        bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _refusal(self._matcher)
         return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")[: self._vocab] != 0
@@ -44,6 +79,10 @@ class Constraint:
 
 class SchemaError(TrtqError):
     """It is the request's fault, even if it shows only while decoding."""
+
+
+def too_many_slow() -> StatusError:
+    return StatusError(429, "The schema is slow, and so are several others now. Try again later.")
 
 
 def _refusal(matcher: LLMatcher) -> SchemaError:
@@ -60,6 +99,8 @@ class Grammars:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._lock = threading.Lock()
         self._loaded: LLTokenizer | None = None
+        self._compiling = {False: threading.Semaphore(4), True: threading.Semaphore(1)}  # if slow
+        self._counting, self._held = threading.Lock(), 0
 
     def _tokens(self) -> LLTokenizer:
         with self._lock:
@@ -77,19 +118,37 @@ class Grammars:
                     ) from None
             return self._loaded
 
-    def constraint(self, form: Form, thinking: Thinking, syntax: Syntax) -> Constraint:
+    def constraint(
+        self, form: Form, thinking: Thinking, syntax: Syntax, closing: ExitStack
+    ) -> Constraint:
+        """Its memory counts against `MOST_MEMORY` until `closing` is closed."""
         grammar = self._lark(form, thinking, syntax)
         if len(grammar) > MOST_CHARACTERS:
             raise SchemaError(f"The schemas have over {MOST_CHARACTERS:,} characters. Send less.")
-        try:  # its tokenizer has none of this one's special tokens
-            survive(re.sub(r"(?m)(%json .*)|<\[\d+\]>", lambda found: found[1] or '"<>"', grammar))
+        # The trial's tokenizer has none of this one's special tokens.
+        tried = re.sub(r"(?m)(%json .*)|<\[\d+\]>", lambda found: found[1] or '"<>"', grammar)
+        try:
+            cost = survive(tried)
         except Refused as refusal:
             raise SchemaError(f"The schema cannot be enforced: {refusal}. Simplify it.") from None
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise _refusal(matcher)
-        return Constraint(matcher, self._vocab)
+        except Busy:
+            raise too_many_slow() from None
+        closing.enter_context(self._holding(cost.memory))
+        tokens, limits = self._tokens(), LLParserLimits(verbose_errors=False)
+        with self._compiling[cost.is_slow]:
+            return Constraint(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._vocab)
+
+    @contextmanager
+    def _holding(self, memory: int) -> Iterator[None]:
+        with self._counting:
+            if memory > _SMALL and self._held + memory > MOST_MEMORY:
+                raise StatusError(429, "Too many large schemas are in use. Try again later.")
+            self._held += memory
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._held -= memory
 
     def _lark(self, form: Form, thinking: Thinking, syntax: Syntax) -> str:
         opened = f"({self._literal(syntax.think)} thought)? "
@@ -112,7 +171,7 @@ class Grammars:
             start = "{" if syntax.style == "bare" else r"{\["
             replies.append(rf"/[^{start}\s]{_ANY}/")
         rules["start"] = f"{thought[thinking]}({' | '.join(replies)})"
-        return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+        return _HEADER + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
     def _calls(self, form: Form, syntax: Syntax) -> dict[str, str]:
         """Each tool's schema is a rule of its own, so that its $refs keep their root."""
@@ -174,10 +233,44 @@ def _needs_a_long_integer(value: Any, *, is_literal: bool = False) -> bool:
     return False
 
 
+def _inclusive(value: Any) -> Any:
+    """llguidance allows an exclusive bound that is whole, if the other is less than 1 away.
+
+    So such a bound is moved inward, by at most a millionth of the range.
+    """
+    if isinstance(value, list):
+        return [_inclusive(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    schema = dict(value)
+    for key, each in value.items():
+        if key in _NAMED and isinstance(each, dict):
+            schema[key] = {name: _inclusive(inner) for name, inner in each.items()}
+        elif key not in ("const", "enum"):
+            schema[key] = _inclusive(each)
+    for own, other, inward in (("Minimum", "Maximum", 1), ("Maximum", "Minimum", -1)):
+        bound = value.get(f"exclusive{own}")
+        bound = value.get(own.lower()) if bound is True else bound  # as in draft 4
+        for far in (value.get(other.lower()), value.get(f"exclusive{other}")):
+            if not (_is_small_number(bound) and _is_small_number(far) and bound % 1 == 0):
+                continue
+            if 0 < (width := (far - bound) * inward) < 1:
+                digits = 6 - math.floor(math.log10(width))
+                moved = round(bound + inward * 10**-digits, digits)
+                stated = value.get(own.lower())
+                if not (_is_small_number(stated) and (stated - moved) * inward > 0):
+                    schema |= {own.lower(): moved, f"exclusive{own}": bound}
+    return schema
+
+
+def _is_small_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _EXACT
+
+
 def _json(schema: Json) -> str:
     if _needs_a_long_integer(schema):
         raise SchemaError(
             "The schema cannot be enforced: an integer beyond 2^53 would be rounded. "
             "Make it a string."
         )
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+    return f"%json {json.dumps(_inclusive(schema) | {'x-guidance': _OPTIONS})}"

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,10 @@ class Reply(ABC):
 
     requests: list[Request]
     streams: bool
+    has_schema = False  # then `compile` and the last `outputs` may be slow
+
+    def compile(self, closing: ExitStack) -> None:  # noqa: B027
+        """Constrain the requests to their schema. `closing` gives its memory back."""
 
     @abstractmethod
     def outputs(self, events: list[Event]) -> Outputs:
@@ -34,6 +39,7 @@ class Client:
     error: Exception | None = None
     ticket: object = None  # by which the front may withdraw it
     is_withdrawn: bool = False
+    closing: ExitStack = field(default_factory=ExitStack)
 
     @property
     def is_cancelled(self) -> bool:
@@ -46,6 +52,10 @@ class Gathered(NamedTuple):
     owed: dict[Client, None]  # each is to get one response
     tokens: int
     seconds: list[tuple[str, float]]  # by the name of a histogram
+
+
+def is_news(event: Event) -> bool:
+    return bool(event.text or event.finish or event.logprobs)
 
 
 def gather(deliveries: list[Delivery], clients: dict[Request, Client]) -> Gathered:
@@ -73,7 +83,7 @@ def gather(deliveries: list[Delivery], clients: dict[Request, Client]) -> Gather
             if event.is_last:
                 client.unfinished -= 1
                 del clients[event.request]
-            has_news = client.reply.streams and (event.text or event.finish)
+            has_news = client.reply.streams and is_news(event)
             if has_news or client.error or not client.unfinished:
                 owed[client] = None
         if gaps:  # one a step, because each observation is a call into the server

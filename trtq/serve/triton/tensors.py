@@ -1,6 +1,7 @@
 """A request that has the model's documented inputs, and its responses."""
 
 import difflib
+import re
 from typing import Any
 
 from trtq.bundle.triton_config import INPUTS, RUNTIME_INPUTS
@@ -8,7 +9,7 @@ from trtq.errors import TrtqError
 from trtq.runtime.batcher import Event
 from trtq.runtime.session import Session
 from trtq.runtime.tokenizer import Prompt
-from trtq.serve.protocol import parse_json
+from trtq.serve.protocol import END_USER_KEYS, parse_json, salt_of
 from trtq.serve.triton.replies import Outputs, Reply
 from trtq.util.messages import brief
 
@@ -16,45 +17,50 @@ _COUNTS = ("num_input_tokens", "num_output_tokens")
 _OTHER_NAMES = {  # that other servers have for an input
     **dict.fromkeys(("min_tokens", "min_new_tokens"), "min_length"),
     **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), "max_tokens"),
+    **dict.fromkeys(("stop", "stop_sequences"), "stop_words"),
     **{"do_sample": "temperature", "echo": "exclude_input_in_output", "streaming": "stream"},
 }
 _ON_V1 = (
     *("tools", "tool_choice", "functions", "function_call", "n", "num_return_sequences"),
     *("enable_thinking", "chat_template_kwargs", "reasoning_effort"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "return_log_probs", "cum_log_probs"),
-    *("response_format", "guided_json", "guided_decoding_guide", "structured_outputs"),
+    *("response_format", "json_schema", "guided_json", "guided_decoding_guide"),
+    "structured_outputs",
 )
-_NOWHERE = (
-    *("best_of", "beam_width", "num_beams", "use_beam_search", "length_penalty", "typical_p"),
-    *("no_repeat_ngram_size", "stop_token_ids", "end_id", "allowed_token_ids", "embedding_bias"),
-    *("guided_regex", "guided_choice", "guided_grammar", "grammar", "suffix", "chat_template"),
-    *("truncate_prompt_tokens", "include_stop_str_in_output", "continue_final_message"),
-    *("add_generation_prompt", "add_special_tokens", "skip_special_tokens", "sampling_parameters"),
-    *("lora_task_id", "lora_name", "image", "documents"),
-)
-_NEUTRAL = {  # the value that changes nothing, where that is not an empty one
+_NEUTRAL = {  # the value of another server's option that changes nothing
     **dict.fromkeys(("n", "num_return_sequences", "best_of", "beam_width", "num_beams"), 1),
     **dict.fromkeys(("length_penalty", "typical_p"), 1),
     **dict.fromkeys(("add_generation_prompt", "add_special_tokens", "skip_special_tokens"), True),
-    **{"enable_thinking": None, "tool_choice": "none"},
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_logprobs"), 0),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "return_log_probs", "cum_log_probs"), False),
+    **dict.fromkeys(("echo", "streaming", "use_beam_search", "continue_final_message"), False),
+    **dict.fromkeys(("include_stop_str_in_output", "return_full_text", "details"), False),
+    "tool_choice": "none",
 }
+# The names of parameters that only label a request. The `text` model of TensorRT-LLM has them too.
+LABEL = re.compile(
+    r"(x|triton)[-_].*|trace(parent|state)?|model|metadata|tags?|labels?|priority|timeout"
+    r"|((request|trace|span|session|client|correlation)[-_])?id",
+    re.I,
+)
 
 
 def _check_parameter(name: str, value: object) -> None:
-    """Clients add parameters of their own, so only those that ask for an effect are refused."""
+    """No list could have every option of every other server, so what is not known is refused."""
+    if LABEL.fullmatch(name) or value in ("", "[]", "{}", _NEUTRAL.get(name)):
+        return
     unread = f"The parameter {brief(name)} is not read."
-    if name in ("random_seed", "stop", "bad_words", *_OTHER_NAMES, *_ON_V1, *_NOWHERE):
-        if value == _NEUTRAL[name] if name in _NEUTRAL else value in (0, "", "[]", "{}"):
-            return
-        if name in _ON_V1:
-            raise TrtqError(f"{unread} Use /v1/chat/completions or /v1/completions for that.")
-        if name in _NOWHERE:
-            raise TrtqError(f"{unread} trtq has no such option, so leave it out.")
-        if name in _OTHER_NAMES:
-            raise TrtqError(f"{unread} Send the input {_OTHER_NAMES[name]}.")
-        raise TrtqError(f"The parameter {name} is not read. Only seed and stop_words are.")
-    if guess := difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8):
-        raise TrtqError(f"{unread} Send the input {guess[0]}.")
+    if name == "random_seed":
+        raise TrtqError(f"{unread} Only seed and stop_words are.")
+    if name in _ON_V1:
+        raise TrtqError(f"{unread} Use /v1/chat/completions or /v1/completions for that.")
+    guesses = difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8)
+    if known := _OTHER_NAMES.get(name) or next(iter(guesses), None):
+        raise TrtqError(f"{unread} Send the input {known}.")
+    raise TrtqError(
+        f"{unread} trtq has no such option, so leave it out. "
+        "If it is only a label of your own, begin its name with x_."
+    )
 
 
 def _prompt(text: str | None, messages: str | None) -> Prompt:
@@ -74,8 +80,11 @@ class TensorReply(Reply):
         given = {n: parameters.pop(n) for n in RUNTIME_INPUTS if n in parameters} | given
         if len(parameters) > 64:
             raise TrtqError(f"There are {len(parameters):,} parameters, and the limit is 64.")
+        given["cache_salt"] = salt_of(given.get("cache_salt", ""), parameters)
+        is_sampled = bool(given.get("temperature", given.keys() & {"top_k", "top_p", "min_p"}))
         for name, value in parameters.items():
-            _check_parameter(name, value)
+            if name not in END_USER_KEYS and (name, value) != ("do_sample", is_sampled):
+                _check_parameter(name, value)
         prompt = _prompt(given.pop("text_input", None), given.pop("messages", None))
         echoes = not given.pop("exclude_input_in_output", True)
         self._echo = prompt if echoes and isinstance(prompt, str) else ""
