@@ -265,6 +265,16 @@ def test_logprobs_are_those_of_the_models_logits(client, model, tokenizer):
     np.testing.assert_allclose([t.logprob for t in scores[0].top_logprobs], expected, atol=1e-4)
 
 
+def test_a_long_echo_keeps_its_order_whole_and_streamed(client):
+    """It is long enough to be written on a thread of its own."""
+    options = {"echo": True, "logprobs": 20, "max_tokens": 6, "temperature": 0}
+    options |= {"prompt": "a" * 400, "extra_body": {"ignore_eos": True}}
+    whole = complete(client, **options).choices[0].logprobs
+    chunks = [chunk.choices[0].logprobs for chunk in complete(client, **options, stream=True)]
+    assert [token for chunk in chunks for token in chunk.tokens] == whole.tokens
+    assert whole.tokens[:-6] == ["<s>", *"a" * 400] and len(whole.top_logprobs) == 407
+
+
 @pytest.mark.parametrize(
     ("prompt", "offsets"), [("", [0]), ("a<s>b", [0, 0, 1, 4]), ("<s>a<s>", [0, 3, 4])]
 )

@@ -172,13 +172,13 @@ def test_slow_schemas_wait_in_a_lane_of_their_own_which_holds_only_so_many(gramm
 
 
 def test_large_schemas_together_hold_only_so_much_memory(grammars, monkeypatch):
-    monkeypatch.setattr(grammar, "MOST_MEMORY", 0)
+    monkeypatch.setattr(grammars.memory, "most", 0)
     large = {"type": "integer", "multipleOf": 49_999}
     with pytest.raises(StatusError, match="Too many large schemas"):
         compiled(grammars, large)
     assert compiled(grammars, {"type": "null"})
     monkeypatch.setattr(grammar, "survive", lambda _: grammar_trial.Cost(False, 2**30))
-    monkeypatch.setattr(grammar, "MOST_MEMORY", 2**30)
+    monkeypatch.setattr(grammars.memory, "most", 2**30)
     with ExitStack() as closing:
         grammars.constraint(Form(answer={}), "closed", Syntax(), closing)
         with pytest.raises(StatusError, match="Too many large schemas"):

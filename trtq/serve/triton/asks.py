@@ -15,7 +15,7 @@ from trtq.serve import protocol
 from trtq.serve.protocol import Ask, Chat, Piece, Start, Thinking
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton.grammar import Constraint, Grammars, SchemaError, too_many_slow
-from trtq.serve.triton.logprobs import Scores, require_few_logprobs
+from trtq.serve.triton.logprobs import Scores, count_echoed, require_few_logprobs
 from trtq.serve.triton.replies import Outputs, Reply
 from trtq.serve.triton.schema_check import why_unfit
 from trtq.util.confined import Busy
@@ -81,7 +81,7 @@ class AskReply(Reply):
                 )
         self.requests, self._end_ids = list(self._choices), tokenizer.end_ids
         require_few_logprobs(self.requests, session.runner.pools.longest)
-        self._unfinished = len(self.requests)
+        self.echoed, self._unfinished = count_echoed(self.requests), len(self.requests)
 
     def compile(self, closing: ExitStack) -> None:
         assert self._form

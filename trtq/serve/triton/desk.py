@@ -4,6 +4,7 @@ import json
 import math
 import threading
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -12,12 +13,13 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Request
+from trtq.runtime.batcher import Event, Request
 from trtq.runtime.scheduler import QueueFull
 from trtq.runtime.session import Session
 from trtq.serve import protocol
 from trtq.serve.protocol import StatusError
 from trtq.serve.triton import asks
+from trtq.serve.triton.budget import Budget
 from trtq.serve.triton.grammar import Grammars, SchemaError
 from trtq.serve.triton.replies import Client, Outputs, Reply, is_news
 from trtq.serve.triton.tensors import TensorReply
@@ -25,6 +27,8 @@ from trtq.serve.triton.worker import Worker
 
 _READERS = 8  # threads, for each of the two kinds of request
 _QUICK = 2**16  # characters of plain text, which are tokenized in milliseconds
+_FEW_ECHOED = 2**13  # logprobs, which are written in milliseconds
+_MOST_ECHOED = 2**23  # by all open requests
 _MOST_VALUES = 1024  # in a tensor that is worth reading
 # By HTTP status: an outcome, and Triton's code for it. Any other status is a refusal.
 _OUTCOMES = {
@@ -46,6 +50,7 @@ class Desk:
         self._quick, self._slow = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(_READERS)
         # These mostly wait for a child process, and no request waits for one of them.
         self._schemas = ThreadPoolExecutor(self._most_open)
+        self._echoes = Budget(_MOST_ECHOED, _FEW_ECHOED, "echoes with logprobs")
         self._lock = threading.Lock()
         self.clients: dict[Request, Client] = {}
         self.open: set[Client] = set()  # with those whose requests are still being read
@@ -95,6 +100,7 @@ class Desk:
                 reply = asks.AskReply(session, self._grammars, ask)
             else:
                 reply = TensorReply(session, given, parameters)
+            client.closing.enter_context(self._echoes.holding(reply.echoed))
         except Exception as error:
             return self._fail(client, error, is_reading=True)
         if reply.has_schema:
@@ -118,35 +124,53 @@ class Desk:
 
     def answer(self, client: Client) -> None:
         """Send what it is owed."""
-        assert client.reply
-        if client.reply.has_schema and not (client.unfinished or client.error):
-            with suppress(RuntimeError):  # the threads have stopped, so nobody else waits
-                self._schemas.submit(self._answer, client)
-                return
-        self._answer(client)
-
-    def _answer(self, client: Client) -> None:
-        assert client.reply
+        reply = client.reply
+        assert reply
         events, client.events = client.events, []
-        is_last = not (client.unfinished or client.error)
+        is_last, error = not (client.unfinished or client.error), client.error
+        if not client.writer and (reply.echoed > _FEW_ECHOED or (reply.has_schema and is_last)):
+            client.writer = ThreadPoolExecutor(1)
+            client.closing.callback(client.writer.shutdown, wait=False)
+        self._in_turn(client, self._answer, reply, events, is_last, error)
+
+    def _answer(
+        self,
+        client: Client,
+        reply: Reply,
+        events: list[Event],
+        is_last: bool,
+        error: Exception | None,
+    ) -> None:
         try:
-            if is_last or (client.reply.streams and any(map(is_news, events))):
-                _send(client, client.reply.outputs(events), is_last=is_last)
-        except Exception as error:
-            client.error = client.error or error
-        if client.error:
-            self._fail(client, client.error)
+            if is_last or (reply.streams and any(map(is_news, events))):
+                _send(client, reply.outputs(events), is_last=is_last)
+        except Exception as own:
+            error = error or own
+        if error:
+            self._fail(client, error)
         elif is_last:
             self._close(client, "completed")
+
+    def _in_turn(self, client: Client, work: Callable[..., None], *arguments: object) -> None:
+        """On the client's own thread, if it has one, and then only while it has no outcome."""
+
+        def if_open() -> None:
+            if client in self.open:
+                work(client, *arguments)
+
+        if client.writer is None:
+            return work(client, *arguments)
+        with suppress(RuntimeError):  # it has been closed
+            client.writer.submit(if_open)
 
     def drop_cancelled(self) -> None:
         for client in self._generating():
             if client.is_cancelled:
-                self._fail(client, StatusError(499, "Cancelled."))
+                self._in_turn(client, self._fail, StatusError(499, "Cancelled."))
 
     def cut_off(self) -> None:
         for client in self._generating():
-            self._fail(client, protocol.stopping())
+            self._in_turn(client, self._fail, protocol.stopping())
 
     def stop_reading(self) -> None:
         self.is_closed = True

@@ -6,8 +6,8 @@ import math
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -19,6 +19,7 @@ from trtq.runtime.sampling import Mask
 from trtq.runtime.tokenizer import Tokenizer
 from trtq.serve.protocol import Form, Json, StatusError, Thinking
 from trtq.serve.syntax import Syntax, pieces
+from trtq.serve.triton.budget import Budget
 from trtq.serve.triton.grammar_trial import survive
 from trtq.util.confined import Busy, Refused
 
@@ -100,7 +101,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._loaded: LLTokenizer | None = None
         self._compiling = {False: threading.Semaphore(4), True: threading.Semaphore(1)}  # if slow
-        self._counting, self._held = threading.Lock(), 0
+        self.memory = Budget(MOST_MEMORY, _SMALL, "large schemas")
 
     def _tokens(self) -> LLTokenizer:
         with self._lock:
@@ -133,22 +134,10 @@ class Grammars:
             raise SchemaError(f"The schema cannot be enforced: {refusal}. Simplify it.") from None
         except Busy:
             raise too_many_slow() from None
-        closing.enter_context(self._holding(cost.memory))
+        closing.enter_context(self.memory.holding(cost.memory))
         tokens, limits = self._tokens(), LLParserLimits(verbose_errors=False)
         with self._compiling[cost.is_slow]:
             return Constraint(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._vocab)
-
-    @contextmanager
-    def _holding(self, memory: int) -> Iterator[None]:
-        with self._counting:
-            if memory > _SMALL and self._held + memory > MOST_MEMORY:
-                raise StatusError(429, "Too many large schemas are in use. Try again later.")
-            self._held += memory
-        try:
-            yield
-        finally:
-            with self._counting:
-                self._held -= memory
 
     def _lark(self, form: Form, thinking: Thinking, syntax: Syntax) -> str:
         opened = f"({self._literal(syntax.think)} thought)? "

@@ -15,12 +15,15 @@ _LEAST = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
 _OF_COMPLETIONS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
+def count_echoed(requests: list[Request]) -> int:
+    return sum(len(r.prompt) * (1 + (r.sampler.logprobs or 0)) for r in requests if r.scores_prompt)
+
+
 def require_few_logprobs(requests: list[Request], longest: int) -> None:
-    count = 0
+    count = count_echoed(requests)
     for request in requests:
         if (alternatives := request.sampler.logprobs) is not None:
-            tokens = min(request.max_tokens, longest - len(request.prompt))
-            count += (tokens + len(request.prompt) * request.scores_prompt) * (1 + alternatives)
+            count += min(request.max_tokens, longest - len(request.prompt)) * (1 + alternatives)
     if count > MOST_LOGPROBS:
         raise TrtqError(
             f"The reply could have {count:,} logprobs, and the limit is {MOST_LOGPROBS:,}. "

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ class Reply(ABC):
     requests: list[Request]
     streams: bool
     has_schema = False  # then `compile` and the last `outputs` may be slow
+    echoed = 0  # logprobs of its prompts, each prompt's in one response
 
     def compile(self, closing: ExitStack) -> None:  # noqa: B027
         """Constrain the requests to their schema. `closing` gives its memory back."""
@@ -40,6 +42,7 @@ class Client:
     ticket: object = None  # by which the front may withdraw it
     is_withdrawn: bool = False
     closing: ExitStack = field(default_factory=ExitStack)
+    writer: ThreadPoolExecutor | None = None  # one thread, if its responses are slow to write
 
     @property
     def is_cancelled(self) -> bool:
