@@ -57,7 +57,24 @@ def test_an_adapter_stops_the_build(llama, weights, tmp_path):
 )
 def test_a_file_that_may_change_the_model_is_named(llama, name):
     (llama / name).touch()
-    assert name in findings(trtq.plan(llama), "warning")["file-ignored"]
+    is_needed = any(word in name for word in ("modelopt_state", "rotation", "delta"))
+    severity, code = ("error", "file-untrusted") if is_needed else ("warning", "file-ignored")
+    assert name in findings(trtq.plan(llama), severity)[code]
+    assert problems(trtq.plan({"model": llama, "trust_keys": [name]})) == {}
+
+
+def test_a_dangling_link_is_not_an_absent_template(llama):
+    (llama / "chat_template.jinja").unlink()
+    (llama / "chat_template.jinja").symlink_to("../blobs/gone")
+    assert "chat_template.jinja" in findings(trtq.plan(llama), "error")["file-unreadable"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_broken_template_is_not_exported(llama, tmp_path):
+    (llama / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\n")
+    target = {"gpu": "h100", "backend": "tensorrt-llm"}
+    with pytest.raises(trtq.TrtqError, match=r"chat_template\.jinja"):
+        build(llama, tmp_path / "bundle", "lower", target=target)
 
 
 def test_the_usual_neighbours_of_weights_are_no_problem(llama):

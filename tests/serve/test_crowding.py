@@ -30,9 +30,20 @@ CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 MORE_MEMORY = 512 * 2**20  # for each process
 HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # a greeting, and no settings
+MOST_LOGPROBS = {"n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+
+
+def slow_schema(factor):
+    schema = {"type": "integer", "multipleOf": factor}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
 # What runs beside the idle connections: a path, a body, and the statuses that it may get.
 COSTLY = [
     (COMPLETE, {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "logprobs": 5}, {200}),
+    (CHAT, HI | MOST_LOGPROBS | {"max_tokens": 12}, {200}),
+    (CHAT, HI | MOST_LOGPROBS | {"max_tokens": 4000}, {400}),
+    *((CHAT, HI | slow_schema(99999989 - 2 * n), {400, 429}) for n in range(6)),
 ]
 
 

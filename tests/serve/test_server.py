@@ -214,7 +214,7 @@ def test_the_front_runs_alone_and_answers_generate_as_triton_does(server, alone)
     bodies = [
         {"text_input": "Grüße\n", "max_tokens": 4},
         {"text_input": ["a"], "parameters": {"max_tokens": 2, "temperature": 1, "seed": 5}},
-        {"text_input": "a", "max_tokens": 2, "stop_words": "b", "id": "7", "mine": 1},
+        {"text_input": "a", "max_tokens": 2, "stop_words": "b", "id": "7", "x_mine": 1},
         {
             "text_input": "a",
             "max_tokens": 2,

@@ -46,6 +46,11 @@ def read_configs(folder: Path, files: Collection[str] | None = None) -> Checkpoi
         files = [path.name for path in folder.glob("*") if path.is_file()]
     checkpoint = Checkpoint(folder, files=frozenset(files))
     findings = checkpoint.findings
+    for name in (
+        CONFIG_FILES + TOKENIZER_FILES
+    ):  # as in a snapshot that was copied without its blobs
+        if (folder / name).is_symlink() and not (folder / name).exists():
+            findings.add("file-unreadable", f"{name} is a link to a file that is not there.")
     for name in QUANTIZATION_FILES:
         if (folder / name).exists():
             with findings.catching():

@@ -15,10 +15,12 @@ from trtq.backends.tensorrt_llm.weights import roundings
 from trtq.bundle.layout import EXPORT_OPTIONS
 from trtq.bundle.manifest import Export
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
+from trtq.checkpoint.text_files import why_unreadable
 from trtq.config import LimitsSection
 from trtq.core.declarations import Inventory
 from trtq.core.parsing import read_json
 from trtq.core.schema import Schema
+from trtq.errors import TrtqError
 from trtq.planning.convert import Conversion
 from trtq.planning.plan import Plan
 from trtq.util.files import copy_file
@@ -49,6 +51,8 @@ def write_export(
 ) -> None:
     route, config, tensors = route_of(plan), checkpoint.config, checkpoint.tensors
     assert config and tensors
+    if why := why_unreadable(checkpoint.folder):  # TensorRT-LLM would make prompts of it
+        raise TrtqError(f"{why} Restore or delete that file.")
     folder = out / "checkpoint"
     folder.mkdir(parents=True)
     flags: list[str] = []
