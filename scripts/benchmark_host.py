@@ -17,16 +17,19 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-# Only what every release has, because this file also runs on a release's code.
-from trtq.runtime import runner as runtime
-from trtq.runtime.batcher import Batcher, Request
+from trtq.core.contract import Contract, Phase, Pool
+from trtq.core.shapes import Shape, Shapes
+from trtq.runtime.engine_core import EngineCore
+from trtq.runtime.executors.interface import Executor
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.request import Request
 from trtq.runtime.sampling import Sampler, Sampling
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,18 +40,22 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.1},
 }
 VOCAB, ROUNDS, STEPS = 8, 31, 32  # in 32 steps, each sequence takes one new page
-Contract: Any = vars(runtime)["Contract"]
-Executor: Any = vars(runtime)["Executor"]
 
 
-def contract_of(batch: int, longest: int, rows: int) -> Any:
+def contract_of(batch: int, longest: int, rows: int) -> Contract:
     """With a cache so narrow that storing its rows takes no time."""
-    pool = {"name": "rows", "role": "kv_cache", "dtype": "float32", "row": [1, 2]}
-    return Contract(
-        **{"dtype": "float32", "vocab_size": VOCAB, "page_size": 32, "may_skip_logits": True},
-        **{"max_batch_size": batch, "max_seq_len": longest},
-        **{"max_chunk": 2048, "max_prefill_batch": rows, "weights": [], "products": []},
-        pools=[pool | {"table": "page_table", "inputs": ["keys", "values"]}],
+    pool = Pool(
+        name="rows",
+        role="kv_cache",
+        dtype="float32",
+        row=[1, 2],
+        table="page_table",
+        inputs=["k", "v"],
+    )
+    limits = {"max_batch_size": batch, "max_seq_len": longest, "max_prefill_batch": rows}
+    rest = {"dtype": "float32", "vocab_size": VOCAB, "page_size": 32, "may_skip_logits": True}
+    return Contract.model_validate(
+        limits | rest | {"max_chunk": 2048, "weights": [], "products": [], "pools": [pool]}
     )
 
 
@@ -57,8 +64,8 @@ def zeros(*shape: int) -> torch.Tensor:
     return torch.zeros(shape)
 
 
-class Idle(Executor):  # type: ignore[misc]
-    def run(self, phase: str, feeds: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+class Idle(Executor):
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         logits = zeros(feeds["logit_rows"].numel(), VOCAB).clone()
         return {"logits": logits, "rows": zeros(2, feeds["input_ids"].numel(), 1, 2)}
 
@@ -69,10 +76,9 @@ def request(generator: random.Random, length: int, tokens: int, **settings: Any)
 
 
 @functools.cache
-def decoding(batch: int, kind: str) -> Batcher:
-    """Sequences of about 1,024 tokens, with the prefix cache on if the code has one."""
-    options: Any = {"prefixes": "own"} if "Prefixes" in vars(runtime) else {}
-    batcher = Batcher(runtime.Runner(contract_of(batch, 4096, 4), Idle(), batch, **options), 0)
+def decoding(batch: int, kind: str) -> EngineCore:
+    """Sequences of about 1,024 tokens, with the prefix cache on."""
+    batcher = EngineCore(ModelRunner(contract_of(batch, 4096, 4), Idle(), batch, "own"), 0)
     generator = random.Random(0)
     requests = [request(generator, 1000 + n % 64, 2000, **SETTINGS[kind]) for n in range(batch)]
     for each in requests:
@@ -98,13 +104,13 @@ def answer() -> None:
 def host_times(commit: str) -> Iterator[str]:
     with ExitStack() as stack:
         release = stack.enter_context(tempfile.TemporaryDirectory())
-        command = ["git", "-C", str(ROOT), "archive", commit, "trtq", "plugins"]
+        command = ["git", "-C", str(ROOT), "archive", commit, "trtq", "plugins", "scripts"]
         with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
             archive.extractall(release, filter="data")
         sides = [
             stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, __file__, "--answer"],
+                    [sys.executable, f"{tree}/scripts/benchmark_host.py", "--answer"],
                     env=os.environ
                     | {"PYTHONPATH": f"{tree}:{tree}/plugins", "OMP_NUM_THREADS": "1"},
                     stdin=subprocess.PIPE,
@@ -133,8 +139,6 @@ def host_times(commit: str) -> Iterator[str]:
 
 def shapes(rows: int) -> Iterator[str]:
     """64 clients send 512 prompts of 16 to 16,384 tokens, evenly spread on a log scale."""
-    from trtq.core.shapes import Shape, is_captured, padded, served_shapes
-
     contract = contract_of(64, 32768, rows)
     exact: list[Shape] = []
 
@@ -143,30 +147,34 @@ def shapes(rows: int) -> Iterator[str]:
             exact.append(shape)
             return shape
 
-    batcher, generator = Batcher(runtime.Runner(contract, Recording(), 64), 512), random.Random(0)
+    batcher, generator = (
+        EngineCore(ModelRunner(contract, Recording(), 64), 512),
+        random.Random(0),
+    )
     for _ in range(512):
         length, tokens = round(2 ** generator.uniform(4, 14)), generator.randint(16, 256)
         batcher.scheduler.add(request(generator, length, tokens))
     while not batcher.is_idle:
         batcher.step()
 
-    served = served_shapes(contract, contract.max_seq_len, "segments")
-    for phase, is_decode in (("prefill", False), ("decode", True)):
-        steps = [shape for shape in exact if (shape.tokens == 1) == is_decode]
-        run = [padded(shape, contract, "segments") for shape in steps]
+    padding = Shapes(contract, "segments")
+    served = padding.served(contract.max_seq_len)
+    for phase in contract.phases:
+        steps = [shape for shape in exact if shape.phase == phase]
+        run = list(map(padding.padded, steps))
         more = sum(s.batch * s.tokens for s in run) / sum(s.batch * s.tokens for s in steps) - 1
         yield (
             f"segments {phase}, up to {rows} prompts a step: {len(set(steps)):,} shapes become "
-            f"{len(set(run))}, of {sum((s.tokens == 1) == is_decode for s in served)} warmed up; "
+            f"{len(set(run))}, of {sum(s.phase == phase for s in served)} warmed up; "
             f"padding adds {more:.1%} to the tokens"
         )
-    yield f"{sum(is_captured(shape, 'segments') for shape in served)} CUDA graphs"
+    yield f"{sum(map(padding.is_captured, served))} CUDA graphs"
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--answer"]:
         answer()
     else:
-        for lines in (host_times(sys.argv[1] if sys.argv[1:] else "f58c3ac"), shapes(1), shapes(4)):
+        for lines in (host_times(sys.argv[1] if sys.argv[1:] else "a19bb08"), shapes(1), shapes(4)):
             for line in lines:
                 print(line, flush=True)

@@ -17,7 +17,7 @@ from trtq.graph.inline import inline_bodies
 from trtq.runtime.executors.evaluator import TRT_FP4DynamicQuantize
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
 from trtq.runtime.executors.reference import reference_executor
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.model_runner import ModelRunner
 
 CONTEXT = 64
 
@@ -39,13 +39,12 @@ class PlainExecutor(Executor):
 def tokens_per_second(bundle: Bundle, executor: Executor, steps: int) -> float:
     # A pool that just holds the run, because the plain evaluator dequantizes all of it each step.
     contract = bundle.manifest.contract.model_copy(update={"max_seq_len": CONTEXT + steps + 1})
-    runner = Runner(contract, executor)
-    lease = runner.pools.reserve(contract.max_seq_len)
-    lease.position = CONTEXT
+    runner = ModelRunner(contract, executor)
+    lease = runner.allocator.reserve(contract.max_seq_len)
     times = []
-    for _ in range(steps + 1):
+    for step in range(steps + 1):
         start = time.perf_counter()
-        runner.step([Row(lease, [1])])
+        runner.step([(lease, CONTEXT + step, [1], 1)])
         times.append(time.perf_counter() - start)
     return 1 / statistics.median(times[1:])
 

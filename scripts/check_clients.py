@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT))
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICKSTART = ROOT / "models" / "smollm2-135m-fp8"
@@ -144,9 +144,8 @@ def compare(ours: dict[str, list[Any]], theirs: dict[str, list[Any]]) -> None:
 
 
 def check(environments: Path, folder: Path) -> None:
-    from support.serving import served
-
     import trtq
+    from devtools.serving import served
 
     lm_eval, aiperf = (install(environments, program) for program in CLIENTS)
     write_tasks(folder)

@@ -14,7 +14,7 @@ case $end in
   *) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;
 esac
 shift
-[ $# -gt 0 ] || set -- none tensorrt-llm plugins run serve tensorrt quantize dev
+[ $# -gt 0 ] || set -- none run serve tensorrt quantize dev
 uv() { "${UV:-$(type -P uv)}" --quiet --no-config --no-python-downloads "$@"; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

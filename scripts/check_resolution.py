@@ -6,9 +6,9 @@ python scripts/check_resolution.py
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from support.resolution import check_all
+from devtools.resolution import check_all
 
 if __name__ == "__main__":
     sys.exit(check_all())

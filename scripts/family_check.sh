@@ -4,7 +4,7 @@
 #
 #     scripts/family_check.sh [NAME,NAME [PYTEST ARGUMENTS]]
 #
-# A name is a `model_type`, or one of tests/support/families.py. All of them take about an hour.
+# A name is a `model_type`, or one of devtools/families.py. All of them take about an hour.
 set -eu
 cd "$(dirname "$0")/.."
 export TRTQ_FAMILIES="${1:-all}" TRTQ_SWEEP="${TRTQ_SWEEP:-all}"

@@ -23,17 +23,17 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from support.gpu import kit as gpu_kit
-from support.gpu.isolated import Schedule
-from support.gpu.report import Report, exit_status
+from devtools.gpu import kit as gpu_kit
+from devtools.gpu.isolated import Schedule
+from devtools.gpu.report import Report, exit_status
 
 ROOT = Path(__file__).resolve().parents[1]
 _REHEARSED_SM = 120  # TensorRT-RTX builds for it with no GPU
 _PACKAGES = ("torch", "triton", "cuda-bindings", "numpy", "onnx", "tensorrt-rtx", "tensorrt")
 # Not triton, which reads TRITON_INTERPRET as it is imported.
-_PRELOADED = ("support.kernels.checks", "support.gpu.models", "trtq.building.pipeline")
+_PRELOADED = ("devtools.kernels.checks", "devtools.gpu.models", "trtq.building.pipeline")
 
 
 def _arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -67,7 +67,7 @@ def _arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 def _prepare_environment(kit: Path | None, jobs: int) -> None:
     """For this process and those that it starts. It runs from a checkout, installed or not."""
-    paths = [str(ROOT), str(ROOT / "plugins"), str(ROOT / "tests")]
+    paths = [str(ROOT), str(ROOT / "plugins")]
     if kit:
         paths += map(str, gpu_kit.unpack(kit))
     sys.path[:0] = paths
@@ -94,9 +94,9 @@ def main() -> int:
         import torch
     except (gpu_kit.KitError, ModuleNotFoundError) as error:
         parser.error(str(error))
-    from support.gpu.catalogue import Catalogue
-    from support.kernels.checks import Device
-    from support.kernels.tuning import Tuning
+    from devtools.gpu.catalogue import Catalogue
+    from devtools.kernels.checks import Device
+    from devtools.kernels.tuning import Tuning
 
     if arguments.executor == "reference" or arguments.list:
         device, name = Device(_REHEARSED_SM, is_rehearsal=True), "A rehearsal on the CPU"

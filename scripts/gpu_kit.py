@@ -13,9 +13,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from support.gpu.kit import GROUPS, download, pack
+from devtools.gpu.kit import GROUPS, download, pack
 
 
 def main() -> None:

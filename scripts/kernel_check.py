@@ -15,13 +15,13 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "plugins"))
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
-from support.gpu.isolated import Result
-from support.kernels.cases import REFERENCE, SMALL, STORES
-from support.kernels.checks import Device, check_full_size, check_small
 
+from devtools.gpu.isolated import Result
+from devtools.kernels.cases import REFERENCE, SMALL, STORES
+from devtools.kernels.checks import Device, check_full_size, check_small
 from trtq_plugins.tiles import read_table
 
 

@@ -24,15 +24,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.pop("TRITON_INTERPRET", None)
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import onnx
 import torch
-from support.kernels import limits
-from support.kernels.cases import REFERENCE
-from support.kernels.loads import BATCHES, PROMPT, Load, loads
-from support.kernels.loops import Loop, disassemble, loops
 
+from devtools.kernels import limits
+from devtools.kernels.cases import REFERENCE
+from devtools.kernels.loads import BATCHES, PROMPT, Load, loads
+from devtools.kernels.loops import Loop, disassemble, loops
 from trtq.backends.tensorrt.plugins import programs_of
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
@@ -65,7 +65,7 @@ def nodes(bundles: list[Path], sm: int) -> Iterator[Node]:
         is_prefill = name.endswith("prefill")
         with torch.device("meta"):
             case = make(dtype=torch.bfloat16)
-        if tiles.least_fp4_rows or not case.attributes.get("up_fp4_input"):  # as a plan decides
+        if tiles.min_fp4_rows or not case.attributes.get("up_fp4_input"):  # as a plan decides
             program = case.program(tiles, PROMPT if is_prefill else BATCHES[-1])
             yield Node(name, case.attributes, program, loads(program, is_prefill))
     for bundle in map(Bundle.open, bundles):

@@ -24,10 +24,10 @@ from trtq.verify.blocks import judge_trace
 from trtq.verify.probe import probe_for
 from trtq.verify.trace import streams_of, trace_graphs
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.planted import LLAMA_FAULTS, Fault
-from support.verifying import faults, source_of
+from devtools.planted import LLAMA_FAULTS, Fault
+from devtools.verifying import faults, source_of
 
 
 def is_caught(right: Bundle, fault: Fault, layers: list[int], scratch: Path) -> bool:

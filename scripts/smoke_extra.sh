@@ -59,17 +59,19 @@ develop() {
 
 bash "$scripts/smoke_build.sh"
 case $1 in
-  none) plan_and_inspect ;;
+  none)
+    plan_and_inspect
+    compile_plugins
+    export_for_tensorrt_llm
+    ;;
   run) generate ;;
   serve) serve ;;
-  plugins) compile_plugins ;;
   quantize) quantize ;;
   tensorrt) # all that it does without a GPU
     compile_plugins
     bash "$scripts/smoke_run.sh" models/h100
     python -c 'import trtq_plugins.driver'
     ;;
-  tensorrt-llm) export_for_tensorrt_llm ;;
   dev) develop ;;
   *)
     echo "$0 has no job for the extra '$1'." >&2

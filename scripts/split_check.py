@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import producers, split
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from devtools import producers, split
 
 TOKENS, TOLERANCE = producers.TOKENS[:53], 1e-4  # in chunks of 13, the last step decodes
 

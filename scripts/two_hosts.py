@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 INSIDE = "--inside"
 FIRST, SECOND = "192.0.2.1", "192.0.2.2"  # addresses that are reserved for examples
@@ -29,7 +29,7 @@ LIMITS = {"max_batch_size": 4, "max_seq_len": 2048}
 
 def join_namespaces(stack: ExitStack) -> list[str]:
     """Make the second one, and link it to this one. Returns the prefix of a command in it."""
-    from support.helpers import wait_until
+    from devtools.helpers import wait_until
 
     holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
     stack.callback(holder.kill)
@@ -52,9 +52,10 @@ def check(stack: ExitStack, folder: Path) -> None:
     import psutil
     import requests
     import torch
-    from support import producers, split
-    from support.helpers import PATIENCE, has_ended, on_cpu, wait_until
-    from support.serving import http
+
+    from devtools import producers, split
+    from devtools.helpers import PATIENCE, has_ended, on_cpu, wait_until
+    from devtools.serving import http
 
     model = split.model("nemotron", torch.float32, max_position_embeddings=2048)
     checkpoint = producers.save(model, folder / "model")

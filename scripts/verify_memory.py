@@ -40,12 +40,12 @@ _EXPERTS = _DENSE | {
 }
 
 
-def build(config: dict[str, Any], least_bytes: float, scratch: Path) -> Path:
+def build(config: dict[str, Any], min_bytes: float, scratch: Path) -> Path:
     def with_layers(count: int) -> int:
         (scratch / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
         return int(trtq.plan(scratch)["memory"]["weights_bytes"])
 
-    with_layers(math.ceil(least_bytes / (with_layers(2) - with_layers(1))))
+    with_layers(math.ceil(min_bytes / (with_layers(2) - with_layers(1))))
     write_checkpoint(scratch, scratch / "model")
     return trtq.build({"model": scratch / "model", "output": scratch / "bundle"}, until="lower")
 

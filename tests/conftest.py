@@ -11,8 +11,9 @@ os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
 os.environ["COLUMNS"] = "120"  # read when the first test module imports the console
 os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported; the compiler's child drops it
 
-from support import cubins, helpers, producers
+from support import cubins
 
+from devtools import helpers, producers
 from trtq.backends.tensorrt import stages
 from trtq.util import child
 
@@ -97,7 +98,7 @@ def portable_bundle(fp8_llama, tmp_path_factory):
 @pytest.fixture
 def stand_in(monkeypatch):
     """Ask for it after any bundle, because the builder must not take it for a GPU."""
-    from support import stand_in
+    from devtools import stand_in
 
     return stand_in.install(monkeypatch)
 

@@ -3,8 +3,8 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.helpers import ROOT
 
+from devtools.helpers import ROOT
 from trtq import TrtqError
 from trtq.backends.interface import Backend
 from trtq.backends.registry import choose_target

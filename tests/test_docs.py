@@ -5,8 +5,8 @@ import re
 import pytest
 import typer.main
 import yaml
-from support.helpers import ROOT
 
+from devtools.helpers import ROOT
 from trtq.backends.tensorrt_llm.architectures import ARCHITECTURES
 from trtq.bundle.triton_config import INPUTS, OUTPUTS
 from trtq.cli.main import app

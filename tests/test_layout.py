@@ -6,9 +6,9 @@ import tomllib
 import typing
 
 import pytest
-from support.helpers import ROOT
 
 import trtq
+from devtools.helpers import ROOT
 from trtq.backends.registry import BACKENDS
 from trtq.config import TargetSection
 

@@ -78,7 +78,7 @@ GpuName = Annotated[Text, AfterValidator(lambda name: gpu_named(name).name)]
 Override = Annotated[Literal["fp8", "nvfp4", "unquantized"], AnyCase]
 
 
-class Section(Schema):
+class YamlSection(Schema):
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -89,7 +89,7 @@ class Section(Schema):
         return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
 
 
-class TargetSection(Section):
+class TargetSection(YamlSection):
     gpu: GpuName | None = None
     backend: Annotated[Literal["auto", "tensorrt-rtx", "tensorrt", "tensorrt-llm"], AnyCase] = (
         "auto"
@@ -101,7 +101,7 @@ class TargetSection(Section):
     pipeline_parallel: ParallelSize = 1
 
 
-class QuantizeSection(Section):
+class QuantizeSection(YamlSection):
     format: Annotated[Literal["fp8", "nvfp4", "w4a16_nvfp4", "auto"], AnyCase] = "fp8"
     bits: Annotated[float, Field(ge=4.5, lt=16), BeforeValidator(_decimal)] | None = None
     recipe: Text | None = None
@@ -126,23 +126,23 @@ class QuantizeSection(Section):
         return self
 
 
-class PrecisionSection(Section):
+class PrecisionSection(YamlSection):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
     activations: Annotated[Literal["auto", "unquantized"], AnyCase] = "auto"
     kv_cache: Annotated[Literal["auto", "fp8", "unquantized"], AnyCase] = "auto"
     overrides: dict[Text, Override] = Field(default_factory=dict)
 
 
-class LimitsSection(Section):
+class LimitsSection(YamlSection):
     max_batch_size: Annotated[Number, Field(le=1024)] = 8
     max_seq_len: Annotated[Number, Field(le=2**24)] = 4096
 
 
-class LayoutSection(Section):
+class LayoutSection(YamlSection):
     qkv: Annotated[Literal["stacked", "by_rank"], AnyCase] | None = None
 
 
-class BuildConfig(Section):
+class BuildConfig(YamlSection):
     model: Text
     revision: Text | None = None
     output: Text | None = None
@@ -269,13 +269,13 @@ def _would_mix(output: str, model: str) -> bool:
     return one.is_relative_to(other) or other.is_relative_to(one)
 
 
-def known_keys(section: type[Section] = BuildConfig) -> list[str]:
+def known_keys(section: type[YamlSection] = BuildConfig) -> list[str]:
     """Every key of the YAML, dotted."""
     keys = []
     for name, field in section.model_fields.items():
         keys.append(name)
         for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
+            if isinstance(kind, type) and issubclass(kind, YamlSection):
                 keys += [f"{name}.{key}" for key in known_keys(kind)]
     return keys
 

@@ -38,7 +38,7 @@ class Tiles:
         return self.sm == 89
 
     @property
-    def least_fp4_rows(self) -> int:
+    def min_fp4_rows(self) -> int:
         """Of a tile that Triton puts on FP4 tensor cores. 0 where it puts none, as on sm_121."""
         return 128 if self.has_tensor_memory else 16 if self.sm == 120 else 0
 

@@ -1,9 +1,9 @@
 """What `trtq build` takes, and where the bundle goes by default."""
 
 import pytest
-from support.helpers import cli, cli_json, contents, write_yaml
 
 import trtq
+from devtools.helpers import cli, cli_json, contents, write_yaml
 from trtq.building.sources import is_on_hub, read_build_source
 
 

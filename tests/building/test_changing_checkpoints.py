@@ -8,9 +8,9 @@ import struct
 import numpy as np
 import pytest
 from support.edits import SHARD, edit_between_samples, offset_of, overwrite, pad
-from support.helpers import build, cli, cli_json, contents, editing_json, write_yaml
 
 import trtq
+from devtools.helpers import build, cli, cli_json, contents, editing_json, write_yaml
 from trtq.building import lower, package, pipeline, reading
 from trtq.bundle.store import Bundle
 from trtq.util import digests, files

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 from support.edits import SHARD, edit_between_samples, pad
-from support.helpers import build, cli, contents, editing_json
 
 import trtq
+from devtools.helpers import build, cli, contents, editing_json
 from trtq.bundle.store import Bundle
 from trtq.util import digests, files
 

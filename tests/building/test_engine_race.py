@@ -1,8 +1,8 @@
 import pytest
 from support.edits import SHARD, offset_of, overwrite
-from support.helpers import build
 
 import trtq
+from devtools.helpers import build
 from trtq.backends.tensorrt.segment_builder import SegmentsJob
 from trtq.util.child import Children
 

@@ -1,9 +1,9 @@
 """A build whose kernels do not work takes the next kind, and says so."""
 
 import pytest
-from support.helpers import build, cli_json, write_yaml
 
 import trtq
+from devtools.helpers import build, cli_json, write_yaml
 from trtq.backends.tensorrt.backend import TensorRt
 from trtq.backends.tensorrt.kernels import CompileJob
 from trtq.bundle.store import Bundle

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support.helpers import PATIENCE, build, cli, cli_json, contents, wait_until, write_yaml
 
 import trtq
+from devtools.helpers import PATIENCE, build, cli, cli_json, contents, wait_until, write_yaml
 from trtq.building import output, package, pipeline
 from trtq.building.sources import read_build_source
 from trtq.bundle.store import Bundle

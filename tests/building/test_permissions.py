@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.helpers import build, cli_json
 from support.mock_hub import COMMIT, REPO, serving_hub
 
+from devtools.helpers import build, cli_json
 from trtq.building import package
 from trtq.building.quantizing.export import QuantizeJob
 from trtq.util import files

@@ -10,7 +10,9 @@ import sys
 
 import numpy as np
 import pytest
-from support.helpers import (
+
+import trtq
+from devtools.helpers import (
     PATIENCE,
     build,
     child_of,
@@ -24,8 +26,6 @@ from support.helpers import (
     wait_until,
     write_yaml,
 )
-
-import trtq
 from trtq.building import package
 from trtq.core.gpus import local_gpu
 from trtq.util import files

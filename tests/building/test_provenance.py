@@ -7,10 +7,10 @@ import modelopt
 import onnx
 import pytest
 from huggingface_hub import constants
-from support.helpers import build, cli, cli_json, contents, formats
 from support.mock_hub import COMMIT, REPO, serving_hub
 
 import trtq
+from devtools.helpers import build, cli, cli_json, contents, formats
 from trtq.checkpoint.hub import Repository
 
 OLDER = "0123abcd" * 5

@@ -8,8 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import families, producers
-from support.helpers import (
+from support.pages import Page
+
+import trtq
+from devtools import families, producers
+from devtools.helpers import (
     build,
     cli,
     cli_json,
@@ -18,9 +21,6 @@ from support.helpers import (
     formats,
     write_yaml,
 )
-from support.pages import Page
-
-import trtq
 from trtq.building.quantizing import loading, recipes, simulation
 
 pytestmark = pytest.mark.usefixtures("engines_only")

@@ -7,10 +7,11 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import families, producers
-from support.helpers import build, findings, formats, shared
+from support.published import shared
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, findings, formats
 
 pytestmark = pytest.mark.usefixtures("modelopt_in_this_process")
 _FP8 = {"num_bits": 8, "type": "float"}

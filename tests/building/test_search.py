@@ -8,13 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import families, producers
-from support.helpers import build, findings, formats
 from support.pages import Page
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, findings, formats
 from trtq.building.quantizing.choice import Frontier
-from trtq.planning.plan import Group, Space
+from trtq.planning.plan import SearchGroup, Space
 
 pytestmark = [
     pytest.mark.usefixtures("modelopt_in_this_process"),
@@ -129,7 +129,7 @@ _OPTIONS = st.tuples(st.integers(1, 50), st.floats(0, 1), st.floats(0, 1))
 @given(st.lists(_OPTIONS, min_size=1, max_size=5), st.floats(0, 1))
 def test_the_choice_is_the_best_of_all_within_the_budget(options, share):
     groups = [
-        Group([f"m{n}"], {"nvfp4": 9 * size, "fp8": 16 * size, "unquantized": 32 * size})
+        SearchGroup([f"m{n}"], {"nvfp4": 9 * size, "fp8": 16 * size, "unquantized": 32 * size})
         for n, (size, _, _) in enumerate(options)
     ]
     scores = {f"m{n}": {"nvfp4": a, "fp8": b} for n, (_, a, b) in enumerate(options)}

@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 from modelopt.torch.quantization.tensor_quant import fp8_eager
-from support import families, producers
-from support.helpers import (
+
+import trtq
+from devtools import families, producers
+from devtools.helpers import (
     assert_parity,
     build,
     cli_json,
@@ -17,9 +19,7 @@ from support.helpers import (
     formats,
     on_cpu,
 )
-from support.producers import TOKENS
-
-import trtq
+from devtools.producers import TOKENS
 
 pytestmark = pytest.mark.usefixtures("engines_only")
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
-from support.helpers import cli, cli_json, editing_tensors, formats
 from support.mock_hub import REPO, serving_hub
 
 import trtq
+from devtools.helpers import cli, cli_json, editing_tensors, formats
 from trtq.checkpoint import hub as hub_module
 from trtq.checkpoint.hub import Repository
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.dialects import AS_WRITTEN
-from support.helpers import build, editing_json, findings, shared
+from support.published import shared
 
 import trtq
+from devtools.helpers import build, editing_json, findings
 
 GROUP = ("config_groups", "group_0")
 WEIGHTS, INPUTS = (*GROUP, "weights"), (*GROUP, "input_activations")

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.helpers import editing_json, editing_tensors, findings
 
 import trtq
+from devtools.helpers import editing_json, editing_tensors, findings
 
 
 def errors(folder, **settings):

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import families, producers
 from support.dialects import ROUTER_AND_LAYERS_7_AND_16 as DIALECTS
-from support.helpers import cli, editing_json, findings, formats, write_yaml
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import cli, editing_json, findings, formats, write_yaml
 from trtq.checkpoint import matcher
 
 TEXT = json.dumps(

@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.helpers import assert_parity, build, cli_json, on_cpu, shared
+from support.published import shared
+
+from devtools.helpers import assert_parity, build, cli_json, on_cpu
 
 pytestmark = pytest.mark.usefixtures("engines_only")
 

@@ -3,14 +3,14 @@
 import json
 
 import pytest
-from support.helpers import build, editing_json, findings
 
 import trtq
+from devtools.helpers import build, editing_json, findings
 from trtq.building.plan import plan_checkpoint
 from trtq.building.sources import config_for
 from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.text_files import why_no_text
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.text.tokenizer import Tokenizer
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17209920\n"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")

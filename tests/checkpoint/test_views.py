@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import producers
 
+from devtools import producers
 from trtq.checkpoint import views
 from trtq.checkpoint.stored import read_modules
 from trtq.checkpoint.tensors import open_tensors

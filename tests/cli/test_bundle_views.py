@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from support.helpers import build, cli, cli_json, editing_json, write_yaml
 from support.pages import Page
 
 import trtq
+from devtools.helpers import build, cli, cli_json, editing_json, write_yaml
 from trtq.building.overview import overview
 from trtq.building.plan import plan_config
 from trtq.building.report.page import render

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.helpers import build, cli, cli_json, contents
 
+from devtools.helpers import build, cli, cli_json, contents
 from trtq.building import pipeline
 from trtq.util.cache import cached, holding
 from trtq.util.cache_entries import prune

@@ -4,8 +4,8 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
-from support.helpers import build, cli, cli_json, write_yaml
 
+from devtools.helpers import build, cli, cli_json, write_yaml
 from trtq.building import pipeline
 from trtq.cli.main import Until
 from trtq.serve.triton import server

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
-from support import producers
-from support.helpers import build, cli, cli_json, editing_json, editing_tensors, write_yaml
+
+from devtools import producers
+from devtools.helpers import build, cli, cli_json, editing_json, editing_tensors, write_yaml
 
 MOE = producers.SIZES | {
     "model_type": "qwen3_moe",

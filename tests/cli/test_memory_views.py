@@ -4,15 +4,15 @@ import json
 import re
 
 import pytest
-from support import families, producers
-from support.helpers import build, cli, cli_json, findings, write_yaml
 from support.pages import Page
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, cli, cli_json, findings, write_yaml
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
 from trtq.core.contract import room_for
-from trtq.runtime.allocator import Allocator
+from trtq.runtime.kv_cache.allocator import Allocator
 
 LARGE = {"max_batch_size": 1024, "max_seq_len": 2**19}
 EIGHT_B = producers.SIZES | {  # 64 KiB of FP8 cache a token

@@ -5,11 +5,11 @@ import re
 
 import huggingface_hub
 import pytest
-from support import producers
-from support.helpers import cli, cli_json, editing_json, editing_tensors, findings, formats
 from support.pages import Page
 
 import trtq
+from devtools import producers
+from devtools.helpers import cli, cli_json, editing_json, editing_tensors, findings, formats
 from trtq.core.gpus import local_gpu
 
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 from rich.console import Console
-from support.helpers import cli, wait_until, write_yaml
 
+from devtools.helpers import cli, wait_until, write_yaml
 from trtq.cli import progress_view
 from trtq.cli.progress_view import showing_progress
 

@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import typer.main
-from support import families, producers, split
-from support.helpers import build, cli_json
 
 import trtq
+from devtools import families, producers, split
+from devtools.helpers import build, cli_json
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import record
 import tensorrt_lean as trt
-from support.helpers import cli, cli_json, contents, editing_json
-from support.serving import http, post, served, tritonserver
 
 import trtq
+from devtools.helpers import cli, cli_json, contents, editing_json
+from devtools.serving import http, post, served, tritonserver
 from trtq.bundle.store import Bundle
 from trtq.runtime.executors.reference import reference_executor
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.model_runner import ModelRunner
 from trtq_plugins import registry
 
 pytestmark = pytest.mark.xdist_group("compat")
@@ -97,12 +97,10 @@ def test_a_stored_bundle_decodes_a_large_batch_with_its_third_graph(stored):
     bundle, tokens = Bundle.open(stored / "bundles" / "large-batch"), record.TOKENS
     contract = bundle.manifest.contract
     assert contract.decode_phase(20) == "batch_decode"
-    runner = Runner(contract, reference_executor(bundle), 20)
-    leases = [runner.pools.reserve(3) for _ in range(20)]
-    for token, logits in zip(
-        tokens[:3], np.load(stored / "expected/large-batch.npy"), strict=False
-    ):
-        actual = runner.step([Row(lease, [token]) for lease in leases])
+    runner = ModelRunner(contract, reference_executor(bundle), 20)
+    leases = [runner.allocator.reserve(3) for _ in range(20)]
+    for start, logits in enumerate(np.load(stored / "expected/large-batch.npy")[:3]):
+        actual = runner.step([(lease, start, [tokens[start]], 1) for lease in leases])
         np.testing.assert_allclose(actual, np.tile(logits, (20, 1)), atol=1e-4)
 
 

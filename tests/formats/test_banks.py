@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import producers, split
-from support.helpers import assert_parity, editing_json, editing_tensors, findings, on_cpu
 
 import trtq
+from devtools import producers, split
+from devtools.helpers import assert_parity, editing_json, editing_tensors, findings, on_cpu
 from trtq.runtime.executors import graph_weights
 
 TOKENS = producers.TOKENS[:27]

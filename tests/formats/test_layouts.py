@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import families, producers
-from support.helpers import (
+
+import trtq
+from devtools import families, producers
+from devtools.helpers import (
     EXACT,
     assert_parity,
     build,
@@ -17,9 +19,7 @@ from support.helpers import (
     findings,
     on_cpu,
 )
-from support.producers import TOKENS
-
-import trtq
+from devtools.producers import TOKENS
 from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.stored import read_modules
 from trtq.checkpoint.values import read_values, whole_view

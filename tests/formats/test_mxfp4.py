@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from support import families, producers, split
-from support.helpers import (
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import trtq
+from devtools import families, producers, split
+from devtools.helpers import (
     EXACT,
     assert_parity,
     build,
@@ -13,11 +16,8 @@ from support.helpers import (
     findings,
     on_cpu,
 )
-from support.kernels.checks import Device
-from support.kernels.plugin_executor import PluginExecutor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-import trtq
+from devtools.kernels.checks import Device
+from devtools.kernels.plugin_executor import PluginExecutor
 from trtq.formats import FORMATS, format_with
 from trtq.formats.mxfp4 import Mxfp4
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from modelopt.torch.quantization.tensor_quant import fp8_eager
-from support import producers
 
+from devtools import producers
 from trtq.core.dtypes import from_bytes
 from trtq.formats.fp8 import dequantize
 from trtq.graph.packed import Packed

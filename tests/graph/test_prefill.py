@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import families, producers
-from support.helpers import build
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build
 from trtq.bundle.store import Bundle
 from trtq.graph.ops.expert_blocks import sort_by_expert
 from trtq.graph.tensor import Graph, concat

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import producers
-from support.helpers import build, cli_json
 
 import trtq
+from devtools import producers
+from devtools.helpers import build, cli_json
 from trtq.bundle.store import Bundle
 from trtq.core.calls import ALIGNMENT, Call, Operand
 from trtq.graph import lowering

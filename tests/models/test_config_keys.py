@@ -8,10 +8,11 @@ import re
 import numpy as np
 import pytest
 import transformers
-from support.helpers import build, cli, findings, shared
 from support.key_sweep import our_logits, their_logits, their_model, tiny_config, write
+from support.published import shared
 
 import trtq
+from devtools.helpers import build, cli, findings
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
 from trtq.models import FAMILIES, define, keys

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from support import families, producers
 
+from devtools import families, producers
 from trtq.core.declarations import BY_INPUT, BY_OUTPUT, WHOLE, Run, in_runs
 from trtq.core.names import common_name, guess_declaration
 from trtq.models import define

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import producers
-from support.helpers import assert_parity, editing_json, editing_tensors, on_cpu
-from support.producers import TOKENS
+
+from devtools import producers
+from devtools.helpers import assert_parity, editing_json, editing_tensors, on_cpu
+from devtools.producers import TOKENS
 
 ROPES = {
     "default": {"rope_type": "default", "rope_theta": 50000.0},

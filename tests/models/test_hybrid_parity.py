@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import families, producers
-from support.helpers import assert_parity, editing_json, editing_tensors, formats, on_cpu
-from support.producers import TOKENS
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import assert_parity, editing_json, editing_tensors, formats, on_cpu
+from devtools.producers import TOKENS
 
 LONG = TOKENS * 4  # more than a page, a window, and four spans of a recurrence
 ROOMY = {"max_batch_size": 2, "max_seq_len": len(LONG)}

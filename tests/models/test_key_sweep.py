@@ -4,9 +4,9 @@ import os
 from collections import Counter
 
 import pytest
-from support import families
 from support.key_sweep import REMOVED, RIGHT, Change, Sweep, changes
 
+from devtools import families
 from trtq.models import FAMILIES, llama
 
 SEED = None if os.environ.get("TRTQ_SWEEP") == "all" else 0

@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import producers, split
-from support.helpers import (
+
+import trtq
+from devtools import producers, split
+from devtools.helpers import (
     assert_parity,
     build,
     cli,
@@ -15,9 +17,7 @@ from support.helpers import (
     findings,
     on_cpu,
 )
-from support.producers import TOKENS
-
-import trtq
+from devtools.producers import TOKENS
 from trtq.checkpoint.interleaved import block_rows, has_blocks_by_rank, stacked
 from trtq.checkpoint.tensors import open_tensors
 from trtq.checkpoint.writer import Entry, write_tensors

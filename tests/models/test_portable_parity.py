@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import families, producers
-from support.helpers import EXACT, PORTABLE, build
 
+from devtools import families, producers
+from devtools.helpers import EXACT, PORTABLE, build
 from trtq.bundle.store import Bundle
 from trtq.runtime.executors.reference import reference_executor
 from trtq.verify.probe import make_probe

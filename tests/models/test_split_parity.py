@@ -10,12 +10,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import families, producers, split
-from support.helpers import EXACT, assert_parity, editing_tensors, on_cpu
-from support.kernels.checks import Device
-from support.kernels.plugin_executor import PluginExecutor
-from support.split import InThreads, lowered
 
+from devtools import families, producers, split
+from devtools.helpers import EXACT, assert_parity, editing_tensors, on_cpu
+from devtools.kernels.checks import Device
+from devtools.kernels.plugin_executor import PluginExecutor
+from devtools.split import InThreads, lowered
 from trtq.graph import quantization
 from trtq.runtime.executors import graph_weights
 

@@ -6,11 +6,11 @@ import re
 
 import pytest
 import torch
-from support import families, producers
 from support.dialects import ROUTER_AND_LAYERS_7_AND_16
-from support.helpers import build, cli, cli_json, editing_json, editing_tensors, findings, formats
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, cli, cli_json, editing_json, editing_tensors, findings, formats
 
 pytestmark = pytest.mark.usefixtures("engines_only")
 

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
-from support import families, producers
-from support.helpers import EXACT, assert_parity, build, cli, cli_json, findings, formats
-from support.kernels.checks import Device
-from support.kernels.plugin_executor import PluginExecutor
-from support.producers import TOKENS
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import EXACT, assert_parity, build, cli, cli_json, findings, formats
+from devtools.kernels.checks import Device
+from devtools.kernels.plugin_executor import PluginExecutor
+from devtools.producers import TOKENS
 from trtq.bundle.store import Bundle
 from trtq.formats.nvfp4 import nvfp4_scale, to_nvfp4
-from trtq.runtime.runner import Runner
+from trtq.runtime.model_runner import ModelRunner
 
 GLOBS = ("*.conv1d", "*_latent_proj")
 pytestmark = [
@@ -60,7 +60,7 @@ def test_converted_modules_compute_what_modelopt_rounds_to(nemotron, kind, tmp_p
     )
     assert_parity(trtq.load(bundle.folder, "reference"), TOKENS[:20], expected)
     interpreted = PluginExecutor(bundle, Device(90, is_rehearsal=True))
-    plugged = Runner(bundle.manifest.contract, interpreted).logits(TOKENS[:20], 19)
+    plugged = ModelRunner(bundle.manifest.contract, interpreted).logits(TOKENS[:20], 19)
     np.testing.assert_allclose(plugged, expected, rtol=0, atol=1e-4)
     reported = cli_json("inspect", bundle.folder)["conversions"]
     assert {row["name"].partition(".")[2]: row["error"] for row in reported} == pytest.approx(

@@ -7,9 +7,10 @@ import sys
 from collections import Counter
 
 import pytest
-from support.helpers import SHARED, cli, editing_json, findings, formats, shared
+from support.published import SHARED, shared
 
 import trtq
+from devtools.helpers import cli, editing_json, findings, formats
 from trtq.checkpoint.folder import read_folder
 from trtq.config import BuildConfig
 from trtq.core.findings import Findings

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import families, producers
-from support.helpers import build, editing_tensors, findings
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, editing_tensors, findings
 from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.writer import Entry, write_tensors

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import families, producers, split
-from support.helpers import SMALL, cli, findings, shared
+from support.published import shared
 
 import trtq
+from devtools import families, producers, split
+from devtools.helpers import SMALL, cli, findings
 from trtq.core import gpus
-from trtq.core.cuts import Cut
 from trtq.core.declarations import Run
+from trtq.core.shard_spec import ShardSpec
 
 
 def plan(model, *sizes, gpu="sm_120", **sections):
@@ -108,7 +109,7 @@ def test_the_ranks_of_nemotron_3_super_hold_what_its_listing_gives(folder):
     st.integers(0, 1),
 )
 def test_the_ranks_parts_are_whole_heads_and_join_to_the_tensor(ranks, runs, axis):
-    cut = Cut.of([Run(*run, may_repeat=True) for run in runs], axis, ranks)
+    cut = ShardSpec.of([Run(*run, may_repeat=True) for run in runs], axis, ranks)
     widths = [width for count, width in runs for _ in range(count)]
     heads = np.repeat(np.arange(len(widths)), widths)
     whole = np.stack([heads, heads], 1 - axis)

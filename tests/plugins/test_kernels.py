@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from support.kernels import cases, formulas
-from support.kernels import checks as kernel_check
-from support.kernels.cases import REFERENCE, SMALL, Case, every_fp4_product, experts
-from support.kernels.checks import TOLERANCES, Device, bind, error, expected
-from support.kernels.interpreter import interpreted
-from support.kernels.sanitizer import Sanitized
 
+from devtools.kernels import cases, formulas
+from devtools.kernels import checks as kernel_check
+from devtools.kernels.cases import REFERENCE, SMALL, Case, every_fp4_product, experts
+from devtools.kernels.checks import TOLERANCES, Device, bind, error, expected
+from devtools.kernels.interpreter import interpreted
+from devtools.kernels.sanitizer import Sanitized
 from trtq.core.dtypes import from_bytes
 from trtq.graph.ops import attention, linear, recurrences, sparse_attention
 from trtq.graph.ops import experts as expert_bodies
@@ -261,7 +261,7 @@ def test_a_small_decay_after_a_huge_one_is_not_lost():
 )
 def test_a_step_is_right_in_an_engine_for_far_larger_ones(name):
     case = SMALL[name](dtype=torch.bfloat16)
-    enqueue, y = bind(Sanitized(case.program(most_tokens=2048)), case)
+    enqueue, y = bind(Sanitized(case.program(max_tokens=2048)), case)
     enqueue()
     assert error(case, {"y": y}, expected(case)) <= TOLERANCES[torch.bfloat16]
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.kernels.cases import SMALL
 
+from devtools.kernels.cases import SMALL
 from trtq_plugins.cubin import KernelError
 from trtq_plugins.plugin import Plugin
 from trtq_plugins.program import Size

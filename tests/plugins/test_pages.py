@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support.kernels import checks
-from support.kernels.cases import PAGE, STORES
-from support.kernels.interpreter import interpreted
 
+from devtools.kernels import checks
+from devtools.kernels.cases import PAGE, STORES
+from devtools.kernels.interpreter import interpreted
 from trtq_plugins.program import Program
 
 REHEARSAL = checks.Device(90, is_rehearsal=True, is_sanitized=True)

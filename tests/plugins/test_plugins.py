@@ -19,10 +19,10 @@ import pytest
 import tensorrt_lean as trt
 import triton
 from cuda.bindings import driver as cuda
-from support.helpers import build, cli_json, write_yaml
-from support.synthetic import write_checkpoint
 
 import trtq
+from devtools.helpers import build, cli_json, write_yaml
+from devtools.synthetic import write_checkpoint
 from trtq.backends.tensorrt import kernels
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import graph_path

@@ -6,13 +6,14 @@ import subprocess
 import sys
 
 import pytest
-from support.helpers import ROOT
+
+from devtools.helpers import ROOT
 
 COMPILE = """
 import sys, torch, triton
 from dataclasses import replace
 from pathlib import Path
-from support.kernels.cases import REFERENCE, SMALL
+from devtools.kernels.cases import REFERENCE, SMALL
 from trtq_plugins.compiler import compile_kernel
 from trtq_plugins.tiles import tiles_for
 

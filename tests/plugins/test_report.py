@@ -9,19 +9,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.helpers import ROOT
-from support.kernels import limits
-from support.kernels.cases import REFERENCE
-from support.kernels.loads import BATCHES, PROMPT, loads
-from support.kernels.loops import Loop, loops
 
+from devtools.helpers import ROOT
+from devtools.kernels import limits
+from devtools.kernels.cases import REFERENCE
+from devtools.kernels.loads import BATCHES, PROMPT, loads
+from devtools.kernels.loops import Loop, loops
 from trtq_plugins.tiles import read_table, tiles_for
 
 WGMMA = "QGMMA.64x128x32.F32.E4M3.E4M3 R24, gdesc[UR4], R24"
 DISASSEMBLE = """
 import sys, torch
-from support.kernels.cases import REFERENCE
-from support.kernels.loops import disassemble
+from devtools.kernels.cases import REFERENCE
+from devtools.kernels.loops import disassemble
 from trtq_plugins.compiler import compile_kernel
 from trtq_plugins.tiles import tiles_for
 name, sm, index = sys.argv[1], *map(int, sys.argv[2:])

@@ -4,13 +4,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support.kernels import interpreter
-from support.kernels.cases import REFERENCE, Case
-from support.kernels.checks import bind
-from support.kernels.loads import shapes_of
-from support.kernels.offsets import farthest
-from support.kernels.sanitizer import MemoryFault, Sanitized
 
+from devtools.kernels import interpreter
+from devtools.kernels.cases import REFERENCE, Case
+from devtools.kernels.checks import bind
+from devtools.kernels.loads import shapes_of
+from devtools.kernels.offsets import farthest
+from devtools.kernels.sanitizer import MemoryFault, Sanitized
 from trtq_plugins.ops.pages import with_store
 from trtq_plugins.program import Buffer, Program, launch
 
@@ -94,7 +94,7 @@ LARGEST_PREFILL, LARGEST_DECODE, CONTEXT = (4, 4096), (1024, 1), 2**20  # rows a
 def reach(name, rows, tokens):
     """As a share of int32's range."""
     with torch.device("meta"):
-        program = REFERENCE[name][0](dtype=torch.bfloat16).program(most_tokens=rows * tokens)
+        program = REFERENCE[name][0](dtype=torch.bfloat16).program(max_tokens=rows * tokens)
     if any(buffer.name == "k_pool" for buffer in program.inputs):
         program = with_store(program)
     return farthest(program, shapes_of(program, rows, tokens, CONTEXT), CONTEXT) / 2**31

@@ -7,11 +7,11 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from support.kernels import checks, tuning
-from support.kernels.cases import REFERENCE, SMALL
-from support.kernels.checks import Device
-from support.kernels.tuning import CASES, Tuning, sweep, tune
 
+from devtools.kernels import checks, tuning
+from devtools.kernels.cases import REFERENCE, SMALL
+from devtools.kernels.checks import Device
+from devtools.kernels.tuning import CASES, Tuning, sweep, tune
 from trtq_plugins.cubin import KernelError
 from trtq_plugins.tiles import TABLE, Tile, read_table, tiles_for, write_table
 

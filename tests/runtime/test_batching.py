@@ -6,15 +6,15 @@ import tracemalloc
 
 import pytest
 import torch
-from support import families, producers
-from support.helpers import EXACT, assert_scores, build, cli, cli_json
-from support.idle_runtime import IdleExecutor, decoding_batch, finish, request
 
+from devtools import families, producers
+from devtools.helpers import EXACT, assert_scores, build, cli, cli_json
+from devtools.idle_runtime import IdleExecutor, decoding_batch, finish, request
 from trtq.bundle.store import Bundle
 from trtq.core.shapes import Shape
-from trtq.runtime.batcher import Batcher
+from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.executors.reference import ListExecutor
-from trtq.runtime.runner import Runner
+from trtq.runtime.model_runner import ModelRunner
 
 LIMITS = {"max_batch_size": 8, "max_seq_len": 128}
 
@@ -23,13 +23,11 @@ class Padding(ListExecutor):
     """Pads every axis of a step, as the engine executor does."""
 
     def pad(self, shape):
-        batch, tokens, pages, logits = (n + -n % 3 for n in shape)
+        batch, tokens, pages, logits = (n + -n % 3 for n in shape[1:])
         batch = min(batch, 8)
-        return (
-            Shape(batch, 1, pages, batch)
-            if shape.tokens == 1
-            else Shape(batch, tokens, pages, logits)
-        )
+        if shape.phase == "decode":
+            return Shape("decode", batch, 1, pages, batch)
+        return Shape("prefill", batch, tokens, pages, logits)
 
 
 @pytest.mark.parametrize("name", ["mimo", "nemotron", "qwen3_5"])
@@ -40,7 +38,7 @@ def test_64_requests_with_a_third_cancelled_give_the_tokens_that_each_gives_alon
         build(folder, tmp_path / "bundle", "lower", precision=EXACT, limits=LIMITS)
     )
     contract = bundle.manifest.contract.model_copy(update={"max_chunk": 24, "max_prefill_batch": 3})
-    runner, generator = Runner(contract, Padding(bundle), 8), random.Random(0)
+    runner, generator = ModelRunner(contract, Padding(bundle), 8), random.Random(0)
     lengths = [1, 3, 4, 5, *(generator.randint(1, 70) for _ in range(60))]
     requests = [
         request(generator.choices(range(3, 259), k=n), generator.randint(2, 9)) for n in lengths
@@ -48,16 +46,16 @@ def test_64_requests_with_a_third_cancelled_give_the_tokens_that_each_gives_alon
     # After so many steps of its own, which for a long prompt is before its first token.
     cancelled = {r: generator.randint(1, r.max_tokens - 1) for r in requests[::3]}
 
-    batcher, steps = Batcher(runner, 64), dict.fromkeys(cancelled, 0)
+    batcher, steps = EngineCore(runner, 64), dict.fromkeys(cancelled, 0)
     for each in requests:
         batcher.scheduler.add(each)
     while not batcher.is_idle:
         assert not any(event.error for event in batcher.step())
         for each in cancelled:
-            steps[each] += bool(each.lease and each.lease.position)
+            steps[each] += bool(each.num_computed_tokens)
             if steps[each] >= cancelled[each]:
                 batcher.scheduler.remove(each)
-    assert not any(runner.pools.in_use().values())
+    assert not any(runner.allocator.in_use().values())
 
     for each in requests:
         assert (len(each.tokens) < each.max_tokens) == (each in cancelled)
@@ -71,8 +69,9 @@ def test_a_scored_prompt_gets_each_tokens_logprob_in_chunks_and_beside_others(tm
     bundle = Bundle.open(
         build(folder, tmp_path / "bundle", "lower", precision=EXACT, limits=LIMITS)
     )
-    contract = bundle.manifest.contract.model_copy(update={"max_chunk": 24, "max_prefill_batch": 3})
-    batcher = Batcher(Runner(contract, Padding(bundle), 8, "own"), 8)
+    steps = {"max_chunk": 24, "max_logits": 24, "max_prefill_batch": 3}
+    contract = bundle.manifest.contract.model_copy(update=steps)
+    batcher = EngineCore(ModelRunner(contract, Padding(bundle), 8, "own"), 8)
     tokens = random.Random(0).choices(range(3, 259), k=70)
     requests = [request(tokens[:n], 3, logprobs=1) for n in (70, 70, 5, 1, 2, 25, 26, 9)]
     for each in requests[1:-1]:
@@ -117,7 +116,7 @@ def test_the_runtimes_work_for_a_decode_step_does_not_grow_with_the_context(fp8_
 def test_a_failed_step_fails_only_its_own_requests(fp8_bundle):
     contract = Bundle.open(fp8_bundle).manifest.contract
     executor = Failing(contract)
-    batcher = Batcher(Runner(contract, executor, 4), 9)
+    batcher = EngineCore(ModelRunner(contract, executor, 4), 9)
     first, second = request([1, 2], 3), request([1, 2], 3)
     batcher.scheduler.add(first)
     batcher.step()

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
-from support import producers
 
+from devtools import producers
 from trtq import TrtqError
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.xdist_group("chat")
 TEMPLATE = """{% for m in messages %}

@@ -7,11 +7,11 @@ import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import producers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
+from devtools import producers
 from trtq.building.quantizing.loading import tokenize
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.text.tokenizer import Tokenizer
 from trtq.verify.accuracy import tokens_of
 
 pytestmark = pytest.mark.xdist_group("chat")

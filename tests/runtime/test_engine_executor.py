@@ -1,4 +1,4 @@
-"""trtq's side of running engines and kernels, on the stand-in of `support.stand_in`."""
+"""trtq's side of running engines and kernels, on the stand-in of `devtools.stand_in`."""
 
 import gc
 import itertools
@@ -8,22 +8,23 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import stand_in as stand_ins
-from support.gpu.runtime import check_runtime, time_warm_up
-from support.helpers import cli_json
-from support.idle_runtime import request
-from support.kernels.checks import Device
 
 import trtq
+from devtools import stand_in as stand_ins
+from devtools.gpu.runtime import check_runtime, time_warm_up
+from devtools.helpers import cli_json
+from devtools.idle_runtime import request
+from devtools.kernels.checks import Device
 from trtq.backends.interface import Backend
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
 from trtq.core.gpus import Gpu
-from trtq.runtime import pools, sampling, session
+from trtq.runtime import sampling, session
 from trtq.runtime.executors import engine
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.first_use.check import checked_executor
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.kv_cache import pools
+from trtq.runtime.model_runner import ModelRunner
 from trtq.runtime.session import Session
 from trtq.verify import checks as verify
 
@@ -59,12 +60,14 @@ def test_every_step_is_bound_within_the_engines_real_profile(bundles, portable_b
 
 
 def ragged_steps(contract, executor):
-    runner = Runner(contract, executor, 4)
-    leases, steps = [runner.pools.reserve(99) for _ in range(4)], []
-    for _ in range(2):
-        steps.append(runner.step([Row(lease, [5, n] * (15 - n)) for n, lease in enumerate(leases)]))
-    for token, batch in enumerate((4, 3, 1, 2, 4, 3, 1)):
-        steps.append(runner.step([Row(lease, [token]) for lease in leases[-batch:]]))
+    runner = ModelRunner(contract, executor, 4)
+    leases, steps, computed = [runner.allocator.reserve(99) for _ in range(4)], [], [0] * 4
+    prompts = {n: [5, n] * (15 - n) for n in range(4)}
+    decoded = [{n: [t] for n in range(4)[-batch:]} for t, batch in enumerate((4, 3, 1, 2, 4, 3, 1))]
+    for fed in (prompts, prompts, *decoded):
+        steps.append(runner.step([(leases[n], computed[n], new, 1) for n, new in fed.items()]))
+        for n, new in fed.items():
+            computed[n] += len(new)
     return torch.cat(steps)
 
 
@@ -157,7 +160,7 @@ def test_a_slow_warm_up_reports_and_saves_as_it_goes(
 ):
     monkeypatch.setattr(engine, "_PROGRESS_SECONDS", -1)
     stand_in.is_idle = True
-    runner = Runner(bundles["segments"].manifest.contract, unchecked(bundles["segments"]))
+    runner = ModelRunner(bundles["segments"].manifest.contract, unchecked(bundles["segments"]))
     runner.logits([1])
     next(runner.executor.warming_up(256))
     assert "warmed up 0 of" in capsys.readouterr().err
@@ -185,18 +188,18 @@ def test_the_largest_step_needs_no_memory_that_the_caches_could_have(
 ):
     """Only the copy of its logits is new, and that is set aside."""
     contract, stand_in.is_idle = bundles[kernels].manifest.contract, True
-    runner = Runner(contract, executor := unchecked(bundles[kernels]), 4)
+    runner = ModelRunner(contract, executor := unchecked(bundles[kernels]), 4)
     assert executor.memory_for_caches() <= 0.9 * (stand_in.free - 4 * 256 * contract.vocab_size)
     for name in ("empty", "zeros"):
         monkeypatch.setattr(stand_ins.AlignedTorch, name, None)
-    rows = [Row(runner.pools.reserve(256), [1] * 256, 64) for _ in range(4)]
+    rows = [(runner.allocator.reserve(256), 0, [1] * 256, 64) for _ in range(4)]
     assert len(runner.step(rows)) == 256
 
 
 def a_rank(bundle, check=lambda: None):
     """Its communicators count how often it has waited for its peers."""
     ranks = engine.Ranks(check, communicator=itertools.count().__next__)
-    return Runner(bundle.manifest.contract, unchecked(bundle, ranks=ranks))
+    return ModelRunner(bundle.manifest.contract, unchecked(bundle, ranks=ranks))
 
 
 def test_a_rank_waits_for_its_peers_before_each_context_and_frees_its_graphs(bundles, stand_in):
@@ -277,10 +280,10 @@ def test_the_real_library_has_the_names_that_the_stand_in_has():
 
 def test_pools_stay_within_the_profile_of_engines_from_a_smaller_card(bundles, stand_in):
     bundle = bundles["portable"]
-    for stand_in.most_pages, pages in ((2**31, 2 + 4 * 8), (7, 7)):
-        runner = Runner(bundle.manifest.contract, unchecked(bundle), 4)
+    for stand_in.max_pages, pages in ((2**31, 2 + 4 * 8), (7, 7)):
+        runner = ModelRunner(bundle.manifest.contract, unchecked(bundle), 4)
         assert {len(pool) for pool in runner.pools.feeds.values()} == {pages}
-    assert runner.pools.longest == 5 * 32
+    assert runner.allocator.longest == 5 * 32
 
 
 def test_verify_runs_engines_whose_full_caches_exceed_the_card(fp8_bundle, stand_in):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import families, producers
-from support.helpers import assert_parity, on_cpu
-from support.producers import TOKENS
 
+from devtools import families, producers
+from devtools.helpers import assert_parity, on_cpu
+from devtools.producers import TOKENS
 from trtq.runtime.executors import experts, graph_weights
 
 
@@ -20,8 +20,8 @@ def test_experts_that_run_one_by_one_match(name, recipe, tmp_path, monkeypatch):
     else:
         model = families.model(name, torch.float32)
         folder = producers.save(model, tmp_path / "model", save_original_format=False)
-    calls, run = [], experts._Layer.run
-    monkeypatch.setattr(experts._Layer, "run", lambda *given: calls.append(1) or run(*given))
+    calls, run = [], experts._ExpertLayer.run
+    monkeypatch.setattr(experts._ExpertLayer, "run", lambda *given: calls.append(1) or run(*given))
     monkeypatch.setattr(graph_weights, "LARGEST_WHOLE_BANKS", 0)
     expected = producers.logits(model, TOKENS[:20])
     assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS[:20], expected, (1, None))

@@ -1,14 +1,14 @@
-"""The first-use check, on the stand-in of `support.stand_in`, with faults planted in that."""
+"""The first-use check, on the stand-in of `devtools.stand_in`, with faults planted in that."""
 
 import functools
 
 import numpy as np
 import pytest
 import torch
-from support import families, producers, split
-from support.helpers import EXACT, PORTABLE, assert_parity, build, cli_json
 
 import trtq
+from devtools import families, producers, split
+from devtools.helpers import EXACT, PORTABLE, assert_parity, build, cli_json
 from trtq.backends.interface import Backend
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
@@ -18,7 +18,7 @@ from trtq.runtime.executors.engine import Ranks, Replay
 from trtq.runtime.first_use import calls
 from trtq.runtime.first_use.check import checked_executor
 from trtq.runtime.first_use.compare import Compared, fault_in_outputs
-from trtq.runtime.runner import Runner
+from trtq.runtime.model_runner import ModelRunner
 
 pytestmark = pytest.mark.xdist_group("first use")
 LAYERS = ["linear_attention", "moe", "full_attention"]
@@ -188,7 +188,7 @@ def test_a_sequence_in_two_steps_is_compared_with_one_fed_whole(
 
 
 def generated(bundle, executor):
-    runner = Runner(bundle.manifest.contract, executor)
+    runner = ModelRunner(bundle.manifest.contract, executor)
     return runner.logits(producers.TOKENS[:4], 1)
 
 
@@ -218,7 +218,7 @@ def test_graphs_that_replay_wrongly_give_way_to_slower_steps(
 def test_a_graph_that_is_wrong_with_any_contexts_is_not_used(
     segments, stand_in, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr("support.stand_in._Graph.replay", lambda graph: graph.work[0]())
+    monkeypatch.setattr("devtools.stand_in._Graph.replay", lambda graph: graph.work[0]())
     assert checked_executor(segments).replay == Replay.UNCAPTURED
 
 

@@ -6,13 +6,13 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.helpers import PATIENCE, wait_until
-from support.serving import connections, is_closed
 
+from devtools.helpers import PATIENCE, wait_until
+from devtools.serving import connections, is_closed
 from trtq import TrtqError
 from trtq.bundle.store import Bundle
-from trtq.runtime.ranks import store
-from trtq.runtime.ranks.hosts import Hosts, identity, shared_secret
+from trtq.runtime.distributed import store
+from trtq.runtime.distributed.hosts import Hosts, identity, shared_secret
 from trtq.util.cache import source_key
 
 SECRET = "TRTQ_RANK_SECRET"
@@ -24,7 +24,9 @@ SECRET = "TRTQ_RANK_SECRET"
 def test_hosts_must_have_the_same_source_in_any_folder(
     package, file, fp8_bundle, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("trtq.runtime.ranks.hosts.source_key", source_key.__wrapped__)  # uncached
+    monkeypatch.setattr(
+        "trtq.runtime.distributed.hosts.source_key", source_key.__wrapped__
+    )  # uncached
     bundle, spec = Bundle.open(fp8_bundle), importlib.import_module(package).__spec__
     ours, theirs = identity(bundle), shutil.copytree(Path(spec.origin).parent, tmp_path / package)
     monkeypatch.setattr(spec, "origin", str(theirs / "__init__.py"))
@@ -84,7 +86,7 @@ def test_silent_strangers_keep_no_rank_from_meeting():
     held = store.hold(Hosts(), PATIENCE)
     with connections(held.port, 1050, b"a") as crowd:
         rank = store.Store(Hosts(port=held.port), PATIENCE)
-        wait_until(lambda: sum(not is_closed(each) for each in crowd) <= store.MOST_STRANGERS)
+        wait_until(lambda: sum(not is_closed(each) for each in crowd) <= store.MAX_STRANGERS)
         threading.Timer(0.05, held.set, ("late", b"\0\xff")).start()
         assert rank.get("late") == b"\0\xff"
         for value in "12":

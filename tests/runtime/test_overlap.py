@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support.idle_runtime import IdleExecutor, finish, request
 
+from devtools.idle_runtime import IdleExecutor, finish, request
 from trtq import TrtqError
 from trtq.core.contract import Contract, Pool
-from trtq.runtime.batcher import Batcher
-from trtq.runtime.runner import Runner
+from trtq.runtime.engine_core import EngineCore
+from trtq.runtime.model_runner import ModelRunner
 
 STEP_TIME = 10
 CONTRACT = Contract(
@@ -43,7 +43,7 @@ class Counting(IdleExecutor):
 
 
 def batcher_on(executor):
-    return Batcher(Runner(CONTRACT, executor, 4, "own"), 9)
+    return EngineCore(ModelRunner(CONTRACT, executor, 4, "own"), 9)
 
 
 def time_of(batcher, executor, steps):

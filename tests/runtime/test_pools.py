@@ -4,9 +4,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtq.core.contract import Contract, Pool
-from trtq.runtime.orders import Restore, Save, Zero
-from trtq.runtime.pools import Pools
-from trtq.runtime.sizing import Sizes
+from trtq.runtime.kv_cache.pools import Pools
+from trtq.runtime.kv_cache.sizing import Sizes
+from trtq.runtime.model_input import Restore, Save, Zero
 
 
 class Reaches(TorchDispatchMode):

@@ -8,19 +8,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import producers
-from support.families import FAMILIES
-from support.helpers import EXACT, build
-from support.idle_runtime import IdleExecutor, finish, request
 
+from devtools import producers
+from devtools.families import FAMILIES
+from devtools.helpers import EXACT, build
+from devtools.idle_runtime import IdleExecutor, finish, request
 from trtq.bundle.store import Bundle
 from trtq.core.contract import RESERVED, room_for
-from trtq.runtime import pools
-from trtq.runtime.batcher import Batcher
+from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.executors.reference import reference_executor
-from trtq.runtime.orders import Restore
-from trtq.runtime.prefixes import PrefixCache
-from trtq.runtime.runner import Runner
+from trtq.runtime.kv_cache import pools
+from trtq.runtime.kv_cache.prefixes import PrefixCache
+from trtq.runtime.model_input import Restore
+from trtq.runtime.model_runner import ModelRunner
 
 MODELS = {
     "attention": ("llama", {}),
@@ -59,9 +59,9 @@ def text(generator, length):
 def crowd(contract, executor, prefixes):
     """Two rounds of requests that start alike, in nine pages, of which some are cancelled."""
     executor = copy.copy(executor)
-    executor.most_entries = lambda table: 9 if table == "page_table" else 99
-    runner = Runner(contract.model_copy(update={"max_chunk": 48}), executor, 4, prefixes)
-    batcher, generator = Batcher(runner, 99), random.Random(0)
+    executor.max_entries = lambda table: 9 if table == "page_table" else 99
+    runner = ModelRunner(contract.model_copy(update={"max_chunk": 48}), executor, 4, prefixes)
+    batcher, generator = EngineCore(runner, 99), random.Random(0)
     system, events = text(generator, 40), []
     # The first four prompts fill the pages, and each needs one more after a few tokens.
     first = [request(text(generator, n), 7, logprobs=0) for n in (92, 61, 60, 62)]
@@ -71,11 +71,11 @@ def crowd(contract, executor, prefixes):
     while not batcher.is_idle:
         events += batcher.step()
         for each, tokens in ((first[5], 2), (first[7], 3)):
-            if len(each.tokens) == tokens and not each.is_over:  # its next step is in flight
+            if len(each.tokens) == tokens and not each.is_finished:  # its next step is in flight
                 batcher.scheduler.remove(each)
     second = [request(r.prompt + r.tokens + [9, 9], 3, logprobs=0) for r in first[::-1]]
     events += finish(batcher, *second)
-    assert not any(event.error for event in events) and not any(runner.pools.in_use().values())
+    assert not any(event.error for event in events) and not any(runner.allocator.in_use().values())
     return first + second, events, batcher.scheduler
 
 
@@ -97,9 +97,9 @@ def test_tokens_are_the_same_with_the_cache_on_and_off(name, built, monkeypatch)
     assert [each.tokens for each in requests] == [each.tokens for each in plain]
     assert [len(each.tokens) for each in requests] == [7, 7, 7, 7, 7, 2, 7, 3, *[3] * 8]
     assert_as_transformers(model, requests, events)
-    assert on.cached_tokens > 100 and off.cached_tokens == 0
+    assert on.num_cached_tokens > 100 and off.num_cached_tokens == 0
     if any(pool.grows for pool in contract.pools):
-        assert on.preemptions and off.preemptions and seen["evict"]
+        assert on.num_preemptions and off.num_preemptions and seen["evict"]
 
 
 @pytest.mark.parametrize("name", ["window", "mamba"])
@@ -112,7 +112,7 @@ def test_a_snapshot_that_is_not_restored_is_noticed(name, built, monkeypatch):
         apply(self, change)
 
     monkeypatch.setattr(pools.Pools, "_apply", forget)
-    batcher = Batcher(Runner(contract, executor, 1, "own"), 9)
+    batcher = EngineCore(ModelRunner(contract, executor, 1, "own"), 9)
     finish(batcher, first := request(text(random.Random(0), 40), 1))
     events = finish(batcher, second := request([*first.prompt, 9], 2, logprobs=0))
     with pytest.raises(AssertionError):
@@ -121,15 +121,15 @@ def test_a_snapshot_that_is_not_restored_is_noticed(name, built, monkeypatch):
 
 def test_a_runner_that_is_given_only_the_orders_computes_the_same(built):
     _, contract, executor = built("mamba")
-    leader, follower = (Runner(contract, executor, 2, "own") for _ in range(2))
+    leader, follower = (ModelRunner(contract, executor, 2, "own") for _ in range(2))
     execute, stored = leader.execute, []
 
     def both(orders, latest=None):
-        follower.execute(copy.deepcopy(orders), latest)
+        follower.commit(follower.execute(copy.deepcopy(orders), latest))
         stored.extend(type(change).__name__ for change in orders.changes)
         return execute(orders, latest)
 
-    leader.execute, batcher = both, Batcher(leader, 9)
+    leader.execute, batcher = both, EngineCore(leader, 9)
     for runner in (leader, follower):
         for tensor in runner.pools.feeds.values():
             tensor[RESERVED:] = 7
@@ -142,13 +142,13 @@ def test_a_runner_that_is_given_only_the_orders_computes_the_same(built):
 
 def test_changes_that_a_failed_step_did_not_make_are_made_by_the_next(built, monkeypatch):
     model, contract, executor = built("mamba")
-    batcher, generator = Batcher(Runner(contract, executor, 1, "own"), 9), random.Random(0)
+    batcher, generator = EngineCore(ModelRunner(contract, executor, 1, "own"), 9), random.Random(0)
     finish(batcher, first := request(text(generator, 36), 1))  # its snapshot is not yet taken
     with monkeypatch.context() as patch:
         patch.setattr(pools.Pools, "_apply", lambda self, change: 1 / 0)
         assert finish(batcher, request(text(generator, 5), 1))[0].error
     events = finish(batcher, second := request([*first.prompt, 9], 2, logprobs=0))
-    assert second.cached_tokens == 36
+    assert second.num_cached_tokens == 36
     assert_as_transformers(model, [second], events)
 
 
@@ -162,7 +162,7 @@ def idle(contract, share=None, **limits):
     if share:
         size = sum(full[pool.table] * contract.entry_bytes(pool) for pool in contract.pools)
         executor.memory_for_caches = lambda: int(share * size)
-    return Batcher(Runner(contract, executor, contract.max_batch_size, "own"), 99)
+    return EngineCore(ModelRunner(contract, executor, contract.max_batch_size, "own"), 99)
 
 
 @pytest.mark.parametrize("keeps_answers", [True, False])
@@ -174,10 +174,10 @@ def test_ten_turns_prefill_little_more_than_their_new_tokens(name, keeps_answers
     for _ in range(10):
         message = text(generator, 300)
         finish(batcher, turn := request(history + message, 5))
-        new, prefilled = new + len(message), prefilled + len(turn.prompt) - turn.cached_tokens
+        new, prefilled = new + len(message), prefilled + len(turn.prompt) - turn.num_cached_tokens
         history = turn.prompt + turn.tokens if keeps_answers else turn.prompt[:-3] + [1] * 5
     assert new <= prefilled <= 1.2 * new
-    assert prefilled == batcher.scheduler.prompt_tokens - batcher.scheduler.cached_tokens
+    assert prefilled == batcher.scheduler.num_prompt_tokens - batcher.scheduler.num_cached_tokens
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "only windows"])
@@ -191,7 +191,7 @@ def test_requests_for_the_whole_context_fill_the_batch_in_a_quarter_of_the_memor
         for event in events:
             if len(event.request.tokens) == 100:  # as an end token would
                 batcher.scheduler.remove(event.request)
-    assert batches.most_common(1)[0][0] == 16 and batcher.scheduler.preemptions == 0
+    assert batches.most_common(1)[0][0] == 16 and batcher.scheduler.num_preemptions == 0
 
 
 @settings(max_examples=12)

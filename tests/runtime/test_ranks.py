@@ -13,20 +13,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import producers, split
-from support.helpers import assert_parity, assert_scores, cli, editing_json, has_ended, wait_until
-from support.idle_runtime import request
-from support.verifying import faults, judged
 
+from devtools import producers, split
+from devtools.helpers import assert_parity, assert_scores, cli, editing_json, has_ended, wait_until
+from devtools.idle_runtime import request
+from devtools.verifying import faults, judged
 from trtq import TrtqError
 from trtq.bundle.store import Bundle
 from trtq.core.shapes import Shape
 from trtq.core.target import Parallel
-from trtq.runtime.orders import Orders, Restore, Save, SetTables, Zero
-from trtq.runtime.ranks import links, messages, watch
-from trtq.runtime.ranks.hosts import Hosts, identity
-from trtq.runtime.ranks.leader import Leader
-from trtq.runtime.ranks.meeting import Settings, await_followers, check_in, open_store, report_fault
+from trtq.runtime.distributed import heartbeat, messages, process_groups
+from trtq.runtime.distributed.hosts import Hosts, identity
+from trtq.runtime.distributed.rendezvous import (
+    RankSettings,
+    await_followers,
+    check_in,
+    open_store,
+    report_fault,
+)
+from trtq.runtime.distributed.worker_group import DistributedExecutor
+from trtq.runtime.model_input import ModelInput, Restore, Save, SetTables, Zero
 from trtq.runtime.session import Session
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -44,7 +50,7 @@ def model(tmp_path_factory):
 def followers():
     children = psutil.Process().children()
     return [
-        c for c in children if not has_ended(c) and "trtq.runtime.ranks.follower" in c.cmdline()
+        c for c in children if not has_ended(c) and "trtq.runtime.distributed.worker" in c.cmdline()
     ]
 
 
@@ -75,7 +81,7 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
         if requests[1].tokens and requests[1].is_awaited:
             batcher.scheduler.remove(requests[1])
     assert (max(depth), depth[-1]) == (2, 0)
-    assert requests[-1].cached_tokens >= 64
+    assert requests[-1].num_cached_tokens >= 64
     assert [len(each.tokens) == 6 for each in requests] == [True, False, *[True] * 4]
     for each in requests:
         assert_scores(each, twin)
@@ -109,7 +115,7 @@ def test_a_frozen_rank_fails_the_step_and_is_killed(model, tmp_path, monkeypatch
 def test_each_stage_gives_its_blocks_for_verification_and_ends_with_its_leader(model, tmp_path):
     limits = {"max_batch_size": 2, "max_seq_len": 48}
     bundle = split.lowered(model[0], tmp_path / "bundle", 1, 2, limits=limits)
-    leader = Leader(bundle, "reference", tapped=True)
+    leader = DistributedExecutor(bundle, "reference", tapped=True)
     (rank,) = followers()
     tally = judged(bundle, leader)
     assert (len(tally.verdicts), faults(tally)) == (6, {})
@@ -139,10 +145,10 @@ def test_a_host_that_checks_in_and_never_connects_is_not_awaited_for_ever(
             report_fault(store, last_words)
 
     if not last_words:
-        monkeypatch.setattr(links, "PATIENCE", 0.02)
+        monkeypatch.setattr(process_groups, "PATIENCE", 0.02)
     threading.Timer(0.1, other_host).start()
     with pytest.raises(TrtqError, match=expected):
-        Leader(bundle, "reference", hosts)
+        DistributedExecutor(bundle, "reference", hosts)
 
 
 def test_no_abort_waits_for_another_or_holds_up_its_caller(monkeypatch):
@@ -164,11 +170,13 @@ def test_no_abort_waits_for_another_or_holds_up_its_caller(monkeypatch):
             aborting.remove(self)
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr(links.dist, "ProcessGroupNCCL", StandIn, raising=False)
-    monkeypatch.setattr(links.Links, "_new_gloo", lambda *_: None)
+    monkeypatch.setattr(process_groups.dist, "ProcessGroupNCCL", StandIn, raising=False)
+    monkeypatch.setattr(process_groups.ProcessGroups, "_new_gloo", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    store = open_store(Hosts(), Settings(bundle="", nodes=1, executor="engine", timeout=30))
-    own = links.Links(store, Hosts(port=store.port), Parallel(2, 1, 2), 0, 30, lambda: None)
+    store = open_store(Hosts(), RankSettings(bundle="", nodes=1, executor="engine", timeout=30))
+    own = process_groups.ProcessGroups(
+        store, Hosts(port=store.port), Parallel(2, 1, 2), 0, 30, lambda: None
+    )
     own.connect(torch.device("cpu"))
     assert not aborting
     own.stop_gpus()
@@ -183,9 +191,9 @@ def test_a_step_that_never_ends_fails_though_its_rank_answers(monkeypatch):
         def allreduce(self, *_):
             return torch.futures.collect_all([])
 
-    monkeypatch.setattr(watch, "PATIENCE", 0.1)
+    monkeypatch.setattr(heartbeat, "PATIENCE", 0.1)
     failures = []
-    watching = watch.Watch(0, 2, failures.append)
+    watching = heartbeat.Heartbeat(0, 2, failures.append)
     with watching.working():
         watching.beat(Answering())
     assert failures == ["A step has taken over 0.2 s on rank 0."]
@@ -201,7 +209,7 @@ def test_ranks_that_do_not_belong_together_all_refuse(fault, words, fp8_bundle, 
         with editing_json((folder := copy_of(fp8_bundle)) / "manifest.json") as manifest:
             manifest["files"]["checkpoint/model.safetensors"]["digest"] = "0" * 64
         theirs = Bundle.open(folder)
-    settings = Settings(bundle=identity(ours), nodes=2, executor="reference", timeout=30)
+    settings = RankSettings(bundle=identity(ours), nodes=2, executor="reference", timeout=30)
     store = open_store(Hosts(2), settings)
     if fault == "twice":
         store.add("rank 1", 1)
@@ -239,7 +247,7 @@ def test_orders_arrive_as_they_were_sent(entries, numbers, rows):
         Restore(2, entries),
         SetTables(numbers, {"t": table}),
     ]
-    sent = Orders(changes, Shape(1, 2, 3, 4), {"ids": table}, {"t": places}, places)
+    sent = ModelInput(changes, Shape("prefill", 1, 2, 3, 4), {"ids": table}, {"t": places}, places)
     text, data = messages.encode(sent)
     received = messages.decode(text, np.frombuffer(data, np.uint8))
     assert repr(received) == repr(sent)

@@ -6,17 +6,17 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import producers
-from support.families import FAMILIES
-from support.helpers import EXACT, build, cli, editing_json, on_cpu
-from support.producers import TOKENS
 
 import trtq
+from devtools import producers
+from devtools.families import FAMILIES
+from devtools.helpers import EXACT, build, cli, editing_json, on_cpu
+from devtools.producers import TOKENS
 from trtq.bundle.store import Bundle
 from trtq.core.gpus import local_gpu
 from trtq.runtime.executors.reference import reference_executor
-from trtq.runtime.runner import Row, Runner
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.text.tokenizer import Tokenizer
 
 MODELS = {
     "attention": (
@@ -39,7 +39,7 @@ def batched(request, tmp_path_factory):
         build(producers.save(model, folder / "model"), folder / "bundle", "lower", precision=EXACT)
     )
     prompts = [TOKENS[start:] for start in (0, 9, 20)]
-    runner = Runner(bundle.manifest.contract, reference_executor(bundle), sequences=3)
+    runner = ModelRunner(bundle.manifest.contract, reference_executor(bundle), sequences=3)
     return runner, prompts, [producers.logits(model, prompt) for prompt in prompts]
 
 
@@ -53,13 +53,14 @@ def batched(request, tmp_path_factory):
 )
 def test_output_does_not_depend_on_neighbours_padding_chunks_or_earlier_requests(batched, schedule):
     runner, prompts, expected = batched
-    leases = [runner.pools.reserve(len(prompt)) for prompt in prompts]
+    leases = [runner.allocator.reserve(len(prompt)) for prompt in prompts]
     try:
-        for counts in schedule:
-            active = [(i, leases[i].position, n) for i, n in enumerate(counts) if n]
+        for turn, counts in enumerate(schedule):
+            starts = [sum(before[i] for before in schedule[:turn]) for i in range(len(counts))]
+            active = [(i, starts[i], n) for i, n in enumerate(counts) if n]
             if active:
                 actual = runner.step(
-                    [Row(leases[i], prompts[i][at : at + n], n) for i, at, n in active]
+                    [(leases[i], at, prompts[i][at : at + n], n) for i, at, n in active]
                 )
                 wanted = np.concatenate([expected[i][at : at + n] for i, at, n in active])
                 np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-4)
@@ -68,7 +69,7 @@ def test_output_does_not_depend_on_neighbours_padding_chunks_or_earlier_requests
             for pool in runner.contract.pools:
                 for name in pool.inputs:
                     runner.pools.feeds[name][lease.entries[pool.table]] = float("nan")
-            runner.pools.release(lease)
+            runner.allocator.release(lease)
 
 
 def test_every_cache_starts_256_bytes_apart(batched):
@@ -78,7 +79,7 @@ def test_every_cache_starts_256_bytes_apart(batched):
 
 
 def test_full_pools_refuse_a_request_and_lose_nothing(batched):
-    pools = batched[0].pools
+    pools = batched[0].allocator
     for _ in range(2):
         leases = [pools.reserve(256) for _ in range(3)]
         with pytest.raises(trtq.TrtqError, match="full"):

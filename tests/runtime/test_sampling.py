@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtq.runtime.sampling import BatchSampler, Sampler, Sampling
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.text.tokenizer import Tokenizer
 
 LOGITS = torch.randn(12, generator=torch.Generator().manual_seed(0)) * 2
 

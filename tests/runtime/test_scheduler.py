@@ -1,21 +1,25 @@
 """The scheduler, the allocator and the prefix cache, which need no model."""
 
+import ast
 import random
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import trtq
 from trtq import TrtqError
 from trtq.core.contract import RESERVED, Contract, Pool, room_for
-from trtq.runtime import allocator
-from trtq.runtime.allocator import Allocator
-from trtq.runtime.orders import Save, Zero
-from trtq.runtime.prefixes import PrefixCache
-from trtq.runtime.scheduler import UNREAD, Job, QueueFull, Scheduler
-from trtq.runtime.sizing import sizes_for
+from trtq.runtime.kv_cache import allocator
+from trtq.runtime.kv_cache.allocator import Allocator
+from trtq.runtime.kv_cache.prefixes import PrefixCache
+from trtq.runtime.kv_cache.sizing import sizes_for
+from trtq.runtime.model_input import Save, Zero
+from trtq.runtime.scheduler import PLACEHOLDER, QueueFull, Scheduler, Sequence
 
 PAGE = 8
+COUNTS = {"num_computed_tokens", "num_in_flight", "num_cached_tokens"}
 BYTES = {"page_table": 2 * PAGE * 8, "page_table_w12": PAGE * 8, "slots": 4 * 25}  # of an entry
 KV = {"role": "kv_cache", "dtype": "fp8", "row": [8]}
 POOLS = [
@@ -71,62 +75,75 @@ class Memory(Allocator):
 
 
 class Host:
-    """What a batcher would do, one step ahead of its tokens, with every rule of a step checked."""
+    """What the engine would do, one step ahead of its tokens, with every rule of a step checked."""
 
-    def __init__(self, memory, max_queue=99):
-        self.memory, self.scheduler = memory, Scheduler(memory, max_queue)
+    def __init__(self, memory, max_queue=99, stages=1):
+        self.memory, self.scheduler = memory, Scheduler(memory, max_queue, stages)
         self.unread, self.digests, self.prefilled = {}, {}, 0
 
     def add(self, prompt, max_tokens, salt=""):
-        self.scheduler.add(job := Job(list(prompt), max_tokens, salt))
-        self.digests[job] = digests = [hash(len(salt))]  # by how many tokens they have seen
-        for index in range(len(prompt) + job.max_tokens):
+        self.scheduler.add(seq := Sequence(list(prompt), max_tokens, salt))
+        self.digests[seq] = digests = [hash(len(salt))]  # by how many tokens they have seen
+        for index in range(len(prompt) + seq.max_tokens):
             token = prompt[index] if index < len(prompt) else next_token(digests[-1])
             digests.append(after(digests[-1], token))
-        return job
+        return seq
 
-    def expected(self, job):
-        return [next_token(d) for d in self.digests[job][len(job.prompt) : -1]]
+    def expected(self, seq):
+        return [next_token(d) for d in self.digests[seq][len(seq.prompt) : -1]]
 
     def step(self):
-        scheduler, rows = self.scheduler, self.scheduler.plan()
+        scheduler, output = self.scheduler, self.scheduler.schedule()
+        rows = output.rows
         assert rows or self.unread or not (scheduler.running or scheduler.waiting)
-        width = max((len(tokens) for _, tokens in rows), default=1)
+        width = max((len(tokens) for _, _, tokens, _ in rows), default=1)
         assert width <= CONTRACT.max_chunk
         assert len(rows) <= (CONTRACT.max_batch_size if width == 1 else CONTRACT.max_prefill_batch)
+        sampled = self.execute(output)
+        self.update(self.unread)
+        self.unread = sampled
+
+    def execute(self, output):
         self.check_entries()
         self.memory.apply_changes()
         sampled = {}
-        for job, tokens in rows:
-            self.prefilled += len(tokens) * (job.lease.position < len(job.prompt))
-            self.feed(job, [self.unread[job] if t == UNREAD else t for t in tokens])
-            if job.lease.position >= job.length:
-                sampled[job] = next_token(self.digests[job][job.lease.position])
-        for job, token in self.unread.items():
-            if not job.is_over:
-                job.tokens.append(token)
-                if len(job.tokens) == job.max_tokens:
-                    scheduler.remove(job)
-        self.unread = sampled
+        for seq, (lease, start, tokens, logits) in zip(output.sequences, output.rows, strict=True):
+            self.prefilled += len(tokens) * (start < len(seq.prompt))
+            self.feed(
+                seq, lease, start, [self.unread[seq] if t == PLACEHOLDER else t for t in tokens]
+            )
+            assert seq.num_computed_tokens == start + len(tokens)
+            assert logits == (seq.num_computed_tokens >= seq.length)
+            if logits:
+                sampled[seq] = next_token(self.digests[seq][seq.num_computed_tokens])
+        assert output.sampled == list(sampled)
+        assert output.req_indices == [seq.blocks.req_index for seq in sampled]
+        return sampled
 
-    def feed(self, job, tokens):
-        lease, digests = job.lease, self.digests[job]
-        assert lease.position + len(tokens) <= lease.capacity
+    def update(self, sampled):
+        for seq, token in sampled.items():
+            if not seq.is_finished:
+                self.scheduler.update(seq, token)
+                if len(seq.tokens) == seq.max_tokens:
+                    self.scheduler.remove(seq)
+
+    def feed(self, seq, lease, start, tokens):
+        digests = self.digests[seq]
+        assert start + len(tokens) <= lease.capacity
         for table, pool in self.memory.tables.items():
             reach = 1 if pool.role == "state" else (pool.window or 999) - 1
-            for position in range(max(0, lease.position - reach), lease.position):
+            for position in range(max(0, start - reach), start):
                 cells, offset = self.memory.place(lease, table, position)
                 assert cells.get(offset) == digests[position + 1], "it reads another's cache"
-        for token in tokens:
-            assert after(digests[lease.position], token) == digests[lease.position + 1]
+        for position, token in enumerate(tokens, start):
+            assert after(digests[position], token) == digests[position + 1]
             for table in self.memory.tables:
-                cells, offset = self.memory.place(lease, table, lease.position)
-                cells[offset] = digests[lease.position + 1]
-            lease.position += 1
+                cells, offset = self.memory.place(lease, table, position)
+                cells[offset] = digests[position + 1]
 
     def check_entries(self):
-        memory, leases = self.memory, [job.lease for job in self.scheduler.running]
-        assert len({lease.seat for lease in leases}) == len(leases)
+        memory, leases = self.memory, [seq.blocks for seq in self.scheduler.running]
+        assert len({lease.req_index for lease in leases}) == len(leases)
         for table, size in memory.sizes.items():
             held = {entry for lease in leases for entry in lease.entries[table]}
             grows = memory.tables[table].grows
@@ -138,48 +155,50 @@ class Host:
             assert len(own) == len(set(own))
 
     def finish(self):
-        """The oldest job advances in one step of two, after recomputing what it has lost."""
-        for _ in range(sum(2 * job.max_tokens + 20 for job in self.digests if not job.is_over)):
+        """The oldest sequence advances in one step of two, after recomputing what it has lost."""
+        for _ in range(sum(2 * seq.max_tokens + 20 for seq in self.digests if not seq.is_finished)):
             if not (self.scheduler.running or self.scheduler.waiting):
                 break
             self.step()
-        assert all(job.is_over for job in self.digests), "a job starved"
+        assert all(seq.is_finished for seq in self.digests), "a sequence starved"
         self.check_entries()
         assert not any(self.memory.in_use().values())
 
     def alone(self, *arguments):
-        job = self.add(*arguments)
+        seq = self.add(*arguments)
         self.finish()
-        assert job.tokens == self.expected(job)
-        return job
+        assert seq.tokens == self.expected(seq)
+        return seq
 
 
 def play(host, seed, actions=40):
-    """Jobs that start like earlier ones arrive, and some are cancelled or fail."""
+    """Sequences that start like earlier ones arrive, and some are cancelled or fail."""
     generator, scheduler = random.Random(seed), host.scheduler
-    jobs, dropped = [], set()
+    sequences, dropped = [], set()
     for action in generator.choices(("add", "drop", "step"), (5, 1, 4), k=actions):
         if action == "add":
-            earlier = generator.choice(jobs).span(0, generator.randint(0, 150)) if jobs else []
+            earlier = (
+                generator.choice(sequences).span(0, generator.randint(0, 150)) if sequences else []
+            )
             prompt = earlier + generator.choices(range(3), k=generator.choice((1, 3, 8, 30)))
             try:
                 salt = generator.choice(("", "", "", "other"))
-                jobs.append(host.add(prompt, generator.choice((1, 2, 9, 30, 200)), salt))
+                sequences.append(host.add(prompt, generator.choice((1, 2, 9, 30, 200)), salt))
             except QueueFull:
                 assert len(scheduler.waiting) >= scheduler._max_queue
             except TrtqError:
                 assert len(prompt) >= host.memory.longest
-        elif action == "drop" and jobs:
-            dropped.add(job := generator.choice(jobs))
-            scheduler.remove(job, failed=generator.random() < 0.3)
+        elif action == "drop" and sequences:
+            dropped.add(seq := generator.choice(sequences))
+            scheduler.remove(seq, failed=generator.random() < 0.3)
         else:
             for _ in range(generator.randint(1, 12)):
                 host.step()
         live = [*scheduler.running, *scheduler.waiting]
-        assert live == [job for job in jobs if not job.is_over]  # nobody is overtaken
+        assert live == [seq for seq in sequences if not seq.is_finished]  # nobody is overtaken
     host.finish()
-    for job in jobs:
-        assert job.tokens == host.expected(job)[: len(job.tokens) if job in dropped else None]
+    for seq in sequences:
+        assert seq.tokens == host.expected(seq)[: len(seq.tokens) if seq in dropped else None]
 
 
 @settings(max_examples=150)
@@ -191,7 +210,7 @@ def play(host, seed, actions=40):
     st.integers(0, 8),
     st.integers(0, 10**6),
 )
-def test_every_job_gets_its_own_tokens_in_turn_and_nothing_leaks(
+def test_every_sequence_gets_its_own_tokens_in_turn_and_nothing_leaks(
     kind, pages, snapshots, caches, max_queue, seed
 ):
     memory = Memory(kind, pages, snapshots, caches=caches)
@@ -204,29 +223,17 @@ class PipelinedHost(Host):
     """A step's tokens are read only once as many later steps have begun as there are stages."""
 
     def __init__(self, memory, stages):
-        super().__init__(memory)
+        super().__init__(memory, stages=stages)
         self.stages, self.in_flight = stages, []
 
     def step(self):
-        while len(self.in_flight) < self.stages and (rows := self.scheduler.plan(self.stages)):
-            self.check_entries()
-            self.memory.apply_changes()
-            self.in_flight.append(sampled := {})
-            for job, tokens in rows:
-                self.feed(job, tokens)
-                if job.lease.position >= job.length:
-                    sampled[job] = next_token(self.digests[job][job.lease.position])
-                    job.is_awaited = True
-        for job, token in self.in_flight.pop(0).items() if self.in_flight else ():
-            job.is_awaited = False
-            if not job.is_over:
-                job.tokens.append(token)
-                if len(job.tokens) == job.max_tokens:
-                    self.scheduler.remove(job)
+        while len(self.in_flight) < self.stages and (output := self.scheduler.schedule()).rows:
+            self.in_flight.append(self.execute(output))
+        self.update(self.in_flight.pop(0) if self.in_flight else {})
 
     def finish(self):
-        for _ in range(sum(job.max_tokens + 9 for job in self.digests) * self.stages):
-            if not self.in_flight and all(job.is_over for job in self.digests):
+        for _ in range(sum(seq.max_tokens + 9 for seq in self.digests) * self.stages):
+            if not self.in_flight and all(seq.is_finished for seq in self.digests):
                 break
             self.step()
         super().finish()
@@ -238,13 +245,15 @@ def test_the_same_holds_with_a_batch_in_flight_for_each_pipeline_stage(kind, pag
     play(PipelinedHost(Memory(kind, pages), stages), seed)
 
 
-def test_running_jobs_are_shared_out_among_the_batches_in_flight():
+def test_running_sequences_are_shared_out_among_the_batches_in_flight():
     host = PipelinedHost(Memory(), 2)
-    jobs = [host.add([n], 20) for n in range(4)]
+    sequences = [host.add([n], 20) for n in range(4)]
     for _ in range(12):
         host.step()
     assert [len(batch) for batch in host.in_flight] == [2]  # beside the one that was just read
-    assert max(len(job.tokens) for job in jobs) - min(len(job.tokens) for job in jobs) <= 1
+    assert (
+        max(len(seq.tokens) for seq in sequences) - min(len(seq.tokens) for seq in sequences) <= 1
+    )
 
 
 def leak_a_page(monkeypatch):
@@ -265,10 +274,10 @@ def restore_nothing(monkeypatch):
 
 
 def never_grow(monkeypatch):
-    def plan(self, plan=Scheduler.plan):
-        return [(job, tokens) for job, tokens in plan(self) if job.length < 60]
-
-    monkeypatch.setattr(Scheduler, "plan", plan)
+    decode = Scheduler._decode
+    monkeypatch.setattr(
+        Scheduler, "_decode", lambda self, ready: decode(self, [s for s in ready if s.length < 60])
+    )
 
 
 @pytest.mark.parametrize("plant", [leak_a_page, ignore_the_salt, restore_nothing, never_grow])
@@ -281,16 +290,16 @@ def test_a_planted_fault_is_found(plant, monkeypatch):
 
 def test_the_random_workload_meets_hits_and_preemption():
     play(host := Host(Memory(pages=20)), 1, actions=100)
-    assert host.scheduler.preemptions and host.scheduler.cached_tokens
+    assert host.scheduler.num_preemptions and host.scheduler.num_cached_tokens
 
 
 def test_a_long_request_is_served_under_an_endless_stream_of_short_ones():
     host = Host(Memory(pages=13), 999)
-    jobs = []
+    sequences = []
     for index in range(90):
-        jobs.append(host.add([1] * 70, 29) if index == 9 else host.add([index] * 3, 7))
+        sequences.append(host.add([1] * 70, 29) if index == 9 else host.add([index] * 3, 7))
         host.step()
-    long = jobs[9]
+    long = sequences[9]
     assert long.tokens == host.expected(long)
 
 
@@ -308,33 +317,33 @@ def test_decoding_goes_on_while_a_long_prompt_is_fed():
 def test_requests_for_the_whole_context_fill_the_batch_in_a_quarter_of_the_pages(kind):
     memory = Memory(kind, pages=52 // 4)
     host, batches = Host(memory), []
-    jobs = [host.add([n] * 9, 10**6) for n in range(12)]
-    assert {job.max_tokens for job in jobs} == {91}
-    while not all(job.is_over for job in jobs):
+    sequences = [host.add([n] * 9, 10**6) for n in range(12)]
+    assert {seq.max_tokens for seq in sequences} == {91}
+    while not all(seq.is_finished for seq in sequences):
         batches.append((len(host.scheduler.running), len(host.scheduler.waiting)))
         host.step()
-        for job in jobs:
-            if len(job.tokens) == 12:  # as an end token would
-                host.scheduler.remove(job)
-    assert host.scheduler.preemptions == 0
-    # A seat that is freed is filled when the next step is planned.
+        for seq in sequences:
+            if len(seq.tokens) == 12:  # as an end token would
+                host.scheduler.remove(seq)
+    assert host.scheduler.num_preemptions == 0
+    # A place that is freed is filled when the next step is planned.
     assert max(batches)[0] == 4 and len(batches) <= 3 * (12 + 3)
 
 
-def test_jobs_that_will_soon_need_a_page_take_it_together_unless_pages_are_short():
+def test_sequences_that_will_soon_need_a_page_take_it_together_unless_pages_are_short():
     for pages, expected in ((13, [3, 3, 2]), (11, [3, 2, 2])):
         host = Host(Memory("attention", pages, caches=False))
-        jobs = [host.add([n] * n, 20) for n in (15, 13, 9)]
-        while len(jobs[0].lease.entries["page_table"]) == 2:
+        sequences = [host.add([n] * n, 20) for n in (15, 13, 9)]
+        while len(sequences[0].blocks.entries["page_table"]) == 2:
             host.step()
-        assert [len(job.lease.entries["page_table"]) for job in jobs] == expected
-        assert host.scheduler.preemptions == 0
+        assert [len(seq.blocks.entries["page_table"]) for seq in sequences] == expected
+        assert host.scheduler.num_preemptions == 0
 
 
 def test_when_pages_run_out_the_newest_gives_way_and_resumes():
     host = Host(Memory("attention", pages=13))
     old, new = host.add([1] * 20, 70), host.add([2] * 20, 70)
-    while not host.scheduler.preemptions:
+    while not host.scheduler.num_preemptions:
         host.step()
     assert (host.scheduler.running, list(host.scheduler.waiting)) == ([old], [new])
     assert 20 < len(new.tokens) < 70
@@ -345,58 +354,58 @@ def test_when_pages_run_out_the_newest_gives_way_and_resumes():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prefix_is_shared_only_under_the_same_salt(kind):
     host = Host(Memory(kind, snapshots=9))
-    hits = [host.alone([1] * 41, 2, salt).cached_tokens for salt in ("", "a", "", "bb", "a")]
+    hits = [host.alone([1] * 41, 2, salt).num_cached_tokens for salt in ("", "a", "", "bb", "a")]
     found = 40 if kind == "attention" else 33
     assert hits == [0, 0, found, 0, found]
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
     host = Host(Memory("attention", pages=13))
-    hits = [host.alone([token] * 33, 1).cached_tokens for token in (1, 2, 3, 1, 4, 1, 3, 2)]
+    hits = [host.alone([token] * 33, 1).num_cached_tokens for token in (1, 2, 3, 1, 4, 1, 3, 2)]
     assert hits == [0, 0, 0, 32, 0, 32, 32, 0]
 
 
 def test_the_snapshot_that_was_used_longest_ago_is_evicted_first():
     host = Host(Memory("state", snapshots=3))
-    hits = [host.alone([token] * n, 1).cached_tokens for token, n in ((1, 9), (2, 9), (3, 9))]
+    hits = [host.alone([token] * n, 1).num_cached_tokens for token, n in ((1, 9), (2, 9), (3, 9))]
     for token in (1, 4, 1, 2):  # one that is cancelled before its first step stores nothing new
-        job = host.add([token] * 10, 1)
-        hits.append(job.lease.position)
+        seq = host.add([token] * 10, 1)
+        hits.append(seq.num_computed_tokens)
         if token == 4:
             host.finish()
-        host.scheduler.remove(job)
+        host.scheduler.remove(seq)
     assert hits == [0, 0, 0, 9, 0, 9, 0]
 
 
 def test_a_system_prompt_gets_a_snapshot_where_two_requests_part():
     host = Host(Memory(snapshots=9))
-    hits = [host.alone([0] * 43 + [n] * 30, 2).cached_tokens for n in (1, 2, 3, 4)]
+    hits = [host.alone([0] * 43 + [n] * 30, 2).num_cached_tokens for n in (1, 2, 3, 4)]
     assert hits == [0, 0, 40, 40]
 
 
 def test_a_turn_resumes_where_the_template_drops_the_last_ones_reasoning():
     host = Host(Memory())
     first = host.alone([1] * 40 + [7, 8], 20)
-    assert host.alone([1] * 40 + [2] * 20, 1).cached_tokens == 42 - 8
-    assert host.alone(first.prompt + first.tokens + [2], 1).cached_tokens == 42 + 19
+    assert host.alone([1] * 40 + [2] * 20, 1).num_cached_tokens == 42 - 8
+    assert host.alone(first.prompt + first.tokens + [2], 1).num_cached_tokens == 42 + 19
 
 
 def test_requests_that_arrive_together_share_what_the_first_have_computed():
     host = Host(Memory("attention"))
-    jobs = [host.add([0] * 80 + [n], 9) for n in range(4)]
-    while not all(job.tokens for job in jobs):
+    sequences = [host.add([0] * 80 + [n], 9) for n in range(4)]
+    while not all(seq.tokens for seq in sequences):
         host.step()
-    assert [job.cached_tokens for job in jobs] == [0, 0, 0, 80]
+    assert [seq.num_cached_tokens for seq in sequences] == [0, 0, 0, 80]
     assert host.memory.in_use() == {"page_table": 10 + 4}
 
 
 def test_what_a_failed_request_computed_is_not_reused():
     host = Host(Memory("attention"))
-    job = host.add([1] * 50, 9)
-    while not job.tokens:
+    seq = host.add([1] * 50, 9)
+    while not seq.tokens:
         host.step()
-    host.scheduler.remove(job, failed=True)
-    assert [host.alone([1] * 50, 1).cached_tokens for _ in range(2)] == [0, 48]
+    host.scheduler.remove(seq, failed=True)
+    assert [host.alone([1] * 50, 1).num_cached_tokens for _ in range(2)] == [0, 48]
 
 
 def used_by(entries, snapshots=0):
@@ -437,5 +446,19 @@ def test_long_prompts_share_a_step_with_fewer_others(tokens, rows):
     contract = CONTRACT.model_copy(update=limits)
     scheduler = Scheduler(Allocator(contract, room_for(contract, 4), None), 4)
     for _ in range(4):
-        scheduler.add(Job([1] * tokens, 1))
-    assert [len(chunk) for _, chunk in scheduler.plan()] == [tokens] * rows
+        scheduler.add(Sequence([1] * tokens, 1))
+    assert [len(chunk) for _, _, chunk, _ in scheduler.schedule().rows] == [tokens] * rows
+
+
+def writers_of_counts(source):
+    """The counts of a sequence that this code assigns to."""
+    stored = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute))
+    return {n.attr for n in stored if isinstance(n.ctx, ast.Store)} & COUNTS
+
+
+def test_only_the_scheduler_writes_a_sequences_counts():
+    sources = Path(trtq.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if writers_of_counts(path.read_text())] == [
+        "scheduler.py"
+    ]
+    assert writers_of_counts("row[0].num_computed_tokens += 1") == {"num_computed_tokens"}

@@ -5,12 +5,13 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.idle_runtime import IdleExecutor, finish, request
 
+from devtools.idle_runtime import IdleExecutor, finish, request
 from trtq.core.contract import Contract, Pool
-from trtq.core.shapes import Shape, is_captured, padded, served_shapes, shape_of
-from trtq.runtime.batcher import Batcher
-from trtq.runtime.runner import Runner
+from trtq.core.graph_spec import choose_graph, graph_specs
+from trtq.core.shapes import Shape, Shapes
+from trtq.runtime.engine_core import EngineCore
+from trtq.runtime.model_runner import ModelRunner
 
 KV = {"role": "kv_cache", "dtype": "float32", "row": [1]}
 FULL = Pool(**KV, name="a", table="page_table", inputs=["k"])
@@ -29,23 +30,23 @@ def contract_of(pools=(FULL,), batch=64, longest=32768, chunk=2048, rows=4, skip
 class Padding(IdleExecutor):
     def __init__(self, contract, kernels):
         super().__init__(contract)
-        self.kernels, self.seen = kernels, set()
+        self.kernels, self.shapes, self.seen = kernels, Shapes(contract, kernels), set()
 
     def pad(self, shape):
-        return padded(shape, self.contract, self.kernels)
+        return self.shapes.padded(shape)
 
     def warming_up(self, longest):
-        return served_shapes(self.contract, longest, self.kernels)
+        return self.shapes.served(longest)
 
     def run(self, phase, feeds):
         ranges = self.contract.ranges(phase)
         assert ranges["batch"][0] <= len(feeds["input_ids"]) <= ranges["batch"][2]
         assert feeds["input_ids"].shape[1] <= ranges["tokens"][2]
         assert ranges["logits"][0] <= len(feeds["logit_rows"]) <= ranges["logits"][2]
-        shape = Shape(*feeds["input_ids"].shape, 0, len(feeds["logit_rows"]))
+        shape = Shape(phase, *feeds["input_ids"].shape, 0, len(feeds["logit_rows"]))
         if self.kernels == "segments":  # what its engines are compiled for
             self.seen |= {(phase, "tokens", shape.batch * shape.tokens), (phase, shape.logits or 1)}
-        if self.kernels == "portable" or is_captured(shape, self.kernels):
+        if self.kernels == "portable" or self.shapes.is_captured(shape):
             self.seen.add((phase, *((n, x.shape, x.data_ptr()) for n, x in feeds.items())))
         return super().run(phase, feeds)
 
@@ -66,9 +67,9 @@ class Padding(IdleExecutor):
 )
 def test_no_request_meets_a_shape_or_an_address_that_was_not_warmed_up(contract, kernels, seed):
     executor, generator = Padding(contract, kernels), random.Random(seed)
-    runner = Runner(contract, executor, contract.max_batch_size, "own")
+    runner = ModelRunner(contract, executor, contract.max_batch_size, "own")
     runner.warm_up()
-    warm, batcher = set(executor.seen), Batcher(runner, 99)
+    warm, batcher = set(executor.seen), EngineCore(runner, 99)
     for _ in range(12):
         length = min(contract.max_seq_len - 1, round(2 ** generator.uniform(0, 12)))
         shared = generator.randrange(length)
@@ -82,10 +83,10 @@ def test_no_request_meets_a_shape_or_an_address_that_was_not_warmed_up(contract,
 @pytest.mark.parametrize("batch", [17, 40])
 def test_the_engine_for_large_batches_is_warmed_up_too(batch):
     contract = contract_of(batch=batch, longest=200).model_copy(update={"batch_decode_above": 16})
-    runner = Runner(contract, executor := Padding(contract, "portable"), batch)
+    runner = ModelRunner(contract, executor := Padding(contract, "portable"), batch)
     runner.warm_up()
     warm, executor.seen = executor.seen, set()
-    finish(Batcher(runner, 0), *(request([1] * 100, 30 + n) for n in range(batch)))
+    finish(EngineCore(runner, 0), *(request([1] * 100, 30 + n) for n in range(batch)))
     assert executor.seen <= warm and {step[0] for step in executor.seen} == set(contract.phases)
 
 
@@ -94,9 +95,10 @@ def test_the_engine_for_large_batches_is_warmed_up_too(batch):
     [("portable", 7 * 9, 0), ("plugins", 7 * 6, 0), ("segments", 7 * 6, 13)],
 )
 def test_there_are_few_shapes(kernels, decode, captured):
-    shapes = served_shapes(contract_of(), 32768, kernels)
+    padding = Shapes(contract_of(), kernels)
+    shapes = padding.served(32768)
     long = [shape for shape in shapes if shape.tokens > 1]
-    assert (len(shapes) - len(long), sum(is_captured(s, kernels) for s in long)) == (
+    assert (len(shapes) - len(long), sum(padding.is_captured(s) for s in long)) == (
         decode,
         captured,
     )
@@ -106,13 +108,24 @@ def test_there_are_few_shapes(kernels, decode, captured):
 
 
 def test_a_prompt_is_padded_by_at_most_half():
-    contract = contract_of()
+    shapes = Shapes(contract_of(), "segments")
     for tokens in range(256, 2049):
-        shape = padded(shape_of(contract, 1, tokens, 0, 1), contract, "segments")
+        shape = shapes.padded(shapes.exact(1, tokens, 0, 1))
         assert tokens <= shape.tokens <= 1.5 * tokens
 
 
 @pytest.mark.parametrize("step", [(1, 1, 4096, 1), (1, 2048, 0, 0), (1, 2048, 2048, 1)])
 def test_the_steps_of_a_prompt_of_4096_tokens_need_no_padding(step):
-    exact = shape_of(contract := contract_of(), *step)
-    assert padded(exact, contract, "segments") == exact
+    shapes = Shapes(contract_of(), "segments")
+    assert shapes.padded(shapes.exact(*step)) == shapes.exact(*step)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "phase"),
+    [(1, 1, "decode"), (16, 1, "decode"), (17, 1, "batch_decode"), (1, 2, "prefill")],
+)
+def test_a_step_gets_the_narrowest_graph_that_takes_it(rows, tokens, phase):
+    specs = graph_specs(contract_of().model_copy(update={"batch_decode_above": 16}), None).values()
+    assert choose_graph(specs, rows, tokens).phase == phase
+    with pytest.raises(ValueError, match="no graph"):
+        choose_graph(specs, 5, 2)

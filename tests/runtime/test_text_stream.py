@@ -7,11 +7,11 @@ import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import producers
-from support.helpers import editing_json
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from trtq.runtime.tokenizer import Tokenizer
+from devtools import producers
+from devtools.helpers import editing_json
+from trtq.runtime.text.tokenizer import Tokenizer
 
 WORDS = ["a", "b", "c", "\u2581", "\u2581b"]
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]

@@ -6,14 +6,14 @@ import subprocess
 import sys
 
 import pytest
-from support.gpu.catalogue import Catalogue
-from support.gpu.isolated import Result
-from support.gpu.report import exit_status
-from support.helpers import ROOT
-from support.kernels.cases import SMALL, STORES
-from support.kernels.checks import Device
-from support.kernels.memcheck import check_memory, not_run
 
+from devtools.gpu.catalogue import Catalogue
+from devtools.gpu.isolated import Result
+from devtools.gpu.report import exit_status
+from devtools.helpers import ROOT
+from devtools.kernels.cases import SMALL, STORES
+from devtools.kernels.checks import Device
+from devtools.kernels.memcheck import check_memory, not_run
 from trtq.core.gpus import local_gpu
 from trtq_plugins.tiles import TABLE
 
@@ -97,7 +97,7 @@ def test_engines_bundles_and_timings_are_rehearsed(fp8_bundle, tmp_path):
 
 
 def test_a_wrong_kernel_fails_by_itself_and_inside_its_model(tmp_path):
-    for folder in ("scripts", "plugins", "trtq", "tests/support"):
+    for folder in ("scripts", "plugins", "trtq", "devtools"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     source = tmp_path / "plugins" / "trtq_plugins" / "kernels" / "recurrences.py"
     decay = "state *= tl.exp(tl.load(g + sequence * HEADS + head))"

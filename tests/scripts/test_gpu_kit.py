@@ -3,7 +3,8 @@ import sys
 import zipfile
 
 import pytest
-from support.gpu.kit import KitError, pack, unpack
+
+from devtools.gpu.kit import KitError, pack, unpack
 
 PYTHON = "{}.{}".format(*sys.version_info)
 MOST = 20_000

@@ -9,7 +9,8 @@ import sys
 import tomllib
 
 import pytest
-from support.helpers import ROOT
+
+from devtools.helpers import ROOT
 
 TEXT = " w1 w2 w3 w4 w5 w6 w7 w8"
 SERVER = """

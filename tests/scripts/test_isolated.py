@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.gpu.isolated import Check, Result, Schedule
+
+from devtools.gpu.isolated import Check, Result, Schedule
 
 
 def passes():

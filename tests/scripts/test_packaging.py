@@ -11,9 +11,10 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from support import resolution
-from support.helpers import ROOT
-from support.resolution import UnresolvableError, check_constraints, check_extra
+
+from devtools import resolution
+from devtools.helpers import ROOT
+from devtools.resolution import UnresolvableError, check_constraints, check_extra
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -93,7 +94,7 @@ def test_the_constraints_hold_only_versions():
 
 
 def test_the_released_extras_keep_their_names():
-    assert EXTRAS.keys() >= {"run", "quantize", "serve", "plugins", "tensorrt", "tensorrt-llm"}
+    assert EXTRAS.keys() >= {"run", "quantize", "serve", "tensorrt"}
 
 
 def requirements(*extras):
@@ -126,7 +127,7 @@ def undeclared_imports(folders, extras):
             modules |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and not node.level:
             modules.add(node.module.partition(".")[0])
-    own = {"trtq", "trtq_plugins"}
+    own = {"trtq", "trtq_plugins", "devtools"}
     for folder in (ROOT / "scripts", ROOT / "tests"):
         own |= {path.stem for path in folder.rglob("*") if path.suffix in ("", ".py")}
 
@@ -142,7 +143,7 @@ def test_the_package_imports_only_what_it_declares():
 
 
 def test_the_tests_and_scripts_import_only_what_is_declared():
-    assert undeclared_imports([ROOT / "tests", ROOT / "scripts"], EXTRAS) == []
+    assert undeclared_imports([ROOT / "tests", ROOT / "scripts", ROOT / "devtools"], EXTRAS) == []
 
 
 def test_an_import_that_only_another_package_brings_is_reported(tmp_path):

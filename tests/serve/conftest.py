@@ -1,7 +1,8 @@
 import pytest
 from support import chatting
-from support.helpers import EXACT, build
-from support.serving import served
+
+from devtools.helpers import EXACT, build
+from devtools.serving import served
 
 
 @pytest.fixture(scope="session")

@@ -11,12 +11,12 @@ import psutil
 import pytest
 from starlette.responses import Response
 from starlette.routing import Route
-from support.helpers import PATIENCE
-from support.serving import grpc_stream, own_files, post, wait_for, wait_until_idle
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
+from devtools.helpers import PATIENCE
+from devtools.serving import grpc_stream, own_files, post, wait_for, wait_until_idle
 from trtq.serve.front.access import Access
-from trtq.serve.front.gate import Gate
+from trtq.serve.front.middleware import AccessMiddleware
 from trtq.util.privacy import private_files
 
 pytestmark = pytest.mark.xdist_group("front")
@@ -167,7 +167,7 @@ def test_without_a_key_web_pages_are_refused(access, headers, status):
     async def send(message):
         sent.append(message)
 
-    app, sent = Gate(access, print), []
+    app, sent = AccessMiddleware(access, print), []
     app.routes[1] = [Route("/", Response())]
     scope = {"type": "http", "method": "GET", "path": "/", "raw_path": b"/", "client": None}
     scope |= {"server": ("", 1), "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}

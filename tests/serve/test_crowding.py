@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
-from support.helpers import PATIENCE, wait_until
-from support.serving import (
+
+from devtools.helpers import PATIENCE, wait_until
+from devtools.serving import (
     connections,
     free_ports,
     grpc_stream,
@@ -20,7 +21,6 @@ from support.serving import (
     wait_for,
     wait_until_idle,
 )
-
 from trtq import TrtqError
 from trtq.serve.sockets import bound, share
 from trtq.util import connections as limited
@@ -30,7 +30,7 @@ CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 MORE_MEMORY = 512 * 2**20  # for each process
 HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # a greeting, and no settings
-MOST_LOGPROBS = {"n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+MAX_LOGPROBS = {"n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
 
 
 def slow_schema(factor):
@@ -41,8 +41,8 @@ def slow_schema(factor):
 # What runs beside the idle connections: a path, a body, and the statuses that it may get.
 COSTLY = [
     (COMPLETE, {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "logprobs": 5}, {200}),
-    (CHAT, HI | MOST_LOGPROBS | {"max_tokens": 12}, {200}),
-    (CHAT, HI | MOST_LOGPROBS | {"max_tokens": 4000}, {400}),
+    (CHAT, HI | MAX_LOGPROBS | {"max_tokens": 12}, {200}),
+    (CHAT, HI | MAX_LOGPROBS | {"max_tokens": 4000}, {400}),
     *((CHAT, HI | slow_schema(99999989 - 2 * n), {400, 429}) for n in range(6)),
 ]
 

@@ -10,13 +10,13 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import producers
 
-from trtq.runtime.tokenizer import Tokenizer
+from devtools import producers
+from trtq.runtime.text.tokenizer import Tokenizer
 from trtq.serve.openai.bodies import ChatBody
 from trtq.serve.openai.chat import chat
 from trtq.serve.openai.formats import ReplyParser
-from trtq.serve.protocol import Description, Form
+from trtq.serve.protocol import Description, StructuredOutput
 from trtq.serve.syntax import DSML, syntax_of
 from trtq.serve.triton.grammar import Grammars
 
@@ -296,7 +296,9 @@ def test_a_forced_call_follows_any_reasoning_and_is_read_back(style, grammars):
     thinking = "may" if syntax.thinks else "closed"
     start = f"{syntax.think}Hm.{syntax.end_think}" if syntax.thinks else ""
     for is_free in (False, True):  # then the model itself must begin the call
-        allows = compiled.constraint(Form(text=is_free, calls=calls), thinking, syntax, ExitStack())
+        allows = compiled.constraint(
+            StructuredOutput(text=is_free, calls=calls), thinking, syntax, ExitStack()
+        )
         begun = start + (syntax.call if syntax.is_tagged else "{") * is_free
         wanted, tokens = tokenizer.encode(begun, is_rendered=True), []
         while not tokens or tokens[-1] not in tokenizer.end_ids:

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from starlette.responses import Response
 from starlette.routing import Route
-from support.helpers import PATIENCE, ROOT, cli, wait_until
-from support.serving import (
+
+from devtools.helpers import PATIENCE, ROOT, cli, wait_until
+from devtools.serving import (
     events,
     http,
     post,
@@ -19,9 +20,8 @@ from support.serving import (
     wait_for,
     wait_until_idle,
 )
-
 from trtq.serve.exchange import Exchange
-from trtq.serve.front import gate
+from trtq.serve.front import middleware
 
 pytestmark = pytest.mark.xdist_group("front")
 MODEL = "/v2/models/org_tiny"
@@ -210,9 +210,9 @@ def test_a_stream_is_in_ascii_and_ends_with_done(front):
 
 def test_slow_bodies_time_out_and_together_hold_only_so_much(monkeypatch):
     """The gate alone, with small limits."""
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.05)
-    monkeypatch.setattr(gate, "MOST_HELD", 150_000)
-    app, statuses = gate.Gate(None, print), []
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(middleware, "MAX_HELD", 150_000)
+    app, statuses = middleware.AccessMiddleware(None, print), []
     app.routes[1] = [Route("/", Response(), methods=["POST"])]
 
     async def ask(size, is_whole):
@@ -245,7 +245,7 @@ def test_a_fault_of_the_fronts_own_ends_a_stream_with_an_error_and_is_logged():
         sent.append(message.get("body", b""))
 
     log, sent = [], []
-    app = gate.Gate(None, log.append)
+    app = middleware.AccessMiddleware(None, log.append)
     app.routes[1] = [Route("/", stream)]
     scope = {"type": "http", "method": "GET", "path": "/", "raw_path": b"/", "headers": []}
     asyncio.run(app(scope | {"server": ("", 1), "client": None}, asyncio.Queue().get, send))

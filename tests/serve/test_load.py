@@ -9,8 +9,8 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.serving import events, post, unread, wait_for, wait_until_idle
 
+from devtools.serving import events, post, unread, wait_for, wait_until_idle
 from trtq.bundle.triton_config import INPUTS
 from trtq.serve.openai.bodies import ChatBody, CompletionBody
 

@@ -69,11 +69,11 @@ def test_replies_that_are_not_read_hold_only_so_much_and_small_ones_still_pass(m
                 async with second.closing:
                     await answer().respond(link(2500), second, total)
             assert raised.value.status == 429
-            monkeypatch.setattr(held, "MOST_HELD", 0)
+            monkeypatch.setattr(held, "MAX_HELD", 0)
             assert await answer().respond(link(10), first, total)
         assert total.size == 0
 
-    monkeypatch.setattr(held, "MOST_HELD", 4_000_000)
+    monkeypatch.setattr(held, "MAX_HELD", 4_000_000)
     asyncio.run(run())
 
 
@@ -90,5 +90,5 @@ def test_a_stream_is_ended_only_if_its_client_does_not_read(monkeypatch, reads):
         assert total.size == 0 and done == b"data: [DONE]\n\n"
         assert (b"Too many logprobs" in last, exchange.status == 200) == (not reads, reads)
 
-    monkeypatch.setattr(held, "MOST_HELD", 0)
+    monkeypatch.setattr(held, "MAX_HELD", 0)
     asyncio.run(run())

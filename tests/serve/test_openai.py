@@ -12,10 +12,10 @@ import pytest
 import torch
 import transformers
 from support import chatting
-from support.helpers import PATIENCE
-from support.serving import post
 
 import trtq
+from devtools.helpers import PATIENCE
+from devtools.serving import post
 from trtq.serve.openai.bodies import Body
 from trtq.serve.openai.sampling import sampling
 

@@ -2,11 +2,10 @@
 
 from types import SimpleNamespace
 
-from support.idle_runtime import request
-
-from trtq.runtime.batcher import Event
+from devtools.idle_runtime import request
+from trtq.runtime.engine_core import Delivery
+from trtq.runtime.request import Event
 from trtq.serve.triton.replies import Client, gather
-from trtq.serve.triton.worker import Delivery
 
 
 def test_a_clients_waiting_tokens_make_one_response_and_each_step_is_timed():

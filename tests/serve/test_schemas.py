@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import trtq
-from trtq.runtime.batcher import Event
-from trtq.serve.protocol import Ask, Form, StatusError
+from trtq.runtime.request import Event
+from trtq.serve.protocol import GenerateRequest, StatusError, StructuredOutput
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton import grammar, grammar_trial
 from trtq.serve.triton.asks import AskReply
@@ -36,7 +36,7 @@ def grammars(session):
 
 def compiled(grammars, schema):
     with ExitStack() as closing:
-        return grammars.constraint(Form(answer=schema), "closed", Syntax(), closing)
+        return grammars.constraint(StructuredOutput(answer=schema), "closed", Syntax(), closing)
 
 
 def walk(session, allows, seed):
@@ -97,8 +97,8 @@ PAIR = {"items": [{"type": "null"}, {"$ref": "#"}], "additionalItems": False}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_check_tells_a_reply_that_fits_from_one_that_does_not(schema, fits, breaks, cause):
-    assert why_unfit(fits, Form(answer=schema), "closed", Syntax()) is None
-    assert cause in why_unfit(breaks, Form(answer=schema), "closed", Syntax())
+    assert why_unfit(fits, StructuredOutput(answer=schema), "closed", Syntax()) is None
+    assert cause in why_unfit(breaks, StructuredOutput(answer=schema), "closed", Syntax())
 
 
 def test_the_check_reads_calls_and_reasoning_as_the_front_does():
@@ -106,7 +106,7 @@ def test_the_check_reads_calls_and_reasoning_as_the_front_does():
         call = json.dumps({"name": name, "arguments": {"days": days}})
         text = f"Hm.</think><tool_call>\n{call}\n</tool_call>"
         calls = {"f": {"properties": {"days": {"maximum": 2}}}}
-        return why_unfit(text, Form(calls=calls, **form), "open", syntax)
+        return why_unfit(text, StructuredOutput(calls=calls, **form), "open", syntax)
 
     syntax = syntax_of("<think> tools <tool_call>")
     assert why("f", 2) is why("f", 2, text=True) is None
@@ -114,7 +114,7 @@ def test_the_check_reads_calls_and_reasoning_as_the_front_does():
     assert why("g", 2) and "no call" in why(None, 2)
     quoting = '<|channel|>final<|message|>"<|end|>"'
     assert not why_unfit(
-        quoting, Form(answer={"const": "<|end|>"}), "may", syntax_of("<|channel|>")
+        quoting, StructuredOutput(answer={"const": "<|end|>"}), "may", syntax_of("<|channel|>")
     )
 
 
@@ -124,7 +124,9 @@ def test_a_reply_that_slips_through_the_masks_is_an_error_and_never_says_stop(se
         request.tokens += session.tokenizer.end_ids
         return json.loads(reply.outputs([Event(request, text, "stop")])["text_output"])
 
-    ask = Ask(prompts=["a"], n=2, form=Form(answer={"type": "null"}), stream=True)
+    ask = GenerateRequest(
+        prompts=["a"], n=2, form=StructuredOutput(answer={"type": "null"}), stream=True
+    )
     sound, unsound = (AskReply(session, grammars, ask) for _ in range(2))
     assert pieces(sound, 0, "null") == pieces(unsound, 0, "true") == []
     assert [piece["finish"] for piece in pieces(sound, 1, "null")] == ["stop", "stop"]
@@ -135,7 +137,9 @@ def test_a_reply_that_slips_through_the_masks_is_an_error_and_never_says_stop(se
 def test_a_schema_is_compiled_once_for_all_prompts_and_choices(session, grammars, monkeypatch):
     made, real = [], grammar.LLMatcher
     monkeypatch.setattr(grammar, "LLMatcher", lambda *a, **k: made.append(a) or real(*a, **k))
-    ask = Ask(prompts=["a", "b", [5]], n=2, form=Form(answer={"type": "null"}))
+    ask = GenerateRequest(
+        prompts=["a", "b", [5]], n=2, form=StructuredOutput(answer={"type": "null"})
+    )
     with ExitStack() as closing:
         (reply := AskReply(session, grammars, ask)).compile(closing)
     assert len(made) == 1
@@ -157,8 +161,8 @@ def test_slow_schemas_wait_in_a_lane_of_their_own_which_holds_only_so_many(gramm
     monkeypatch.setattr(grammar_trial._in_child, "_slow", shut)
     with ThreadPoolExecutor(8) as pool:
         try:
-            waiting = [pool.submit(slow, n) for n in (0, 0, 0, *range(1, confined.MOST_SLOW))]
-            assert all(entered.acquire(timeout=60) for _ in range(confined.MOST_SLOW))
+            waiting = [pool.submit(slow, n) for n in (0, 0, 0, *range(1, confined.MAX_SLOW))]
+            assert all(entered.acquire(timeout=60) for _ in range(confined.MAX_SLOW))
             with pytest.raises(StatusError, match="so are several others") as raised:
                 slow(99)
             assert raised.value.status == 429
@@ -177,10 +181,10 @@ def test_large_schemas_together_hold_only_so_much_memory(grammars, monkeypatch):
     with pytest.raises(StatusError, match="Too many large schemas"):
         compiled(grammars, large)
     assert compiled(grammars, {"type": "null"})
-    monkeypatch.setattr(grammar, "survive", lambda _: grammar_trial.Cost(False, 2**30))
+    monkeypatch.setattr(grammar, "survive", lambda _: grammar_trial.GrammarCost(False, 2**30))
     monkeypatch.setattr(grammars.memory, "most", 2**30)
     with ExitStack() as closing:
-        grammars.constraint(Form(answer={}), "closed", Syntax(), closing)
+        grammars.constraint(StructuredOutput(answer={}), "closed", Syntax(), closing)
         with pytest.raises(StatusError, match="Too many large schemas"):
             compiled(grammars, {})
     assert compiled(grammars, {})

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from google.protobuf import text_format
-from support import families, producers
-from support.helpers import EXACT, PATIENCE, build, cli, has_ended, wait_until
-from support.serving import (
+
+import trtq
+from devtools import families, producers
+from devtools.helpers import EXACT, PATIENCE, build, cli, has_ended, wait_until
+from devtools.serving import (
     events,
     free_ports,
     grpc_stream,
@@ -23,8 +25,6 @@ from support.serving import (
     wait_for,
     wait_until_idle,
 )
-
-import trtq
 from trtq.core.gpus import local_gpu
 
 pytest.importorskip("pytriton", reason="needs the serve extra")

@@ -5,11 +5,11 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from support.helpers import PATIENCE, wait_until
 
-from trtq.runtime.batcher import Event
+from devtools.helpers import PATIENCE, wait_until
+from trtq.runtime.engine_core import EngineThread
+from trtq.runtime.request import Event
 from trtq.serve.front import silence
-from trtq.serve.triton.worker import Worker
 
 
 @pytest.mark.parametrize(
@@ -56,11 +56,11 @@ class Batcher:
 
 def test_a_step_that_hangs_is_a_failure_until_it_ends():
     released = threading.Event()
-    worker = Worker(Batcher(lambda: released.wait(PATIENCE) and []))
+    worker = EngineThread(Batcher(lambda: released.wait(PATIENCE) and []))
     assert wait_until(lambda: worker.failure(0.05)) == "A step has taken over 0.05 s."
     assert worker.failure(PATIENCE) is None
     released.set()
-    worker.stop()
+    worker.stop(RuntimeError())
     assert worker.failure(0) is None
 
 
@@ -70,8 +70,8 @@ def test_a_failed_step_is_a_failure_only_if_the_device_is_lost(is_lost):
         if is_lost:
             raise RuntimeError("an illegal memory access")
 
-    worker = Worker(Batcher(lambda: [Event(None, error=RuntimeError())], require_device))
+    worker = EngineThread(Batcher(lambda: [Event(None, error=RuntimeError())], require_device))
     assert worker.collect(PATIENCE)
-    worker.stop()
+    worker.stop(RuntimeError())
     lost = "The GPU takes no more work: an illegal memory access"
     assert worker.failure(PATIENCE) == (lost if is_lost else None)

@@ -8,9 +8,10 @@ import psutil
 import pytest
 import requests
 import torch
-from support import producers, split
-from support.helpers import PATIENCE, has_ended, on_cpu, started, wait_until
-from support.serving import events, free_ports, http, post, served
+
+from devtools import producers, split
+from devtools.helpers import PATIENCE, has_ended, on_cpu, started, wait_until
+from devtools.serving import events, free_ports, http, post, served
 
 pytest.importorskip("pytriton", reason="needs the serve extra")
 pytestmark = pytest.mark.xdist_group("split server")

@@ -8,8 +8,9 @@ from contextlib import suppress
 import psutil
 import pytest
 import requests
-from support.helpers import PATIENCE, cli, has_ended, started, wait_until
-from support.serving import (
+
+from devtools.helpers import PATIENCE, cli, has_ended, started, wait_until
+from devtools.serving import (
     events,
     free_ports,
     grpc_stream,

@@ -9,7 +9,7 @@ import json
 import torch
 import transformers
 
-from support import producers
+from devtools import producers
 
 CUE = "<cue>"
 RECITED = [

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from support.helpers import editing_tensors
+from devtools.helpers import editing_tensors
 
 SHARD = "model.safetensors"
 

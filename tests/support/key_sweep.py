@@ -17,8 +17,8 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from support import producers
-from support.helpers import on_cpu
+from devtools import producers
+from devtools.helpers import on_cpu
 from trtq.core.findings import Fault
 from trtq.errors import TrtqError
 from trtq.models import define, keys

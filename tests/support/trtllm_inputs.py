@@ -2,8 +2,8 @@
 
 import torch
 
-from support import producers
-from support.helpers import editing_json, editing_tensors
+from devtools import producers
+from devtools.helpers import editing_json, editing_tensors
 
 NANO = {
     **{"model_type": "nemotron_h", "vocab_size": 131072, "hidden_size": 2688},

@@ -7,10 +7,18 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support.helpers import PATIENCE, PORTABLE, child_of, has_ended, started, wait_until, write_yaml
 from support.mock_hub import HANG, REPO, serving_hub
-from support.serving import free_ports
 
+from devtools.helpers import (
+    PATIENCE,
+    PORTABLE,
+    child_of,
+    has_ended,
+    started,
+    wait_until,
+    write_yaml,
+)
+from devtools.serving import free_ports
 from trtq.util import signals
 from trtq.util.threads import Workers
 

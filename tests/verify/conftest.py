@@ -1,9 +1,9 @@
 import functools
 
 import pytest
-from support import families, producers
-from support.helpers import build
 
+from devtools import families, producers
+from devtools.helpers import build
 from trtq.bundle.store import Bundle
 
 LIMITS = {"max_batch_size": 4, "max_seq_len": 128}

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import scipy.special
 import transformers
-from support import producers
-from support.helpers import EXACT, build, cli, cli_json, editing_json, editing_tensors
 
+from devtools import producers
+from devtools.helpers import EXACT, build, cli, cli_json, editing_json, editing_tensors
 from trtq import TrtqError
 from trtq.building.quantizing.samples import CALIBRATION_TEXT, EVALUATION_TEXT
-from trtq.runtime.runner import Runner
-from trtq.runtime.tokenizer import Tokenizer
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.text.tokenizer import Tokenizer
 from trtq.verify.accuracy import summarize, tokens_of
 
 TEXT = "Some text, long enough for several windows: " + " ".join(map(str, range(0, 900, 7)))
@@ -88,9 +88,9 @@ def test_the_gate_catches_a_dropped_mlp(plain_llama, copy_of, tmp_path):
 @pytest.mark.filterwarnings("ignore:context-beyond-training")
 def test_no_step_has_more_than_a_chunk_of_logits(plain_llama, tmp_path, monkeypatch):
     bundle = build(plain_llama, tmp_path / "bundle", "lower", limits={"max_seq_len": 700})
-    step, counts = Runner.step, []
+    step, counts = ModelRunner.step, []
     monkeypatch.setattr(
-        Runner, "step", lambda self, rows: counts.append(rows[0].logits) or step(self, rows)
+        ModelRunner, "step", lambda self, rows: counts.append(rows[0][3]) or step(self, rows)
     )
     cli("eval", bundle, "--against", plain_llama, "--tokens", 600)
     assert counts == [256, 256, 256, 256, 88, 88]  # the two models take turns

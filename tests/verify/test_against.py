@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import families, planted, producers
-from support.helpers import cli, cli_json, editing_json, editing_tensors
-from support.verifying import source_of
 
+from devtools import families, planted, producers
+from devtools.helpers import cli, cli_json, editing_json, editing_tensors
+from devtools.verifying import source_of
 from trtq.verify import layers
 
 FORMATS = ["fp8_llama", "nvfp4_llama"]

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import families, planted, producers
-from support.helpers import editing_tensors
-from support.kernels import interpreter
-from support.kernels.checks import Device
-from support.kernels.plugin_executor import PluginExecutor
-from support.verifying import faults, judged, source_of
 
+from devtools import families, planted, producers
+from devtools.helpers import editing_tensors
+from devtools.kernels import interpreter
+from devtools.kernels.checks import Device
+from devtools.kernels.plugin_executor import PluginExecutor
+from devtools.verifying import faults, judged, source_of
 from trtq.core.contract import PHASES
 from trtq.graph.stream import Stream, is_experts
 from trtq.runtime.executors import reference

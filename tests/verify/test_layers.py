@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import families, producers
-from support.helpers import cli_json, editing_json, editing_tensors, shared
-from support.verifying import source_of
+from support.published import shared
 
+from devtools import families, producers
+from devtools.helpers import cli_json, editing_json, editing_tensors
+from devtools.verifying import source_of
 from trtq.models.layers import basic, experts, rope
 from trtq.util.progress import Progress
 from trtq.verify import layers

@@ -8,10 +8,10 @@ import sys
 import tracemalloc
 
 import pytest
-from support.helpers import cli, cli_json
-from support.synthetic import write_checkpoint
-from support.verifying import faults, source_of
 
+from devtools.helpers import cli, cli_json
+from devtools.synthetic import write_checkpoint
+from devtools.verifying import faults, source_of
 from trtq.runtime.executors import cpu_calls, graph_weights
 from trtq.util import memory
 from trtq.util.progress import silent

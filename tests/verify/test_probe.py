@@ -42,8 +42,8 @@ def test_the_probe_keeps_within_any_limits_and_feeds_each_token_once(limits):
         width = max(len(chunk.span) for chunk in step)
         assert width <= limits.max_chunk
         assert len(step) <= (limits.max_batch_size if width == 1 else limits.max_prefill_batch)
-        most_logits = limits.ranges("decode" if width == 1 else "prefill")["logits"][2]
-        assert sum(chunk.logits for chunk in step) <= most_logits
+        max_logits = limits.ranges("decode" if width == 1 else "prefill")["logits"][2]
+        assert sum(chunk.logits for chunk in step) <= max_logits
         for chunk in step:
             assert chunk.position >= ends.get(chunk.sequence, 0)
             ends[chunk.sequence] = chunk.position + len(chunk.span)

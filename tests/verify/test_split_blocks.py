@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from support import producers, split
-from support.helpers import cli_json
-from support.verifying import faults, judged
 
-from trtq.core.cuts import Cut
+from devtools import producers, split
+from devtools.helpers import cli_json
+from devtools.verifying import faults, judged
+from trtq.core.shard_spec import ShardSpec
 
 pytestmark = pytest.mark.xdist_group("verify split")
 LIMITS = {"max_batch_size": 2, "max_seq_len": 48}
@@ -40,10 +40,10 @@ def test_a_missing_all_reduce_is_named(bundle):
 
 
 def test_a_rank_with_another_ranks_part_is_named(bundle, monkeypatch):
-    take = Cut.take
+    take = ShardSpec.take
 
     def swapped(cut, values):  # only columns come through here
         return take(cut.for_rank(0) if np.shape(values) == (64, 128) else cut, values)
 
-    monkeypatch.setattr(Cut, "take", swapped)
+    monkeypatch.setattr(ShardSpec, "take", swapped)
     assert len(faults(judged(bundle))) == 3

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from support.helpers import cli, cli_json, editing_json
 
+from devtools.helpers import cli, cli_json, editing_json
 from trtq.verify import checks, engines, layers
 
 pytestmark = pytest.mark.xdist_group("engine executor")

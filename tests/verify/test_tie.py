@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import families, producers
-from support.verifying import faults, judged, source_of
 
+from devtools import families, producers
+from devtools.verifying import faults, judged, source_of
 from trtq.checkpoint.views import weight_array
 from trtq.core.contract import PHASES
 from trtq.graph.stream import Stream
@@ -13,8 +13,8 @@ from trtq.runtime.executors.evaluator import Constants, Evaluator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
 from trtq.runtime.executors.reference import load_graph
 from trtq.util.progress import silent
+from trtq.verify.ablation import tie
 from trtq.verify.probe import probe_for
-from trtq.verify.tie import tie
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

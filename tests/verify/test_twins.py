@@ -1,4 +1,4 @@
-"""`trtq verify` on whole engines and their twins, on the stand-in of `support.stand_in`."""
+"""`trtq verify` on whole engines and their twins, on the stand-in of `devtools.stand_in`."""
 
 import numpy as np
 import pytest

@@ -22,7 +22,7 @@ from trtq.formats.interface import Format
 from trtq.planning.backend import PlanningBackend
 from trtq.planning.convert import Conversion
 from trtq.planning.plan import Plan
-from trtq.planning.room import Room, room_beside
+from trtq.planning.room import KVCacheCapacity, room_beside
 from trtq.util.extras import installed
 from trtq.util.progress import Progress
 from trtq.util.stages import StageLog
@@ -214,7 +214,7 @@ class Backend(PlanningBackend):
     def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
         """Labelled lines for the summary of a bundle."""
 
-    def room_of(self, bundle: Bundle) -> Room | None:
+    def room_of(self, bundle: Bundle) -> KVCacheCapacity | None:
         """The cache that fits beside its weights and scratch. None if that cannot be told."""
         manifest = bundle.manifest
         taken = manifest.memory.total - manifest.memory.cache_bytes

@@ -30,23 +30,23 @@ class Contents(NamedTuple):
     doubt: str | None  # a fault for which it may be kept only if it passes the check on a GPU
 
 
-class Cost(NamedTuple):
+class QuantizationCost(NamedTuple):
     """What is known of the cost of quantizing."""
 
     quantized: Quantized | None = None
     accuracy: Accuracy | None = None
 
 
-def inherited_cost(source: Bundle | None, config: BuildConfig, target: Target) -> Cost:
+def inherited_cost(source: Bundle | None, config: BuildConfig, target: Target) -> QuantizationCost:
     """A rebuilt bundle has the same weights. Its accuracy holds only if it computes as before."""
     if source is None:
-        return Cost()
+        return QuantizationCost()
     before = source.manifest
     is_same = (before.target.sm, before.target.backend) == (target.gpu.sm, target.backend)
     is_same &= backend_of(source).kernels == target.kernels
     precision = PrecisionSection.model_validate(before.config.get("precision", {}))
     is_same &= precision.model_dump() == config.precision.model_dump()
-    return Cost(before.quantized, before.accuracy if is_same else None)
+    return QuantizationCost(before.quantized, before.accuracy if is_same else None)
 
 
 def gather(
@@ -55,7 +55,7 @@ def gather(
     lowered: Lowered,
     built: BackendOutput,
     origin: Provenance,
-    cost: Cost,
+    cost: QuantizationCost,
 ) -> Contents:
     checkpoint = job.checkpoint
     assert checkpoint.tensors is not None

@@ -26,7 +26,7 @@ class Precision(NamedTuple):
         return any(a != b and UNSTATED not in (a, b) for a, b in zip(self, other, strict=True))
 
 
-class Side(NamedTuple):
+class DiffSide(NamedTuple):
     """One of the two things that are compared."""
 
     source: str
@@ -45,7 +45,7 @@ class Difference(NamedTuple):
 
 
 @dataclass
-class Group:
+class DifferenceGroup:
     """The differences that are the same, in one role over layers and experts."""
 
     first: Difference
@@ -54,7 +54,7 @@ class Group:
     layers: set[int] = field(default_factory=set)
 
 
-def side_of_bundle(source: str, bundle: Bundle, replanned: Plan) -> Side:
+def side_of_bundle(source: str, bundle: Bundle, replanned: Plan) -> DiffSide:
     """plan.json has the formats. Only `replanned`, from the bundle's tensors, has their scales."""
     plan, target, modules = stored_plan(bundle), bundle.manifest.target, {}
     for built in (module for module in plan.modules if not module.left_out):
@@ -62,10 +62,10 @@ def side_of_bundle(source: str, bundle: Bundle, replanned: Plan) -> Side:
             raise TrtqError(f"{source} cannot be compared: its checkpoint lacks {built.name}.")
         scales = scales_of_module(replanned.modules[built.name], replanned)
         modules[built.name] = _precision(built.weights, built.activations, scales)
-    return Side(source, "bundle", target.gpu, target.backend, plan.kv_cache.dtype, modules)
+    return DiffSide(source, "bundle", target.gpu, target.backend, plan.kv_cache.dtype, modules)
 
 
-def side_of_plan(source: str, plan: Plan) -> Side:
+def side_of_plan(source: str, plan: Plan) -> DiffSide:
     """A plan with an error may lack the very modules that differ, so it is refused."""
     if plan.intent and plan.intent.space:
         raise TrtqError(
@@ -81,7 +81,7 @@ def side_of_plan(source: str, plan: Plan) -> Side:
     if errors or not (modules or plan.scheme):
         lines = "".join(f"\n  {finding.code}: {finding}" for finding in errors or plan.errors)
         raise TrtqError(f"{source} cannot be compared, because its plan has errors:{lines}")
-    side = Side(
+    side = DiffSide(
         source, plan.basis, plan.target.gpu.name, plan.target.backend, plan.kv_cache.dtype, modules
     )
     if plan.scheme and not modules:
@@ -109,7 +109,7 @@ def _entries(scheme: Scheme) -> dict[str, Precision]:
     return entries
 
 
-def compare(a: Side, b: Side) -> list[Difference]:
+def compare(a: DiffSide, b: DiffSide) -> list[Difference]:
     if a.has_modules != b.has_modules:
         bare, whole = (b, a) if a.has_modules else (a, b)
         raise TrtqError(
@@ -134,7 +134,7 @@ def compare(a: Side, b: Side) -> list[Difference]:
     return found
 
 
-def _by_common_name(side: Side) -> dict[str, str]:
+def _by_common_name(side: DiffSide) -> dict[str, str]:
     """Exports of one model keep its decoder under different prefixes, such as `backbone.`."""
     names = {}
     for name in side.modules:
@@ -143,13 +143,13 @@ def _by_common_name(side: Side) -> dict[str, str]:
     return names if len(names) == len(side.modules) else {name: name for name in side.modules}
 
 
-def grouped(differences: list[Difference]) -> list[Group]:
-    groups: dict[object, Group] = {}
+def grouped(differences: list[Difference]) -> list[DifferenceGroup]:
+    groups: dict[object, DifferenceGroup] = {}
     for difference in differences:
         layer, role = split_layer(difference.name)
         key = role, difference.a, difference.b
         if key not in groups:
-            groups[key] = Group(difference, role)
+            groups[key] = DifferenceGroup(difference, role)
         groups[key].count += 1
         if layer is not None:
             groups[key].layers.add(layer)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtq.backends.interface import BuildJob
 from trtq.backends.registry import backend_of, choose_target
-from trtq.building.contents import Cost, gather, inherited_cost
+from trtq.building.contents import QuantizationCost, gather, inherited_cost
 from trtq.building.copies import Copies
 from trtq.building.fetch import fetch_stage
 from trtq.building.lower import lower_stage
@@ -125,7 +125,7 @@ def _run(
         as_stored = config.model_copy(update={"quantize": None})
         check = functools.partial(check_text, to.previous)
         pinned = read_pinned(as_stored, written.folder, None, stages, check, to.copies)
-        cost = Cost(written.quantized, measure(original, pinned, config, stages))
+        cost = QuantizationCost(written.quantized, measure(original, pinned, config, stages))
         findings = written.findings
     else:
         stages.skip("quantize", "not needed", "no `quantize` section")

@@ -14,7 +14,7 @@ from trtq.planning.room import describe_limited, why_no_room
 from trtq.util.messages import human_bytes, spans
 
 Facts = list[tuple[str, str]]  # labelled lines
-_MOST_CHARACTERS = 160  # of one quantization setting; an exclusion list can have thousands of names
+_MAX_CHARACTERS = 160  # of one quantization setting; an exclusion list can have thousands of names
 
 
 class BuiltMemory(NamedTuple):
@@ -104,4 +104,4 @@ def provenance_facts(provenance: Provenance | None) -> Facts:
 
 def _setting(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 3]}..."
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[: _MAX_CHARACTERS - 3]}..."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trtq.bundle.manifest import Built, Manifest
-from trtq.core.contract import PHASES, Phase, Product, each_expert
+from trtq.core.contract import PHASES, Gemm, Phase, each_expert
 from trtq.core.names import split_layer
 
 
@@ -34,7 +34,7 @@ class RoleAudit(NamedTuple):
     copied: str
 
 
-def _audited(manifest: Manifest, product: Product) -> ModuleAudit:
+def _audited(manifest: Manifest, product: Gemm) -> ModuleAudit:
     results: dict[Phase, Built] = {}  # of the ranks' engines, any that departs from the plan
     for engine in manifest.steps:
         if (built := engine.built.get(product.node)) and not (

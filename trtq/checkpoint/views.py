@@ -11,8 +11,8 @@ from trtq.checkpoint.banks import matrix_of
 from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.contract import Weight, each_expert
-from trtq.core.cuts import Cut
 from trtq.core.dtypes import DTYPES, UNQUANTIZED, Array, as_floats, from_bytes
+from trtq.core.shard_spec import ShardSpec
 
 _PIECE = 2**24  # values
 
@@ -74,7 +74,7 @@ class WeightView(NamedTuple):
             yield self._replace(columns=part) if self.transposed else self._replace(rows=part)
 
 
-def _pieces_of(name: str, cut: Cut | None, tensors: Tensors) -> Iterator[Array]:
+def _pieces_of(name: str, cut: ShardSpec | None, tensors: Tensors) -> Iterator[Array]:
     shape = tensors.table[name].shape
     whole = WeightView.whole(name, shape)
     for rows in cut.ranges() if cut and not cut.axis else [whole.rows]:

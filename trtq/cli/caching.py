@@ -5,7 +5,7 @@ from typing import Any
 
 from trtq.cli.output import print_json, say, table
 from trtq.util.cache import cache_folder
-from trtq.util.cache_entries import Entry, entries, prune, used_bytes
+from trtq.util.cache_entries import CacheEntry, entries, prune, used_bytes
 from trtq.util.messages import human_bytes
 
 _SECONDS_A_DAY = 86_400
@@ -33,19 +33,19 @@ def cache(*, pruning: bool, days: float, as_json: bool) -> None:
     _show(kept, total)
 
 
-def _counted(found: list[Entry]) -> str:
+def _counted(found: list[CacheEntry]) -> str:
     return "1 entry" if len(found) == 1 else f"{len(found):,} entries"
 
 
-def _last_used(entry: Entry) -> datetime:
+def _last_used(entry: CacheEntry) -> datetime:
     return datetime.fromtimestamp(int(entry.last_used)).astimezone()
 
 
-def _document(entry: Entry) -> dict[str, Any]:
+def _document(entry: CacheEntry) -> dict[str, Any]:
     return entry._asdict() | {"path": str(entry.path), "last_used": _last_used(entry).isoformat()}
 
 
-def _show(kept: list[Entry], total: int) -> None:
+def _show(kept: list[CacheEntry], total: int) -> None:
     say(f"{cache_folder()}: {_counted(kept)}, {human_bytes(total)} in all", "bold")
     rows = [
         (e.stage, e.key, human_bytes(e.bytes), f"{_last_used(e):%Y-%m-%d %H:%M}", e.status)

@@ -6,8 +6,8 @@ from typing import Any
 
 from trtq.building.differences import (
     Difference,
+    DiffSide,
     Precision,
-    Side,
     compare,
     grouped,
     side_of_bundle,
@@ -45,15 +45,15 @@ def _bundle(source: str) -> Bundle | None:
     return Bundle.open(folder) if is_bundle(folder) else None
 
 
-def _side(source: str, settings: list[str]) -> Side:
+def _side(source: str, settings: list[str]) -> DiffSide:
     if bundle := _bundle(source):
         bundle.require_whole(f"{CHECKPOINT}/")
         return side_of_bundle(source, bundle, plan_source(str(bundle.folder), [])[0])
     return side_of_plan(source, plan_source(source, settings)[0])
 
 
-def _document(a: Side, b: Side, differences: list[Difference]) -> dict[str, Any]:
-    def about(side: Side) -> dict[str, str]:
+def _document(a: DiffSide, b: DiffSide, differences: list[Difference]) -> dict[str, Any]:
+    def about(side: DiffSide) -> dict[str, str]:
         return {key: getattr(side, key) for key in ("source", "basis", "gpu", "backend")}
 
     def stated(precision: Precision | None) -> dict[str, str] | None:
@@ -69,7 +69,7 @@ def _document(a: Side, b: Side, differences: list[Difference]) -> dict[str, Any]
     }
 
 
-def _show(a: Side, b: Side, differences: list[Difference]) -> None:
+def _show(a: DiffSide, b: DiffSide, differences: list[Difference]) -> None:
     for label, side in (("A", a), ("B", b)):
         how = "as built" if side.basis == "bundle" else f"planned from its {side.basis}"
         say(f"{label}: {side.source}, {how} for {side.gpu} with {side.backend}", "bold")

@@ -48,16 +48,19 @@ def evaluate(
     from trtq.verify import accuracy
 
     session = open_session(folder, executor, prefix_cache=False)
-    ours = accuracy.Side(str(folder), session.runner, session.tokenizer)
+    ours = accuracy.EvalModel(str(folder), session.runner, session.tokenizer)
     with tempfile.TemporaryDirectory(prefix="trtq-") as scratch:
         if original:
-            longest, other = min(session.runner.pools.longest, tokens), "reference"
+            longest, other = min(session.runner.allocator.longest, tokens), "reference"
             theirs = accuracy.exact_side(
                 original, against, longest, Path(scratch), bundle.manifest.config
             )
         else:
             second = open_session(place, executor, prefix_cache=False)
-            theirs, other = accuracy.Side(against, second.runner, second.tokenizer), second.executor
+            theirs, other = (
+                accuracy.EvalModel(against, second.runner, second.tokenizer),
+                second.executor,
+            )
         with showing_progress() as progress, progress.task("eval") as update:
             result = accuracy.compare(ours, theirs, samples, tokens, update)
 

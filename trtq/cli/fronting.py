@@ -79,7 +79,7 @@ def run(
     triton: "Server | Remote", ports: Ports, options: Options, name: str, where: str
 ) -> int | None:
     """Until a signal, whose number it returns, or until our own Triton fails."""
-    from trtq.serve.front.server import Front, Remote, Settings
+    from trtq.serve.front.server import ApiServer, Remote, ServerSettings
 
     def announce() -> None:
         port, url = options.port, f"http://{bracketed(options.host)}:{options.port}"
@@ -97,8 +97,8 @@ def run(
         say(f"\nThe base URL for OpenAI's clients is {url}/v1.")
         sys.stdout.flush()
 
-    settings = Settings(name, options.key, options.drain_seconds, options.host)
-    return Front(triton, settings).run(ports, announce)
+    settings = ServerSettings(name, options.key, options.drain_seconds, options.host)
+    return ApiServer(triton, settings).run(ports, announce)
 
 
 def exit_for(number: int | None) -> None:

@@ -284,7 +284,7 @@ def serve(
     if api_key:
         hide_argument(api_key, "--api-key")
     from trtq.cli import fronting, running
-    from trtq.runtime.ranks.hosts import Hosts
+    from trtq.runtime.distributed.hosts import Hosts
 
     with _reported():
         options = fronting.Options.checked(host, port, name, api_key, drain_seconds)

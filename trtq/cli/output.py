@@ -17,7 +17,7 @@ if not (out.is_terminal or "COLUMNS" in os.environ):  # a log is not 80 columns 
     out.width = 120
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-MOST_ROWS = 32
+MAX_ROWS = 32
 _STYLES = {
     **dict.fromkeys(("error", "failed"), "bold red"),
     **dict.fromkeys(("warning", "not run", "no"), "yellow"),
@@ -67,9 +67,9 @@ def table(rows: Iterable[Iterable[object]], *headers: str, clip_last: bool = Fal
 
 def clipped_table(rows: Sequence[Iterable[object]], *headers: str) -> None:
     """At most a screen of rows, each on one line."""
-    table(rows[:MOST_ROWS], *headers, clip_last=True)
-    if len(rows) > MOST_ROWS:
-        say(f"and {len(rows) - MOST_ROWS:,} more rows; --json has them all")
+    table(rows[:MAX_ROWS], *headers, clip_last=True)
+    if len(rows) > MAX_ROWS:
+        say(f"and {len(rows) - MAX_ROWS:,} more rows; --json has them all")
 
 
 def print_findings(findings: Iterable[Finding]) -> None:

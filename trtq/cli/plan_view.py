@@ -7,7 +7,7 @@ from typing import Any
 from trtq.building.overview import fold, fold_rules
 from trtq.building.summary import fit_facts, room_facts
 from trtq.checkpoint.tensors import Tensors
-from trtq.cli.output import MOST_ROWS, clipped_table, print_findings, say, table
+from trtq.cli.output import MAX_ROWS, clipped_table, print_findings, say, table
 from trtq.core.names import split_layer
 from trtq.errors import TrtqError
 from trtq.planning.plan import Plan
@@ -82,7 +82,7 @@ def _show_modules(plan: Plan) -> None:
         for dtype, n in norms.items()
     ]
     clipped_table(rows, "module", "weights", "input", "runs as", "count>", "size>", "layers")
-    shown = sorted({row[3] for row in rows[:MOST_ROWS]})
+    shown = sorted({row[3] for row in rows[:MAX_ROWS]})
     say("; ".join(f"{name}: {_IMPLEMENTATIONS[name]}" for name in shown), "dim")
 
 

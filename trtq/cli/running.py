@@ -10,8 +10,8 @@ from trtq.cli import fronting
 from trtq.cli.output import err, harmless, print_json, say, table
 from trtq.cli.progress_view import showing_progress
 from trtq.errors import TrtqError
+from trtq.runtime.distributed.hosts import Hosts, rank_timeout, shared_secret
 from trtq.runtime.executors.availability import require_engine
-from trtq.runtime.ranks.hosts import Hosts, rank_timeout, shared_secret
 from trtq.util.extras import require
 from trtq.util.messages import spans
 from trtq.util.signals import noting_signals
@@ -82,7 +82,7 @@ def bench(
 
 def follow(folder: Path, hosts: Hosts, node: int) -> None:
     """`trtq serve` on a host other than node 0, which decides all else."""
-    from trtq.runtime.ranks.node import run_node
+    from trtq.runtime.distributed.node import run_node
 
     bundle = Bundle.open(folder)
     ranks = hosts.ranks_on(node, bundle)

@@ -50,7 +50,7 @@ class Call(Schema):
         return self.kind in ("all_reduce", "all_gather")
 
 
-class Buffer(Schema):
+class PlannedBuffer(Schema):
     """A value between two calls. It has room for the largest step, so it never moves."""
 
     dtype: str
@@ -60,7 +60,7 @@ class Buffer(Schema):
 
 class CallList(Schema):
     calls: list[Call]
-    buffers: dict[str, Buffer]
+    buffers: dict[str, PlannedBuffer]
     result: Operand  # the logits, or what the next pipeline stage takes
 
     @staticmethod

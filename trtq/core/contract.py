@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from trtq.core.cuts import Cut
 from trtq.core.declarations import Interleaved
 from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.core.schema import Schema
+from trtq.core.shard_spec import ShardSpec
 from trtq.core.step_inputs import (
     IDS,
     LENGTHS,
@@ -68,7 +68,7 @@ class Weight(Schema):
     embedded: bool = False  # the builder takes it as a constant, so it is no input of the engine
     share: float = 1.0  # the part of it that one token needs
     gathered: bool = False  # each token needs another part: its experts, or its embedding
-    cuts: list[Cut | None] = []  # noqa: RUF012  # of each tensor, if ranks hold different parts
+    cuts: list[ShardSpec | None] = []  # noqa: RUF012  # of each tensor, if ranks hold different parts
     stage: int = 0
     transposed: bool = False  # a bank whose tensor has each expert's matrix as [columns, rows]
     interleaved: list[Interleaved] = []  # noqa: RUF012  # its tensors are read as if stacked
@@ -118,7 +118,7 @@ class Pool(Schema):
         return self.role == "kv_cache" and not self.window
 
 
-class Product(Schema):
+class Gemm(Schema):
     """One matrix product of the graph, and the modules that it computes."""
 
     node: str
@@ -176,7 +176,7 @@ class Contract(Schema):
     stage: int | None = None  # if `of_rank` has kept only one of several
     weights: list[Weight]
     pools: list[Pool]
-    products: list[Product]
+    products: list[Gemm]
 
     @property
     def parallel(self) -> Parallel:
@@ -234,10 +234,6 @@ class Contract(Schema):
     @property
     def phases(self) -> tuple[Phase, ...]:
         return (*PHASES, "batch_decode") if self.batch_decode_above else PHASES
-
-    def decode_phase(self, batch: int) -> Phase:
-        """The graph that decodes so many rows, counting any padding."""
-        return "batch_decode" if batch > (self.batch_decode_above or batch) else "decode"
 
     def entries(self, pool: Pool, tokens: int) -> int:
         """How many pages or slots of a pool a sequence of this length takes."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trtq.errors import TrtqError
 
-MOST_PER_CODE = 8  # one fault in an export can repeat on 80,000 experts
+MAX_PER_CODE = 8  # one fault in an export can repeat on 80,000 experts
 
 _EXPORT_AGAIN = "Export the checkpoint again."
 _DOWNLOAD_AGAIN = "Download the checkpoint again."
@@ -173,7 +173,7 @@ class Findings:
 
     def add(self, code: str, message: str) -> None:
         finding = Finding(code, message)
-        if self._counts[code] < MOST_PER_CODE:
+        if self._counts[code] < MAX_PER_CODE:
             if finding in self._kept:
                 return
             self._kept.append(finding)

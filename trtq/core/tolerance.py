@@ -8,8 +8,8 @@ import numpy as np
 from trtq.core.dtypes import Array
 
 _NOISE_FACTOR = 2.0  # what the median error of many tokens may reach, in units of the noise
-_LEAST_GAIN = 0.02  # a result that is too large or too small by less than this always passes
-_STRAY_FACTOR, _MOST_STRAYS = 12.0, 2  # no more than so many tokens may be this far off
+_MIN_GAIN = 0.02  # a result that is too large or too small by less than this always passes
+_STRAY_FACTOR, _MAX_STRAYS = 12.0, 2  # no more than so many tokens may be this far off
 
 Groups = Mapping[
     str, Array
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    least_noise: float = 2.0**-8  # one rounding to bfloat16
+    min_noise: float = 2.0**-8  # one rounding to bfloat16
     # The part of an error that may lie along the result, in units of the noise. Rounding points
     # anywhere, so little of it does. A wrong scale lies all along.
     gain: float = 0.5
@@ -61,12 +61,12 @@ def judge_errors(errors: Errors, groups: Groups, allowance: Allowance = USUAL) -
     16 bits would. So a token's noise is at least the usual one, and no single token decides.
     """
     if not len(errors.total):
-        return Verdict(0.0, allowance.least_noise)
+        return Verdict(0.0, allowance.min_noise)
     noise = np.maximum(
-        errors.noise, max(float(np.quantile(errors.noise, 0.75)), allowance.least_noise)
+        errors.noise, max(float(np.quantile(errors.noise, 0.75)), allowance.min_noise)
     )
     total = errors.total / (_NOISE_FACTOR * noise)
-    along = errors.along / np.maximum(allowance.gain * noise, _LEAST_GAIN)
+    along = errors.along / np.maximum(allowance.gain * noise, _MIN_GAIN)
 
     def median(values: Array, mask: Array) -> float:
         return float(np.median(values[mask]))
@@ -95,6 +95,6 @@ def judge_errors(errors: Errors, groups: Groups, allowance: Allowance = USUAL) -
         masks = ({"": everything} if wrong.mean() > 0.5 else {}) | failing
         best = max(masks, key=lambda p: (masks[p] & wrong).sum() / (masks[p] | wrong).sum())
         return verdict(masks[best], f"its result {best}".rstrip())
-    if (strays := errors.total > _STRAY_FACTOR * noise).sum() > _MOST_STRAYS:
+    if (strays := errors.total > _STRAY_FACTOR * noise).sum() > _MAX_STRAYS:
         return verdict(strays, f"its result on {strays.sum()} of {len(strays)} tokens")
     return verdict(everything)

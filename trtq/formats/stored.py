@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from trtq.core.cuts import Cut
 from trtq.core.dtypes import UNQUANTIZED
 from trtq.core.findings import Fault, Findings
+from trtq.core.shard_spec import ShardSpec
 
 UNREAD = 1.0  # stands for a scale that is in error, or whose value is not at hand
 WEIGHT_LEAVES = ("weight", "weight_packed", "qweight")
@@ -26,8 +26,8 @@ class Stored(NamedTuple):
     block: tuple[int, int] | None = None  # the rows and columns that one of those covers
     pre_scale: str | None = None  # the tensor that multiplies each input before it is rounded
     # If it is a rank's part of a module: how `weight` and `scales` are cut to give that.
-    weight_cut: Cut | None = None
-    scales_cut: Cut | None = None
+    weight_cut: ShardSpec | None = None
+    scales_cut: ShardSpec | None = None
     # If one tensor holds all of a layer's experts:
     transposed: bool = False  # each one's matrix is stored as [inputs, outputs], and its scales too
     by_expert: tuple[tuple[float, float | None], ...] = ()  # `weight_scale` and `input_scale`

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from trtq.core.calls import ALIGNMENT, Buffer, Call, Lengths
+from trtq.core.calls import ALIGNMENT, Call, Lengths, PlannedBuffer
 from trtq.core.dtypes import byte_size
 
 
@@ -15,7 +15,7 @@ class _Life(NamedTuple):
 
 def plan_buffers(
     calls: Sequence[Call], result: str, dtypes: Mapping[str, str], largest: Lengths
-) -> dict[str, Buffer]:
+) -> dict[str, PlannedBuffer]:
     """A call's outputs never overlap its inputs, except that an all-reduce may work in place."""
     last = {operand.name: index for index, call in enumerate(calls) for operand in call.inputs}
     last[result] = len(calls)
@@ -45,6 +45,6 @@ def plan_buffers(
                 free = max(free, stop)
         offsets[name] = free
     return {
-        name: Buffer(dtype=dtypes[name], offset=offsets[home], bytes=lives[home].bytes)
+        name: PlannedBuffer(dtype=dtypes[name], offset=offsets[home], bytes=lives[home].bytes)
         for name, home in homes.items()
     }

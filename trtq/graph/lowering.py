@@ -8,7 +8,7 @@ import onnx
 from trtq.checkpoint.tensors import Tensors
 from trtq.config import LimitsSection
 from trtq.core.calls import CallList
-from trtq.core.contract import PAGE_SIZE, Contract, Phase, Pool, Product
+from trtq.core.contract import PAGE_SIZE, Contract, Gemm, Phase, Pool
 from trtq.core.declarations import Inventory
 from trtq.core.dtypes import Array
 from trtq.core.step_inputs import TOKEN_POSITIONS
@@ -91,7 +91,7 @@ def lower(
     return graphs
 
 
-def _merged(by_phase: list[list[Product]]) -> list[Product]:
+def _merged(by_phase: list[list[Gemm]]) -> list[Gemm]:
     """Every phase records the same products, each with what its own engine may do."""
     return [
         same[0].model_copy(

@@ -15,13 +15,13 @@ from trtq.core.contract import (
     PAGE_SIZE,
     STAGE_INPUT,
     STAGE_OUTPUT,
+    Gemm,
     Phase,
     Pool,
-    Product,
     Weight,
 )
-from trtq.core.cuts import Cut
 from trtq.core.dtypes import Array
+from trtq.core.shard_spec import ShardSpec
 from trtq.core.step_inputs import (
     IDS,
     LENGTHS,
@@ -82,7 +82,7 @@ class Step(Graph):
         self.has_few_tokens = self.decoding and max_batch <= _FEW_TOKENS
         self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it
         self.weights: dict[str, Weight] = {}
-        self.products: list[Product] = []
+        self.products: list[Gemm] = []
         self._writes: dict[object, _Writes] = {}
         if not self.placement.stage:
             self._step_input(IDS)
@@ -171,7 +171,7 @@ class Step(Graph):
         return self.ranks if self.plan.modules[module].declared.split.along == "inputs" else 1
 
     def own(
-        self, name: str, parts: Sequence[tuple[Array, Cut | None]], dtype: str = "float32"
+        self, name: str, parts: Sequence[tuple[Array, ShardSpec | None]], dtype: str = "float32"
     ) -> Tensor:
         """An input that has a rank's part of each small array, joined."""
 
@@ -180,14 +180,14 @@ class Step(Graph):
 
         if not any(cut and cut.ranks > 1 for _, cut in parts):
             return self._derived(name, dtype, joined(0))
-        row = Cut(axis=0, runs=((self.ranks, self.ranks),), ranks=self.ranks)
+        row = ShardSpec(axis=0, runs=((self.ranks, self.ranks),), ranks=self.ranks)
         return self._derived(name, dtype, np.stack(list(map(joined, range(self.ranks)))), row)
 
     def number(self, name: str, values: Array | float | Sequence[float]) -> Tensor:
         """A float32 input that is the same on all ranks, such as a scale."""
         return self._derived(name, "float32", np.asarray(values))
 
-    def _derived(self, name: str, dtype: str, table: Array, row: Cut | None = None) -> Tensor:
+    def _derived(self, name: str, dtype: str, table: Array, row: ShardSpec | None = None) -> Tensor:
         self.derived[DERIVED + name] = table.astype(np.float32)
         shape = table.shape[1:] if row else table.shape
         return self.weight(name, dtype, shape, [DERIVED + name], cuts=[row])
@@ -201,7 +201,7 @@ class Step(Graph):
         *,
         experts: int = 0,
         embedded: bool = False,
-        cuts: Sequence[Cut | None] = (),
+        cuts: Sequence[ShardSpec | None] = (),
         transposed: bool = False,
     ) -> Tensor:
         groups = (self.tensors.interleaved.get(tensor.rpartition(".")[0]) for tensor in tensors)

@@ -13,7 +13,7 @@ from trtq.models import deepseek
 from trtq.models.config import check, per_layer
 from trtq.models.keys import Values, words
 from trtq.models.layers.basic import Linear, Projections, RMSNorm
-from trtq.models.layers.decoder import Decoder, Loan
+from trtq.models.layers.decoder import Decoder, SharedIndexer
 from trtq.models.layers.experts import MAX_EXPERTS
 from trtq.models.layers.rope import Rope
 from trtq.models.layers.scope import Parameter, Scope
@@ -21,7 +21,7 @@ from trtq.models.layers.scope import Parameter, Scope
 _KEY_EPSILON = 1e-6
 
 
-class Config(deepseek.DeepseekConfig):
+class DeepseekV32Config(deepseek.DeepseekConfig):
     q_lora_rank: Count
     index_topk: Annotated[Count, Field(le=MAX_EXPERTS)] = 2048  # it takes the same TopK
     index_n_heads: Count = 64
@@ -42,7 +42,7 @@ class Config(deepseek.DeepseekConfig):
         return [True] * self.num_hidden_layers
 
 
-class GlmConfig(Config):
+class GlmDsaConfig(DeepseekV32Config):
     rms_norm_eps: Positive = 1e-5
     n_group: Count | None = 1
     topk_group: Count | None = 1
@@ -81,7 +81,9 @@ class GlmConfig(Config):
 class Indexer:
     """Every tensor rank has all of it, so that they pick the same keys."""
 
-    def __init__(self, at: Scope, config: Config, attention: deepseek.LatentAttention) -> None:
+    def __init__(
+        self, at: Scope, config: DeepseekV32Config, attention: deepseek.LatentAttention
+    ) -> None:
         heads, self.width = config.index_n_heads, config.index_head_dim
         rotary = attention.rope.width
         check(rotary <= self.width, "`index_head_dim` is below `qk_rope_head_dim`")
@@ -110,7 +112,7 @@ class Indexer:
         return picked
 
 
-def _decoder(config: Config, root: Scope) -> Decoder:
+def _decoder(config: DeepseekV32Config, root: Scope) -> Decoder:
     check(config.rope_interleave, "this architecture has no `rope_interleave` of false")
     has_indexer, indexers = config.has_indexer(), dict[int, Indexer]()
 
@@ -126,15 +128,15 @@ def _decoder(config: Config, root: Scope) -> Decoder:
     for layer, (first, *rest) in enumerate(decoder.layers):
         if not has_indexer[layer]:
             owner = max(earlier for earlier in indexers if earlier < layer)
-            loan = Loan(owner, decoder.layers[owner][0], indexers[owner])
+            loan = SharedIndexer(owner, decoder.layers[owner][0], indexers[owner])
             decoder.layers[layer] = [first._replace(loan=loan), *rest]
             root.inventory.joined.add(layer)
     return decoder
 
 
 def deepseek_v32(document: dict[str, Any], top: Scope) -> Decoder:
-    return _decoder(Config.checked(document, top), top.decoder())
+    return _decoder(DeepseekV32Config.checked(document, top), top.decoder())
 
 
 def glm_moe_dsa(document: dict[str, Any], top: Scope) -> Decoder:
-    return _decoder(GlmConfig.checked(document, top), top.decoder())
+    return _decoder(GlmDsaConfig.checked(document, top), top.decoder())

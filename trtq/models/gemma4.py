@@ -7,7 +7,7 @@ from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
 from trtq.models import wrappers
 from trtq.models.config import check
-from trtq.models.gemma4_config import Config, Wrapper
+from trtq.models.gemma4_config import Gemma4Config, Gemma4Wrapper
 from trtq.models.layers.attention import Attention
 from trtq.models.layers.basic import GatedMLP, RMSNorm, gate_of, normalize
 from trtq.models.layers.decoder import Block, Decoder
@@ -18,11 +18,11 @@ from trtq.models.layers.scope import Parameter, Scope
 _GELU = ("gelu_pytorch_tanh",)
 
 
-def _norm(at: Scope, config: Config, width: int | None = None) -> RMSNorm:
+def _norm(at: Scope, config: Gemma4Config, width: int | None = None) -> RMSNorm:
     return RMSNorm(at, width or config.hidden_size, config.rms_norm_eps)
 
 
-def _attention(at: Scope, config: Config, kind: str) -> Attention:
+def _attention(at: Scope, config: Gemma4Config, kind: str) -> Attention:
     own, is_sliding = config.heads(at.layer or 0, kind), kind == "sliding_attention"
     kv = own.num_key_value_heads, own.head_dim
     rope = Rope(parameters_for(config, kind), own.head_dim)
@@ -45,7 +45,7 @@ def _attention(at: Scope, config: Config, kind: str) -> Attention:
 class Routed:
     """The router and the experts each normalize the stream in their own way."""
 
-    def __init__(self, at: Scope, config: Config, routing: Routing) -> None:
+    def __init__(self, at: Scope, config: Gemma4Config, routing: Routing) -> None:
         width, self.epsilon = config.hidden_size, config.rms_norm_eps
         self.router = Router(at / "router" / "proj", width, routing)
         self.scale = Parameter(at / "router" / "scale", width)
@@ -63,7 +63,7 @@ class Routed:
         return self.after(self.experts(self.before(x), chosen, shares))
 
 
-def _feed_forward(at: Scope, config: Config) -> Layer:
+def _feed_forward(at: Scope, config: Gemma4Config) -> Layer:
     """From the stream itself."""
     before = _norm(at / "pre_feedforward_layernorm", config)
     sizes = config.hidden_size, config.intermediate_size
@@ -76,7 +76,7 @@ def _feed_forward(at: Scope, config: Config) -> Layer:
 
 
 def gemma4(document: dict[str, Any], top: Scope) -> Decoder:
-    config = wrappers.text_config(Config, document, top, Wrapper)
+    config = wrappers.text_config(Gemma4Config, document, top, Gemma4Wrapper)
     root = wrappers.decoder_root(document, top, "model.language_model")
 
     def layer(at: Scope, kind: str) -> list[Block]:

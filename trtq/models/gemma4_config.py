@@ -12,7 +12,7 @@ from trtq.models.wrappers import TiedWrapper
 _GLOBAL_EVERY = 6  # layers, if `layer_types` does not say
 
 
-class Wrapper(TiedWrapper):
+class Gemma4Wrapper(TiedWrapper):
     harmless = words("""
         boa_token_id boi_token_id eoa_token_id eoa_token_index eoi_token_id
         vision_soft_tokens_per_image
@@ -30,7 +30,7 @@ class GemmaRouting(Routing):
     num_experts_per_tok: Annotated[Count, spelled("top_k_experts")]
 
 
-class Config(RopeByKind):
+class Gemma4Config(RopeByKind):
     tie_word_embeddings: bool = True
     num_hidden_layers: Layers
     intermediate_size: Count

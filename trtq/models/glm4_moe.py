@@ -12,7 +12,7 @@ from trtq.models.layers.experts import SigmoidRouting, SparseMLP
 from trtq.models.layers.scope import Scope
 
 
-class Config(llama.Config, SigmoidRouting):
+class Glm4MoeConfig(llama.LlamaLikeConfig, SigmoidRouting):
     num_nextn_predict_layers: DraftLayers = 1
     num_key_value_heads: Count | None = 8
     rms_norm_eps: Positive = 1e-5
@@ -24,7 +24,7 @@ class Config(llama.Config, SigmoidRouting):
 
 
 def glm4_moe(document: dict[str, Any], top: Scope) -> Decoder:
-    config = Config.checked(document, top)
+    config = Glm4MoeConfig.checked(document, top)
     width, inner = config.hidden_size, config.moe_intermediate_size * config.n_shared_experts
 
     def experts(at: Scope, index: int) -> Layer | None:

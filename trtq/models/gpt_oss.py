@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from trtq.core.cuts import Cut
 from trtq.core.declarations import BY_OUTPUT, Cache, Run
 from trtq.core.schema import Count, Positive
+from trtq.core.shard_spec import ShardSpec
 from trtq.graph.ops.experts import Clamped
 from trtq.graph.step import Step
 from trtq.graph.tensor import Layer, Tensor
@@ -27,7 +27,7 @@ _USUAL_ROPE = {
 }
 
 
-class Config(RotaryConfig, Routing):
+class GptOssConfig(RotaryConfig, Routing):
     num_hidden_layers: Layers
     rms_norm_eps: Positive = 1e-5
     moe_intermediate_size: Annotated[Count, spelled("intermediate_size")]
@@ -57,7 +57,7 @@ class Config(RotaryConfig, Routing):
         return [self.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _attention(at: Scope, config: Config, window: int | None) -> Layer:
+def _attention(at: Scope, config: GptOssConfig, window: int | None) -> Layer:
     heads, bias = config.num_attention_heads, config.attention_bias
     kv = config.num_key_value_heads, config.head_dim
     rope = Rope(read_parameters(config), config.head_dim)
@@ -81,8 +81,8 @@ def _attention(at: Scope, config: Config, window: int | None) -> Layer:
     return attend
 
 
-class MoE:
-    def __init__(self, at: Scope, config: Config) -> None:
+class GptOssMoE:
+    def __init__(self, at: Scope, config: GptOssConfig) -> None:
         width, self.inner = config.hidden_size, config.moe_intermediate_size
         self.at = at / "experts"
         self.router = Router(at / "router", width, config, bias=True)
@@ -91,7 +91,7 @@ class MoE:
         for leaf, outputs in (("gate_up_proj_bias", 2 * self.inner), ("down_proj_bias", width)):
             at.inventory.parameters[(self.at / leaf).name] = config.experts, outputs
 
-    def _biases(self, step: Step, leaf: str, cut: Cut | None = None) -> Tensor:
+    def _biases(self, step: Step, leaf: str, cut: ShardSpec | None = None) -> Tensor:
         name = (self.at / leaf).name
         whole = self.at.inventory.parameters[name]
         shape = cut.shape(whole) if cut else whole
@@ -101,7 +101,7 @@ class MoE:
 
     def __call__(self, x: Tensor) -> Tensor:
         step, (chosen, shares) = Step.of(x), self.router(x)
-        cut = Cut.of([Run(self.inner, 2)], 1, step.ranks) if step.ranks > 1 else None
+        cut = ShardSpec.of([Run(self.inner, 2)], 1, step.ranks) if step.ranks > 1 else None
         routed = self.experts(x, chosen, shares, self._biases(step, "gate_up_proj_bias", cut))
         # Outside the experts, the last bias is added once however many ranks there are.
         last = self._biases(step, "down_proj_bias").take(chosen).float()
@@ -109,14 +109,14 @@ class MoE:
 
 
 def gpt_oss(document: dict[str, Any], top: Scope) -> Decoder:
-    config, root = Config.checked(document, top), top.decoder()
+    config, root = GptOssConfig.checked(document, top), top.decoder()
 
     def norm(at: Scope) -> RMSNorm:
         return RMSNorm(at, config.hidden_size, config.rms_norm_eps)
 
     def layer(at: Scope, window: int | None) -> list[Block]:
         attention = _attention(at / "self_attn", config, window)
-        return transformer_layer(at, norm, attention, MoE(at / "mlp", config))
+        return transformer_layer(at, norm, attention, GptOssMoE(at / "mlp", config))
 
     layers = (layer(root / "layers" / n, window) for n, window in enumerate(config.windows()))
     return Decoder(root, config, layers, norm(root / "norm"))

@@ -9,7 +9,7 @@ from trtq.models.layers.scope import Scope
 from trtq.models.wrappers import TiedWrapper, text_config, text_type
 
 
-class Wrapper(TiedWrapper):
+class KimiWrapper(TiedWrapper):
     harmless = words("""
         ignore_index media_placeholder_token_id video_placeholder use_unified_vision_chunk
         projection_hidden_size projection_layer_norm_eps
@@ -18,5 +18,5 @@ class Wrapper(TiedWrapper):
 
 def kimi_k25(document: dict[str, Any], top: Scope) -> Decoder:
     text_type(document, "deepseek_v3", "kimi_k2")
-    config = text_config(deepseek.DeepseekConfig, document, top, Wrapper)
+    config = text_config(deepseek.DeepseekConfig, document, top, KimiWrapper)
     return deepseek.decoder(config, top.decoder("language_model.model"))

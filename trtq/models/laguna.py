@@ -18,7 +18,7 @@ from trtq.models.layers.scope import Scope
 from trtq.models.rope_keys import ATTENTION_KINDS, NonNegative, RopeByKind
 
 
-class Config(RopeByKind, Routing):
+class LagunaConfig(RopeByKind, Routing):
     num_hidden_layers: Layers
     intermediate_size: Count
     rms_norm_eps: Positive = 1e-6
@@ -73,8 +73,8 @@ class Config(RopeByKind, Routing):
             yield settled("gating_types", self.gating_types, reading)
 
 
-class GatedAttention:
-    def __init__(self, at: Scope, config: Config, kind: str, heads: int) -> None:
+class LagunaAttention:
+    def __init__(self, at: Scope, config: LagunaConfig, kind: str, heads: int) -> None:
         width, head, bias = config.hidden_size, config.head_dim, config.attention_bias
         kv, rope = (config.num_key_value_heads, head), Rope(parameters_for(config, kind), head)
         self.attention = Attention(
@@ -100,13 +100,13 @@ class GatedAttention:
 
 
 class CappedRouter(BiasedRouter):
-    config: Config
+    config: LagunaConfig
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return super().choose(soft_cap(logits, self.config.moe_router_logit_softcapping))
 
 
-def _moe(at: Scope, config: Config) -> Layer:
+def _moe(at: Scope, config: LagunaConfig) -> Layer:
     """transformers 5 can also save the bias and the shared expert under its own names."""
     width, inner = config.hidden_size, config.shared_expert_intermediate_size
     is_beside_gate = (at / "gate.e_score_correction_bias").is_stored()
@@ -122,7 +122,7 @@ def _moe(at: Scope, config: Config) -> Layer:
 
 
 def laguna(document: dict[str, Any], top: Scope) -> Decoder:
-    config = Config.checked(document, top)
+    config = LagunaConfig.checked(document, top)
     root, width, count = top.decoder(), config.hidden_size, config.num_hidden_layers
     kinds = per_layer(
         "layer_types", config.layer_types or ["full_attention"] * count, count, ATTENTION_KINDS
@@ -135,7 +135,7 @@ def laguna(document: dict[str, Any], top: Scope) -> Decoder:
 
     def layer(index: int, sparse: bool) -> list[Block]:
         at = root / "layers" / index
-        attention = GatedAttention(at / "self_attn", config, kinds[index], heads[index])
+        attention = LagunaAttention(at / "self_attn", config, kinds[index], heads[index])
         mlp: Layer = (
             _moe(at / "mlp", config)
             if sparse

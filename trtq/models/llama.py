@@ -17,7 +17,7 @@ from trtq.models.layers.scope import Scope
 from trtq.models.rope_keys import ATTENTION_KINDS, RotaryConfig
 
 
-class Config(RotaryConfig):
+class LlamaLikeConfig(RotaryConfig):
     num_hidden_layers: Layers
     intermediate_size: Count
     num_attention_heads: Count
@@ -42,12 +42,12 @@ class Config(RotaryConfig):
         return [None] * self.num_hidden_layers
 
 
-class LlamaConfig(Config):
+class LlamaConfig(LlamaLikeConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
 
 
-class MistralConfig(Config):
+class MistralConfig(LlamaLikeConfig):
     num_key_value_heads: Count | None = 8
     sliding_window: Count | None = 4096
     layer_types: list[str] | None = None  # with these, transformers loads it as Ministral
@@ -93,7 +93,7 @@ class Qwen3Config(Qwen2Config):
 
 def decoder(
     top: Scope,
-    config: Config,
+    config: LlamaLikeConfig,
     *,
     qkv_bias: bool = False,
     output_bias: bool = False,

@@ -18,11 +18,11 @@ from trtq.models.layers.scope import Scope
 from trtq.models.rope_keys import NonNegative, RotaryConfig
 
 
-class Wrapper(wrappers.Wrapper):
+class Llama4Wrapper(wrappers.Wrapper):
     harmless = words("boi_token_index eoi_token_index image_token_index boi_token_id eoi_token_id")
 
 
-class Config(RotaryConfig, Routing):
+class Llama4Config(RotaryConfig, Routing):
     num_hidden_layers: Layers
     rms_norm_eps: Positive = 1e-5
     hidden_act: str = "silu"
@@ -66,7 +66,7 @@ class Config(RotaryConfig, Routing):
         return index in self.moe_layers
 
 
-def _attention(at: Scope, config: Config, has_rope: bool, chunked: bool) -> Attention:
+def _attention(at: Scope, config: Llama4Config, has_rope: bool, chunked: bool) -> Attention:
     heads, bias = config.num_attention_heads, config.attention_bias
     kv = (config.num_key_value_heads or heads, config.head_dim or config.hidden_size // heads)
     on_q: list[Layer] = []
@@ -86,10 +86,10 @@ def _attention(at: Scope, config: Config, has_rope: bool, chunked: bool) -> Atte
     )
 
 
-class MoE:
+class Llama4MoE:
     """The router's score scales the expert's input, and not its result."""
 
-    def __init__(self, at: Scope, config: Config) -> None:
+    def __init__(self, at: Scope, config: Llama4Config) -> None:
         one_of("`num_experts_per_tok`", config.num_experts_per_tok, [1])
         width, inner = config.hidden_size, config.moe_intermediate_size
         self.router = Linear(at / "router", width, config.experts, WHOLE, kind="router")
@@ -105,7 +105,7 @@ class MoE:
 
 
 def llama4(document: dict[str, Any], top: Scope) -> Decoder:
-    config = wrappers.text_config(Config, document, top, Wrapper)
+    config = wrappers.text_config(Llama4Config, document, top, Llama4Wrapper)
     root, width = wrappers.decoder_root(document, top, "language_model.model"), config.hidden_size
 
     def norm(at: Scope) -> RMSNorm:
@@ -115,7 +115,7 @@ def llama4(document: dict[str, Any], top: Scope) -> Decoder:
         at = root / "layers" / index
         attention = _attention(at / "self_attn", config, has_rope, chunked)
         mlp: Layer = (
-            MoE(at / "feed_forward", config)
+            Llama4MoE(at / "feed_forward", config)
             if config.is_sparse(index)
             else GatedMLP(
                 at / "feed_forward", width, config.intermediate_size_mlp, config.hidden_act

@@ -11,11 +11,11 @@ from trtq.models.layers.decoder import Block, Decoder, transformer_layer
 from trtq.models.layers.experts import SparseMLP
 from trtq.models.layers.rope import Rope
 from trtq.models.layers.scope import Parameter, Scope
-from trtq.models.mimo_config import Config, FlashConfig
+from trtq.models.mimo_config import FlashConfig, MimoConfig
 
 
 class SinkAttention:
-    def __init__(self, at: Scope, config: Config, sliding: bool) -> None:
+    def __init__(self, at: Scope, config: MimoConfig, sliding: bool) -> None:
         heads, kv_heads, key, value, window, has_sinks = config.attention(sliding)
         cache = Cache(at.name, (kv_heads, key), (kv_heads, value), window)
         rope = [Rope(config.rope(sliding), key)]
@@ -43,7 +43,7 @@ class SinkAttention:
         return attention.o_proj(attention.attend(q, k, v, sinks))
 
 
-def _decoder(config: Config, top: Scope) -> Decoder:
+def _decoder(config: MimoConfig, top: Scope) -> Decoder:
     root, width = top.decoder(), config.hidden_size
 
     def norm(at: Scope) -> RMSNorm:
@@ -64,7 +64,7 @@ def _decoder(config: Config, top: Scope) -> Decoder:
 
 
 def mimo_v2(config: dict[str, Any], top: Scope) -> Decoder:
-    return _decoder(Config.checked(config, top), top)
+    return _decoder(MimoConfig.checked(config, top), top)
 
 
 def mimo_v2_flash(config: dict[str, Any], top: Scope) -> Decoder:

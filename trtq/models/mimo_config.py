@@ -29,7 +29,7 @@ class AttentionShape(NamedTuple):
     has_sinks: bool
 
 
-class Config(RotaryConfig, SigmoidRouting):
+class MimoConfig(RotaryConfig, SigmoidRouting):
     """With the defaults of Xiaomi's code for `mimo_v2`."""
 
     num_hidden_layers: Layers
@@ -149,7 +149,7 @@ class Config(RotaryConfig, SigmoidRouting):
         yield "hybrid_layer_pattern", "layer_types", self.sliding() == named
 
 
-class FlashConfig(Config):
+class FlashConfig(MimoConfig):
     """With transformers' defaults for `mimo_v2_flash`."""
 
     v_head_dim: Count | None = 128

@@ -21,7 +21,7 @@ _BETA = "llama_4_scaling_beta"
 _YARN = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, _BETA: 0.1}
 
 
-class Wrapper(TiedWrapper):
+class Mistral3Wrapper(TiedWrapper):
     harmless = words("""
         image_token_index multimodal_projector_bias projector_hidden_act spatial_merge_size
         vision_feature_layer
@@ -52,7 +52,7 @@ class TemperedConfig(RotaryConfig):
         return Temperature(scaling.llama_4_scaling_beta, scaling.original_max_position_embeddings)
 
 
-class MinistralConfig(TemperedConfig, llama.Config):
+class MinistralConfig(TemperedConfig, llama.LlamaLikeConfig):
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 128
     rms_norm_eps: Positive = 1e-5
@@ -143,7 +143,11 @@ def mistral3(document: dict[str, Any], top: Scope) -> Decoder:
     kind, root = text_type(document, "mistral", "ministral3", "mistral4"), "language_model.model"
     check("model_type" in document["text_config"], "`text_config.model_type` is missing")
     if kind == "mistral4":
-        return _mistral4(text_config(Mistral4Config, document, top, Wrapper), top.decoder(root))
+        return _mistral4(
+            text_config(Mistral4Config, document, top, Mistral3Wrapper), top.decoder(root)
+        )
     if kind == "ministral3":
-        return _ministral(text_config(MinistralConfig, document, top, Wrapper), top, root)
-    return llama.decoder(top, text_config(llama.MistralConfig, document, top, Wrapper), root=root)
+        return _ministral(text_config(MinistralConfig, document, top, Mistral3Wrapper), top, root)
+    return llama.decoder(
+        top, text_config(llama.MistralConfig, document, top, Mistral3Wrapper), root=root
+    )

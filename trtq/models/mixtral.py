@@ -18,14 +18,14 @@ from trtq.models.layers.rope import Rope, read_parameters
 from trtq.models.layers.scope import Scope
 
 
-class Config(llama.Config, Routing):
+class MixtralLikeConfig(llama.LlamaLikeConfig, Routing):
     moe_intermediate_size: Annotated[Count, spelled("intermediate_size")]
     num_key_value_heads: Count | None = 8
 
     harmless = words("router_jitter_noise")  # only in training
 
 
-class MixtralConfig(Config):
+class MixtralConfig(MixtralLikeConfig):
     rope_theta: Positive = 1e6
     rms_norm_eps: Positive = 1e-5
     sliding_window: Count | None = None
@@ -34,7 +34,7 @@ class MixtralConfig(Config):
         return [self.sliding_window] * self.num_hidden_layers
 
 
-class MiniMaxConfig(Config):
+class MiniMaxConfig(MixtralLikeConfig):
     rope_theta: Positive = 5e6
     head_dim: Count = 128
     rotary_dim: Count | None = None
@@ -66,7 +66,7 @@ def _moe_name(top: Scope) -> str:
     return "mlp" if (top.decoder() / "layers" / 0 / "mlp.gate").is_stored() else "block_sparse_moe"
 
 
-def _routed(at: Scope, config: Config, router: Router) -> Layer:
+def _routed(at: Scope, config: MixtralLikeConfig, router: Router) -> Layer:
     renamed = (at / "experts.0.up_proj").is_stored()
     names = ("gate_proj", "up_proj", "down_proj") if renamed else ("w1", "w3", "w2")
     activation = gate_of(config.hidden_act)

@@ -30,7 +30,7 @@ _LAYER_NAMES = {
 _USUAL_TIME_STEP_MIN = 0.001
 
 
-class Config(ModelConfig):
+class NemotronHConfig(ModelConfig):
     layers_block_type: Annotated[list[str] | None, spelled("layers_block_type", "layer_types")] = (
         None
     )
@@ -110,7 +110,7 @@ class Config(ModelConfig):
 
 
 class Mamba2:
-    def __init__(self, at: Scope, config: Config) -> None:
+    def __init__(self, at: Scope, config: NemotronHConfig) -> None:
         one_of("mamba_hidden_act", config.mamba_hidden_act, ("silu", "swish"))
         self.config = config
         heads, groups, size = config.mamba_num_heads, config.n_groups, config.ssm_state_size
@@ -160,7 +160,7 @@ class Mamba2:
 
 
 class MLP:
-    def __init__(self, at: Scope, config: Config, inner: int) -> None:
+    def __init__(self, at: Scope, config: NemotronHConfig, inner: int) -> None:
         self.activation = one_of("mlp_hidden_act", config.mlp_hidden_act, list(ACTIVATIONS))
         self.up_proj = Linear(at / "up_proj", config.hidden_size, inner, bias=config.mlp_bias)
         self.down_proj = Linear(
@@ -171,10 +171,10 @@ class MLP:
         return self.down_proj(ACTIVATIONS[self.activation](self.up_proj(x)))
 
 
-class MoE:
+class NemotronHMoE:
     """With `moe_latent_size`, the routed experts work in a narrower space than the rest."""
 
-    def __init__(self, at: Scope, config: Config, routing: SigmoidRouting) -> None:
+    def __init__(self, at: Scope, config: NemotronHConfig, routing: SigmoidRouting) -> None:
         width, latent = config.hidden_size, config.moe_latent_size
         shared = config.moe_shared_expert_intermediate_size or routing.moe_intermediate_size
         self.router = routing.router(at / "gate", width)
@@ -198,7 +198,7 @@ class MoE:
 
 
 def nemotron_h(document: dict[str, Any], top: Scope) -> Decoder:
-    config, root = Config.checked(document, top), top.decoder("backbone")
+    config, root = NemotronHConfig.checked(document, top), top.decoder("backbone")
     width, heads = config.hidden_size, config.num_attention_heads
     kv = (config.num_key_value_heads or heads, config.head_dim)
     routing = None
@@ -212,7 +212,7 @@ def nemotron_h(document: dict[str, Any], top: Scope) -> Decoder:
         if kind == "*":  # no RoPE: the Mamba layers carry position
             return Attention(at, width, heads, Cache(at.name, kv, kv))
         if kind == "E" and routing:
-            return MoE(at, config, routing)
+            return NemotronHMoE(at, config, routing)
         return MLP(at, config, config.intermediate_size)
 
     def norm(at: Scope) -> RMSNorm:

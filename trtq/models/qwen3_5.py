@@ -24,7 +24,7 @@ from trtq.models.wrappers import decoder_root, text_config
 _WRAPPED = "model.language_model"
 
 
-class Config(RotaryConfig):
+class Qwen35Config(RotaryConfig):
     num_hidden_layers: Layers
     layer_types: list[str] | None = None
     full_attention_interval: Count = 4
@@ -64,26 +64,28 @@ class Config(RotaryConfig):
         return RMSNorm(at, width or self.hidden_size, self.rms_norm_eps, offset=1.0)
 
 
-class DenseConfig(Config):
+class DenseConfig(Qwen35Config):
     intermediate_size: Count
 
 
-class MoeConfig(Config, Routing):
+class MoeConfig(Qwen35Config, Routing):
     shared_expert_intermediate_size: Count
 
     harmless = words("intermediate_size")  # no layer is dense
 
 
-Inputs = Callable[[Scope, Config], Callable[[Tensor], list[Tensor]]]  # gives q k v as one, z, b, a
+Inputs = Callable[
+    [Scope, Qwen35Config], Callable[[Tensor], list[Tensor]]
+]  # gives q k v as one, z, b, a
 
 
-def _runs(config: Config) -> tuple[Run, Run, Run]:
+def _runs(config: Qwen35Config) -> tuple[Run, Run, Run]:
     key = Run(config.linear_num_key_heads, config.linear_key_head_dim, "linear key heads")
     value = Run(config.linear_num_value_heads, config.linear_value_head_dim, "linear value heads")
     return key, key, value
 
 
-def _inputs(at: Scope, config: Config) -> Projections:
+def _inputs(at: Scope, config: Qwen35Config) -> Projections:
     runs, heads = _runs(config), config.linear_num_value_heads
     outputs = {
         "in_proj_qkv": sum(run.count * run.width for run in runs),
@@ -95,7 +97,7 @@ def _inputs(at: Scope, config: Config) -> Projections:
 
 
 class GatedDeltaNet:
-    def __init__(self, at: Scope, config: Config, inputs: Inputs) -> None:
+    def __init__(self, at: Scope, config: Qwen35Config, inputs: Inputs) -> None:
         self.key = config.linear_num_key_heads, config.linear_key_head_dim
         self.value = heads, width = config.linear_num_value_heads, config.linear_value_head_dim
         check(
@@ -140,7 +142,7 @@ def _unit_length(x: Tensor) -> Tensor:
 class GatedAttention:
     """Each head's query comes with a gate for its result."""
 
-    def __init__(self, at: Scope, config: Config) -> None:
+    def __init__(self, at: Scope, config: Qwen35Config) -> None:
         self.width = width = config.head_dim
         kv = (config.num_key_value_heads, width)
         rope = Rope(read_parameters(config), width)
@@ -162,7 +164,7 @@ class GatedAttention:
         return self.attention.o_proj(self.attention.attend(q, k, v) * gate.flatten().sigmoid())
 
 
-class MoE:
+class Qwen35MoE:
     def __init__(self, at: Scope, config: MoeConfig) -> None:
         width, inner = config.hidden_size, config.shared_expert_intermediate_size
         self.routed = SparseMLP(at, width, config, config.hidden_act)
@@ -174,7 +176,7 @@ class MoE:
 
 
 def decoder(
-    config: Config, root: Scope, mlp: Callable[[Scope], Layer], inputs: Inputs = _inputs
+    config: Qwen35Config, root: Scope, mlp: Callable[[Scope], Layer], inputs: Inputs = _inputs
 ) -> Decoder:
     def layer(at: Scope, full: bool) -> list[Block]:
         name = "self_attn" if full else "linear_attn"
@@ -201,4 +203,4 @@ def qwen3_5(document: dict[str, Any], top: Scope) -> Decoder:
 
 def qwen3_5_moe(document: dict[str, Any], top: Scope) -> Decoder:
     config = text_config(MoeConfig, document, top)
-    return decoder(config, decoder_root(document, top, _WRAPPED), lambda at: MoE(at, config))
+    return decoder(config, decoder_root(document, top, _WRAPPED), lambda at: Qwen35MoE(at, config))

@@ -12,7 +12,7 @@ from trtq.models.layers.experts import Routing, SparseMLP
 from trtq.models.layers.scope import Scope
 
 
-class Config(llama.Config, Routing):
+class Qwen3MoeConfig(llama.LlamaLikeConfig, Routing):
     num_key_value_heads: Count | None = 4
     attention_bias: bool = False
     norm_topk_prob: bool | None = False
@@ -36,7 +36,7 @@ class Config(llama.Config, Routing):
 
 
 def qwen3_moe(document: dict[str, Any], top: Scope) -> Decoder:
-    config = Config.checked(document, top)
+    config = Qwen3MoeConfig.checked(document, top)
 
     def experts(at: Scope, index: int) -> Layer | None:
         if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:

@@ -13,7 +13,7 @@ from trtq.models.layers.decoder import Decoder
 from trtq.models.layers.scope import Scope
 
 
-class Config(qwen3_5.MoeConfig):
+class Qwen3NextConfig(qwen3_5.MoeConfig):
     intermediate_size: Count
     norm_topk_prob: bool | None = True
     decoder_sparse_step: Count = 1
@@ -28,7 +28,7 @@ class Config(qwen3_5.MoeConfig):
 class GroupedInputs:
     """Each key head's rows hold its q and k, and then the v and z of its value heads."""
 
-    def __init__(self, at: Scope, config: qwen3_5.Config) -> None:
+    def __init__(self, at: Scope, config: qwen3_5.Qwen35Config) -> None:
         heads, key = config.linear_num_key_heads, config.linear_key_head_dim
         share = config.linear_num_value_heads // heads
         value = share * config.linear_value_head_dim
@@ -51,12 +51,12 @@ class GroupedInputs:
 
 
 def qwen3_next(document: dict[str, Any], top: Scope) -> Decoder:
-    config = Config.checked(document, top)
+    config = Qwen3NextConfig.checked(document, top)
 
     def mlp(at: Scope) -> Layer:
         index = at.layer or 0
         if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
             return GatedMLP(at, config.hidden_size, config.intermediate_size, config.hidden_act)
-        return qwen3_5.MoE(at, config)
+        return qwen3_5.Qwen35MoE(at, config)
 
     return qwen3_5.decoder(config, top.decoder(), mlp, GroupedInputs)

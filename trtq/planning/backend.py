@@ -15,11 +15,11 @@ from trtq.core.target import Target
 from trtq.formats.interface import Format
 from trtq.planning.memory import Memory
 from trtq.planning.plan import KvPlan, ModulePlan, Route
-from trtq.planning.room import Room, declared_pools
+from trtq.planning.room import KVCacheCapacity, declared_pools
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class ProvisionalPlan:
     """A plan before its backend has had a say."""
 
     config: BuildConfig
@@ -62,18 +62,18 @@ class PlanningBackend(ABC):
         return None
 
     def adjust(
-        self, draft: Draft, findings: Findings
+        self, draft: ProvisionalPlan, findings: Findings
     ) -> tuple[Route | None, dict[str, ModulePlan]]:
         """The route that it takes, and the modules as it will hold them."""
         return None, draft.modules
 
     @abstractmethod
-    def room(self, memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
+    def room(self, memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
         """The cache that fits on `gpu`, or None if that cannot be told. `memory` is from `fit`."""
 
     @abstractmethod
     def fit(
-        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+        self, memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
     ) -> Memory:
         """`memory`, with the cache that fits, what each rank holds and any split that is better.
 

@@ -12,7 +12,7 @@ from trtq.core.gpus import Gpu
 from trtq.formats import FORMATS
 from trtq.planning.backend import PlanningBackend
 from trtq.planning.modules import LINEAR_KINDS, predicted_size
-from trtq.planning.plan import Group, ModulePlan, Space
+from trtq.planning.plan import ModulePlan, SearchGroup, Space
 
 LEFT_ALONE = (
     *("*lm_head", "*.linear_attn.in_proj_[ab]", "*.linear_attn.in_proj_ba"),  # as ModelOpt does
@@ -90,7 +90,7 @@ def search_space(
         sizes = {f: sum(filter(None, found)) for f, found in each.items() if all(found)}
         weights += sum(math.prod(module.shape) for _, module in held)
         if all(unit in free for unit in units):
-            groups.append(Group(units, sizes))
+            groups.append(SearchGroup(units, sizes))
         else:
             fixed += sizes[NO_FORMAT]
     space = Space(groups, weights, fixed, int(bits * weights / 8) - fixed)

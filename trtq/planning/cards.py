@@ -8,7 +8,7 @@ from trtq.checkpoint.scheme import Scheme
 from trtq.core.findings import Findings
 from trtq.core.gpus import CARDS, Gpu, gpu_named
 from trtq.formats import FORMATS
-from trtq.planning.backend import Draft, PlanningBackend
+from trtq.planning.backend import PlanningBackend, ProvisionalPlan
 from trtq.planning.checks import check_formats
 from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan
@@ -16,7 +16,7 @@ from trtq.planning.plan import ModulePlan
 
 def cards_that_fit(
     memory: Memory,
-    draft: Draft,
+    draft: ProvisionalPlan,
     backend: PlanningBackend,
     scheme: Scheme | None,
     formats: set[str],

@@ -39,7 +39,7 @@ _UNIMPLEMENTED = {
 }
 _LAYER = re.compile(r"layers\.(\d{1,6})\.")
 _NUMBERS = re.compile(r"\.\d+\.")
-_MOST_COMPARED = 8
+_MAX_COMPARED = 8
 # With one of these, missing tensors are a consequence and not worth a finding each.
 _BROKEN_SHARD = (
     "shard-missing",
@@ -111,7 +111,7 @@ def _misnamed(stored: dict[str, Stored], inventory: Inventory) -> tuple[str, str
     """A module that is missing, and a spare one of its shape whose name differs in one place."""
     absent = (name for name in inventory.modules if name not in stored)
     spare = [name for name in stored if name not in inventory.modules]
-    for name in itertools.islice(absent, _MOST_COMPARED):
+    for name in itertools.islice(absent, _MAX_COMPARED):
         for other in spare:
             if (
                 stored[other].shape == inventory.modules[name].shape

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from trtq.checkpoint.banks import upright
-from trtq.core.cuts import Cut
 from trtq.core.declarations import Run
+from trtq.core.shard_spec import ShardSpec
 from trtq.formats import FORMATS
 from trtq.formats.stored import Stored
 from trtq.planning.plan import ModulePlan
@@ -43,7 +43,7 @@ def why_uncut(module: ModulePlan, ranks: int, fp8_block: Block | None = None) ->
     if uneven := why_uneven(declared.runs, ranks, declared.role):
         return uneven
     block = values_in_a_block(module, fp8_block)
-    for width in Cut.of(declared.runs, declared.cut_axis, ranks).widths:
+    for width in ShardSpec.of(declared.runs, declared.cut_axis, ranks).widths:
         if width % block:
             return (
                 f"a rank would get {width:,} {declared.split.along} of {declared.role}, which cuts "
@@ -52,15 +52,17 @@ def why_uncut(module: ModulePlan, ranks: int, fp8_block: Block | None = None) ->
     return None
 
 
-def cut_of(module: ModulePlan, ranks: int, fp8_block: Block | None = None) -> Cut | None:
+def cut_of(module: ModulePlan, ranks: int, fp8_block: Block | None = None) -> ShardSpec | None:
     """None if every rank holds all of it. So does a head whose vocabulary does not divide."""
     declared = module.declared
     if ranks == 1 or not declared.split.along or why_uncut(module, ranks, fp8_block):
         return None
-    return Cut.of(declared.runs, declared.cut_axis, ranks)
+    return ShardSpec.of(declared.runs, declared.cut_axis, ranks)
 
 
-def narrowed(stored: Stored, cut: Cut, weight: tuple[int, ...], scales: tuple[int, ...]) -> Stored:
+def narrowed(
+    stored: Stored, cut: ShardSpec, weight: tuple[int, ...], scales: tuple[int, ...]
+) -> Stored:
     """A rank's part of a module whose two tensors have these shapes in the checkpoint."""
     own = cut.scaled(cut.axis, stored.shape[cut.axis])
     shape, block, scales_cut = own.shape(stored.shape), stored.block, None

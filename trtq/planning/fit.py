@@ -6,12 +6,12 @@ from dataclasses import replace
 from trtq.core.findings import Findings
 from trtq.core.target import Parallel, Target
 from trtq.planning.memory import Memory, shortfall
-from trtq.planning.room import Room, describe_limited, why_no_room
+from trtq.planning.room import KVCacheCapacity, describe_limited, why_no_room
 
 
 def judge_room(
     memory: Memory,
-    room: Room | None,
+    room: KVCacheCapacity | None,
     target: Target,
     findings: Findings,
     smallest_split: Callable[[], Parallel | None] = lambda: None,

@@ -85,7 +85,7 @@ class LeftOut:
     size: int
 
 
-class Group(NamedTuple):
+class SearchGroup(NamedTuple):
     """Modules that get one format."""
 
     units: list[str]
@@ -95,7 +95,7 @@ class Group(NamedTuple):
 class Space(NamedTuple):
     """What a search chooses from."""
 
-    groups: list[Group]
+    groups: list[SearchGroup]
     weights: int  # of all modules that count, searched or excluded
     fixed: int  # bytes of those that are excluded
     budget: int  # bytes for the groups

@@ -18,7 +18,7 @@ from trtq.core.names import guess_declaration
 from trtq.core.target import Target
 from trtq.formats import FORMATS, is_buildable
 from trtq.formats.stored import Stored
-from trtq.planning.backend import Draft, PlanningBackend
+from trtq.planning.backend import PlanningBackend, ProvisionalPlan
 from trtq.planning.budget import formats_for
 from trtq.planning.cards import cards_that_fit
 from trtq.planning.checks import (
@@ -107,7 +107,7 @@ def make_plan(
         usual = scheme and scheme.default
         dynamic = bool(usual and usual.dynamic and not usual.blocked)
         blocked = block if usual and usual.blocked else None
-        draft = Draft(
+        draft = ProvisionalPlan(
             config, target, checkpoint.config, inventory, modules, kv_cache, dtype, dynamic, blocked
         )
         if not findings.failed:

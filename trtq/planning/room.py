@@ -15,7 +15,7 @@ from trtq.util.messages import human_bytes
 CACHE_SHARE = 0.9  # of the free memory: what the engine executor, and TensorRT-LLM, give the caches
 
 
-class Room(NamedTuple):
+class KVCacheCapacity(NamedTuple):
     tokens: int  # over all sequences, and at most what the limits ask for; 0 if nothing can run
     sequences: int  # that can run at once
     max_batch_size: int
@@ -68,7 +68,7 @@ def declared_pools(
     )
 
 
-def room_beside(taken: Sequence[int], contract: Contract, gpu: Gpu) -> Room:
+def room_beside(taken: Sequence[int], contract: Contract, gpu: Gpu) -> KVCacheCapacity:
     """`taken` is what the weights, and any scratch, take of a card in each pipeline stage."""
     batch, longest = contract.max_batch_size, contract.max_seq_len
     card = card_for(gpu).memory or 0
@@ -76,14 +76,14 @@ def room_beside(taken: Sequence[int], contract: Contract, gpu: Gpu) -> Room:
     try:
         sizes = room_for(contract, batch, budget)
     except TrtqError:
-        return Room(0, 0, batch, longest)
+        return KVCacheCapacity(0, 0, batch, longest)
     sequences, tokens = batch, batch * longest
     for table, pool in {pool.table: pool for pool in contract.pools}.items():
         whole, pages = divmod(sizes[table], contract.entries(pool, longest))
         tokens = min(tokens, whole * longest + pages * contract.page_size)
         grows = pool.role == "kv_cache" and not pool.window
         sequences = min(sequences, sizes[table] if grows else whole)
-    return Room(tokens, sequences, batch, longest)
+    return KVCacheCapacity(tokens, sequences, batch, longest)
 
 
 def why_no_room(taken: int, gpu: Gpu, who: str) -> str:
@@ -95,7 +95,7 @@ def why_no_room(taken: int, gpu: Gpu, who: str) -> str:
     )
 
 
-def describe_limited(room: Room, gpu: Gpu) -> str:
+def describe_limited(room: KVCacheCapacity, gpu: Gpu) -> str:
     text = (
         f"{card_for(gpu).name} has room for {room.tokens:,} tokens of cache, and batch "
         f"{room.max_batch_size} at {room.max_seq_len:,} tokens would take "

@@ -6,26 +6,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from trtq.core.contract import Contract
-from trtq.core.cuts import Cut
 from trtq.core.declarations import Inventory
 from trtq.core.dtypes import byte_size
 from trtq.core.gpus import Gpu
+from trtq.core.shard_spec import ShardSpec
 from trtq.core.target import Parallel
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.cuts import cut_of, why_uncut
 from trtq.planning.memory import Rank, card_for, sequence_bytes
 from trtq.planning.plan import ModulePlan
-from trtq.planning.room import Room, declared_pools, room_beside
+from trtq.planning.room import KVCacheCapacity, declared_pools, room_beside
 from trtq.planning.sizes import size_on_gpu
 from trtq.planning.stages import layer_of, layers_by_stage
 
-MOST_GPUS = 64  # in a suggestion
+MAX_GPUS = 64  # in a suggestion
 _GPUS_A_HOST = 8
 _USABLE = 0.9  # of a card, in a suggestion; CUDA and NCCL need some of the rest
 
 
 class Sharding:
-    def __init__(self, draft: Draft, scratch: Callable[[int], int]) -> None:
+    def __init__(self, draft: ProvisionalPlan, scratch: Callable[[int], int]) -> None:
         """`scratch` estimates that of a rank, from the number of tensor ranks."""
         self._draft, self.scratch = draft, functools.cache(scratch)
         inventory, wanted = draft.inventory, draft.config.precision.dtype
@@ -42,14 +42,14 @@ class Sharding:
         kinds = {module.kind: module for module in self._kinds.values()}
         tied = None if "head" in kinds else kinds.get("embedding")
         self._tied_bytes = size_on_gpu(tied, wanted, draft.dtype) if tied else 0
-        self._most_stages = inventory.layers - len(inventory.joined)
+        self._max_stages = inventory.layers - len(inventory.joined)
         self.stages = functools.cache(functools.partial(layers_by_stage, self._modules, inventory))
 
     def obstacle(self, parallel: Parallel) -> str | None:
         inventory, block = self._draft.inventory, self._draft.fp8_block
-        if parallel.pipeline > self._most_stages:
+        if parallel.pipeline > self._max_stages:
             own = " that share no indexer with the one before" if inventory.joined else ""
-            return f"the model has only {self._most_stages} layers{own}"
+            return f"the model has only {self._max_stages} layers{own}"
         modules = (module for module in self._kinds.values() if module.kind != "head")
         return next(filter(None, (why_uncut(m, parallel.tensor, block) for m in modules)), None)
 
@@ -61,17 +61,17 @@ class Sharding:
                 yield parallel
 
     def alternatives(self, parallel: Parallel) -> str:
-        sizes = [str(n) for n in range(1, MOST_GPUS + 1) if not self.obstacle(Parallel(n))]
+        sizes = [str(n) for n in range(1, MAX_GPUS + 1) if not self.obstacle(Parallel(n))]
         same = next(self._working(parallel.gpus), None)
         works = f" On {parallel.gpus} GPUs, {same} works." if same else ""
-        most = self._most_stages
+        most = self._max_stages
         stages = f", and pipeline_parallel up to {most}" if parallel.pipeline > most else ""
         return f"tensor_parallel can be {', '.join(sizes)}{stages}.{works}"
 
     def smallest(self, gpu: Gpu, *, whole: bool) -> Parallel | None:
         """That has room for `whole` caches, or else for any."""
         usable = _USABLE * (card_for(gpu).memory or 0)
-        counts = (n for n in range(2, MOST_GPUS + 1) if n in (2, 4) or n % _GPUS_A_HOST == 0)
+        counts = (n for n in range(2, MAX_GPUS + 1) if n in (2, 4) or n % _GPUS_A_HOST == 0)
         for parallel in (parallel for count in counts for parallel in self._working(count)):
             ranks = self.ranks(parallel)
             if max(rank.total_bytes - rank.cache_bytes for rank in ranks) <= usable:
@@ -90,7 +90,8 @@ class Sharding:
         return Inventory(
             caches=[replace(c, key=heads(c.key), value=heads(c.value)) for c in whole.caches],
             states=[
-                replace(s, shape=Cut.of(s.runs, s.axis, ranks).shape(s.shape)) for s in whole.states
+                replace(s, shape=ShardSpec.of(s.runs, s.axis, ranks).shape(s.shape))
+                for s in whole.states
             ],
         )
 
@@ -124,6 +125,6 @@ class Sharding:
         return sorted(ranks, key=lambda rank: rank.rank)
 
 
-def room_on(ranks: list[Rank], pools: Contract, gpu: Gpu) -> Room:
+def room_on(ranks: list[Rank], pools: Contract, gpu: Gpu) -> KVCacheCapacity:
     by_stage = ranks[:: -(len(ranks) // pools.pipeline_parallel)]
     return room_beside([rank.total_bytes - rank.cache_bytes for rank in by_stage], pools, gpu)

@@ -7,7 +7,7 @@ import uuid
 from typing import NamedTuple
 
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Request
+from trtq.runtime.request import Request
 from trtq.runtime.sampling import Sampler, Sampling
 from trtq.runtime.session import Session
 from trtq.util.progress import Update
@@ -22,7 +22,7 @@ class Workload(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Of one level of concurrency. The times are medians."""
+    """The times of one level of concurrency, as medians."""
 
     concurrency: int
     requests: int
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 
 def require_room(session: Session, load: Workload) -> None:
     tokens = load.turns * (load.prompt_tokens + load.output_tokens)
-    if tokens > (room := session.runner.pools.longest):
+    if tokens > (room := session.runner.allocator.longest):
         what, flag = (
             ("A conversation's turns", "--turns, ")
             if load.turns > 1
@@ -47,7 +47,7 @@ def require_room(session: Session, load: Workload) -> None:
 
 
 def bench(session: Session, clients: int, load: Workload, update: Update) -> Timing:
-    """Random prompts, greedy, and no end token. A first round warms up, and three are timed."""
+    """Prompts are random, and outputs greedy and never ended. One round of four only warms up."""
     generator, batcher, output_tokens = random.Random(0), session.batcher, load.output_tokens
     times: dict[Request, list[float]] = {}  # its start, and then each token's
     whole = load.turns * (load.prompt_tokens + output_tokens)
@@ -88,5 +88,5 @@ def bench(session: Session, clients: int, load: Workload, update: Update) -> Tim
         time_to_first_token_ms=1e3 * statistics.median(firsts),
         time_per_token_ms=1e3 * statistics.median(gaps),
         tokens_per_second=len(times) * output_tokens / seconds,
-        prefilled_tokens=sum(len(r.prompt) - (r.cached_tokens or 0) for r in times),
+        prefilled_tokens=sum(len(r.prompt) - (r.num_cached_tokens or 0) for r in times),
     )

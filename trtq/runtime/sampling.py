@@ -23,7 +23,7 @@ _HEAVIEST = 2.0**40
 
 
 class Sampling(Schema):
-    """Greedy by default. With `top_k`, `top_p` or `min_p` alone, the temperature is 1."""
+    """The default is greedy. With `top_k`, `top_p` or `min_p` alone, the temperature is 1."""
 
     max_tokens: Annotated[int, Field(ge=1, strict=True)] = 128
     min_length: Annotated[int, Field(ge=0)] = 0  # no end token before so many
@@ -69,7 +69,7 @@ class Sampler:
 
 
 class Logprobs(NamedTuple):
-    """Under the model's own distribution, before any penalty, bias, mask or temperature."""
+    """They are the model's own, before any penalty, bias, mask or temperature."""
 
     chosen: float
     likeliest: dict[int, float]
@@ -84,7 +84,7 @@ class Sampled:
         self._tokens, self._best, *self._scores = [x.to("cpu", non_blocking=True) for x in results]
 
     def tokens(self) -> list[int]:
-        """Negative for a row whose logits are not finite."""
+        """A token is negative for a row whose logits are not finite."""
         return np.where(np.isfinite(self._best.numpy()), self._tokens.numpy(), -1).tolist()
 
     def logprobs(self) -> dict[int, Logprobs]:
@@ -98,16 +98,18 @@ class Sampled:
 class BatchSampler:
     """Nothing here waits for the device, and the number of operations is that for one row."""
 
-    def __init__(self, seats: int, device: torch.device) -> None:
+    def __init__(self, max_requests: int, device: torch.device) -> None:
         self._device = device
-        self.latest = torch.zeros(seats + 1, dtype=torch.int32, device=device)  # token, by seat
-        self._histories: torch.Tensor | None = None  # [seats, vocab], once there is a penalty
-        self._owners: list[Sampler | None] = [None] * seats
+        self.latest = torch.zeros(
+            max_requests + 1, dtype=torch.int32, device=device
+        )  # token, by req_index
+        self._histories: torch.Tensor | None = None  # [requests, vocab], once there is a penalty
+        self._owners: list[Sampler | None] = [None] * max_requests
 
     def sample(
-        self, logits: torch.Tensor, samplers: Sequence[Sampler], seats: Sequence[int]
+        self, logits: torch.Tensor, samplers: Sequence[Sampler], req_indices: Sequence[int]
     ) -> Sampled:
-        """It overwrites `logits`. Each row has a seat of its own."""
+        """It overwrites `logits`. Each row is of another request."""
         logits, device = logits.contiguous(), self._device
         others = [
             (row, s) for row, s in enumerate(samplers) if not s.is_plain or s.allowed is not None
@@ -120,7 +122,7 @@ class BatchSampler:
         if rows := [row for row, s in others if s.is_biased]:
             _add_biases(logits, rows, samplers)
         if penalized := [row for row, s in others if s.penalties]:
-            self._penalize(logits, penalized, samplers, seats)
+            self._penalize(logits, penalized, samplers, req_indices)
         if masks := {row: s.allowed for row, s in others if s.allowed is not None}:
             index, allowed = indices(list(masks), device), upload([*masks.values()], bool, device)
             logits.index_copy_(0, index, logits.index_select(0, index).where(allowed, -math.inf))
@@ -131,11 +133,11 @@ class BatchSampler:
             below = logits.index_select(0, index).sub_(best.index_select(0, index)[:, None])
             tokens.index_copy_(0, index, _draw(below, [samplers[row] for row in rows]))
 
-        all_seats = indices(seats, device)
-        self.latest.index_copy_(0, all_seats, tokens.int())
+        requests = indices(req_indices, device)
+        self.latest.index_copy_(0, requests, tokens.int())
         if penalized:
             assert self._histories is not None
-            places = (all_seats * logits.shape[1] + tokens)[indices(penalized, device)]
+            places = (requests * logits.shape[1] + tokens)[indices(penalized, device)]
             self._histories.view(-1).index_add_(0, places, logits.new_ones(len(penalized)))
         if not wanted:
             return Sampled(wanted, tokens, best)
@@ -148,17 +150,21 @@ class BatchSampler:
         logits: torch.Tensor,
         rows: list[int],
         samplers: Sequence[Sampler],
-        seats: Sequence[int],
+        req_indices: Sequence[int],
     ) -> None:
         device, vocab = self._device, logits.shape[1]
         if self._histories is None:
             self._histories = logits.new_empty((len(self._owners), vocab))
         if new := {
-            seats[r]: samplers[r] for r in rows if self._owners[seats[r]] is not samplers[r]
+            req_indices[r]: samplers[r]
+            for r in rows
+            if self._owners[req_indices[r]] is not samplers[r]
         }:
-            self._seat(self._histories, new)
+            self._write_histories(self._histories, new)
         index = indices(rows, device)
-        history = self._histories.index_select(0, indices([seats[row] for row in rows], device))
+        history = self._histories.index_select(
+            0, indices([req_indices[row] for row in rows], device)
+        )
         settings = np.frombuffer(b"".join([samplers[row].penalties for row in rows]), np.float32)
         factor, frequency, presence = upload(settings.reshape(-1, 3).T.copy(), np.float32, device)[
             ..., None
@@ -169,14 +175,14 @@ class BatchSampler:
         x.addcmul_(counts, frequency, value=-1).addcmul_(counts.clamp(max=1), presence, value=-1)
         logits.index_copy_(0, index, x)
 
-    def _seat(self, histories: torch.Tensor, new: dict[int, Sampler]) -> None:
-        """Write the histories of requests that are new, or that are back after preemption."""
+    def _write_histories(self, histories: torch.Tensor, new: dict[int, Sampler]) -> None:
+        """Requests that are new, or back after preemption, get their histories written."""
         places, amounts = [], []
-        for seat, sampler in new.items():
+        for req_index, sampler in new.items():
             self._owners = [None if owner is sampler else owner for owner in self._owners]
-            self._owners[seat] = sampler
+            self._owners[req_index] = sampler
             for tokens, amount in ((list(set(sampler.prompt)), _IN_PROMPT), (sampler.tokens, 1)):
-                places.append(np.array(tokens, np.int64) + seat * histories.shape[1])
+                places.append(np.array(tokens, np.int64) + req_index * histories.shape[1])
                 amounts.append(np.full(len(tokens), amount))
         histories.index_fill_(0, indices(list(new), self._device), 0)
         histories.view(-1).index_add_(
@@ -187,7 +193,7 @@ class BatchSampler:
 
 
 def _add_biases(logits: torch.Tensor, rows: list[int], samplers: Sequence[Sampler]) -> None:
-    """Also bars the end tokens of an output that is still too short."""
+    """It also bars the end tokens of an output that is still too short."""
     vocab = logits.shape[1]
     biases: dict[int, float] = {}
     for row in rows:
@@ -201,7 +207,7 @@ def _add_biases(logits: torch.Tensor, rows: list[int], samplers: Sequence[Sample
 
 
 def _draw(below: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
-    """From how far each logit is below the row's highest.
+    """It starts from how far each logit is below the row's highest.
 
     Top-k, top-p and min-p each set a least weight. Then one uniform number a row picks among the
     tokens that reach it, in the vocabulary's order, so ties fall the same way in any batch.
@@ -221,7 +227,7 @@ def _draw(below: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
 
 
 def _lightest(weights: torch.Tensor, settings: list[Sampling]) -> torch.Tensor:
-    """[rows, 1]: the least weight that top-k and then top-p keep."""
+    """Each row gets the least weight that top-k and then top-p keep."""
     vocab = weights.shape[1]
     limits = [(min(each.top_k or vocab, vocab), each.top_p) for each in settings]
     top_k, top_p = upload(limits, np.float64, weights.device).T[..., None]

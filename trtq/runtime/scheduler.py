@@ -1,16 +1,15 @@
 """Continuous batching: who is admitted, and whose tokens the next step takes. No tensors."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 from trtq.errors import TrtqError
-from trtq.runtime.allocator import NO_MATCH, Allocator, Lease
-from trtq.runtime.prefixes import Match
+from trtq.runtime.kv_cache.allocator import NO_MATCH, Allocator, SequenceBlocks
+from trtq.runtime.kv_cache.prefixes import Match
 
-# In the place of a token that has been sampled, and is still only on the device.
-UNREAD = -1
-ONLY_UNREAD = (UNREAD,)
+PLACEHOLDER = -1  # for a token that has been sampled, and is still only on the device
+_ONLY_PLACEHOLDER = [PLACEHOLDER]
 # A chat template ends a prompt with a few tokens, such as <think>, that the next turn's lacks.
 _TEMPLATE_TOKENS = 8
 _STEP_TOKENS = 8192  # the most of a prefill step with several rows, since decoding waits for it
@@ -20,28 +19,20 @@ class QueueFull(TrtqError):
     pass
 
 
-def require_room(allocator: Allocator, prompt: int, spare: int) -> None:
-    if prompt + spare > allocator.longest:
-        short = allocator.longest < allocator.contract.max_seq_len
-        raise TrtqError(
-            f"The prompt has {prompt:,} tokens, and there is room for "
-            f"{allocator.longest - spare:,}. Shorten it, or "
-            + ("free more memory for the caches." if short else "raise limits.max_seq_len.")
-        )
-
-
 @dataclass(eq=False)
-class Job:
+class Sequence:
     prompt: list[int]
     max_tokens: int
-    salt: str = ""  # it shares prefixes only with jobs of the same salt
-    lease: Lease | None = None
+    salt: str = ""  # it shares prefixes only with sequences of the same salt
     scores_prompt: bool = False  # it wants the logits of all its prompt's tokens
+    # Only the scheduler writes the rest.
     tokens: list[int] = field(default_factory=list)  # generated and read so far
-    cached_tokens: int | None = None  # of its prompt; None until its first step
-    is_over: bool = False
-    stops: list[int] | None = None  # where it leaves snapshots; None until its lease's first step
-    is_awaited: bool = False  # its next token is somewhere in a pipeline, so it must not be planned
+    blocks: SequenceBlocks | None = None  # while it runs
+    num_computed_tokens: int = 0  # in its caches, once the scheduled steps have run
+    num_in_flight: int = 0  # tokens that those steps sample, and that are not read yet
+    num_cached_tokens: int | None = None  # of its prompt; None until its first step
+    is_finished: bool = False
+    snapshot_at: list[int] | None = None  # None from its admission until its first step
     turn: int = 0  # in a pipeline, when it was last decoded
 
     @property
@@ -49,34 +40,49 @@ class Job:
         return len(self.prompt) + len(self.tokens)
 
     def span(self, start: int, end: int) -> list[int]:
-        """Of its prompt and output together."""
+        """The span counts its prompt and its output together."""
         before = len(self.prompt)
         return self.prompt[start:end] + self.tokens[max(0, start - before) : max(0, end - before)]
 
 
-Plan = list[tuple[Job, Sequence[int]]]
+S = TypeVar("S", bound=Sequence)
+# A sequence's blocks, the tokens that they hold before the step, the new tokens, and for how many
+# of the last of those it wants logits. A plain tuple is far quicker to make than a named one.
+Row = tuple[SequenceBlocks, int, list[int], int]
 
 
-class Scheduler:
-    """Jobs run in order of arrival, and the newest gives way. So the oldest always advances.
+class SchedulerOutput(NamedTuple, Generic[S]):
+    """One step. It does not change when its sequences move on."""
 
-    A step may be planned before the tokens of the one before it are read, but not earlier.
+    sequences: list[S]
+    rows: list[Row]  # one for each of them
+    sampled: list[S]  # those that get a token from it
+    req_indices: list[int]  # theirs
+    scores_prompt: bool = False  # then it has one row, with the logits of all its tokens
+
+
+class Scheduler(Generic[S]):
+    """Sequences run in order of arrival, and the newest gives way. So the oldest always advances.
+
+    A step may be scheduled before the tokens of the one before it are read, but not earlier. In a
+    pipeline of several `stages`, a sequence instead sits out until its token is read.
     """
 
-    def __init__(self, allocator: Allocator, max_queue: int) -> None:
-        self._allocator, self._contract, self._max_queue = allocator, allocator.contract, max_queue
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.prompt_tokens = self.cached_tokens = self.preemptions = 0
-        self._prefilled: list[Job] = []  # in the last step
-        self._is_full = False  # until a job ends
+    def __init__(self, allocator: Allocator, max_queue: int, stages: int = 1) -> None:
+        self._allocator, self._contract = allocator, allocator.contract
+        self._max_queue, self._stages = max_queue, stages
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+        self.num_prompt_tokens = self.num_cached_tokens = self.num_preemptions = 0
+        self._prefilled: list[S] = []  # in the last step
+        self._is_full = False  # until a sequence ends
         self._turn = 0
 
-    def add(self, job: Job) -> None:
-        """A job that asks for more tokens than there is room for stops at the end of the room."""
-        require_room(self._allocator, len(job.prompt), 1)
-        job.max_tokens = min(job.max_tokens, self._allocator.longest - len(job.prompt))
-        self.waiting.append(job)
+    def add(self, seq: S) -> None:
+        """A sequence that asks for more tokens than fit stops where the caches end."""
+        self._allocator.require_fit(len(seq.prompt), 1)
+        seq.max_tokens = min(seq.max_tokens, self._allocator.longest - len(seq.prompt))
+        self.waiting.append(seq)
         self._admit()
         if len(self.waiting) > self._max_queue:
             self.waiting.pop()
@@ -85,160 +91,182 @@ class Scheduler:
                 f"The queue is full: {self._max_queue:,} requests are waiting. Try again later."
             )
 
-    def remove(self, job: Job, *, failed: bool = False) -> None:
-        """Finished or cancelled. Removing a job twice does nothing.
+    def remove(self, seq: S, *, failed: bool = False) -> None:
+        """The sequence has finished or was aborted. Removing it twice does nothing.
 
-        What a job that `failed` has computed or reused is not offered to any later one.
+        What one that `failed` has computed or reused is not offered to any later one.
         """
-        if job.lease:
-            if failed and job.lease.shared and self._allocator.prefixes:
-                self._allocator.prefixes.hide(job.lease.shared[0])
-            self._release(job, remember=not failed)
-            self.running.remove(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
-        job.is_over, self._is_full = True, False
+        if seq.blocks:
+            if failed and seq.blocks.shared and self._allocator.prefixes:
+                self._allocator.prefixes.hide(seq.blocks.shared[0])
+            self._release(seq, remember=not failed)
+            self.running.remove(seq)
+        elif seq in self.waiting:
+            self.waiting.remove(seq)
+        seq.is_finished, self._is_full = True, False
 
-    def plan(self, batches: int = 1) -> Plan:
-        """The next step's rows. Prompts and decoding take turns, so neither stalls the other.
+    def update(self, seq: S, token: int) -> None:
+        """A token that was in flight has been read."""
+        seq.num_in_flight -= 1
+        seq.tokens.append(token)
 
-        The running jobs are decoded in so many `batches`, for the stages of a pipeline.
-        """
+    def schedule(self) -> SchedulerOutput[S]:
+        """Prompts and decoding take turns, so neither stalls the other."""
         was_prefill = bool(self._prefilled)
-        for job in self._prefilled:
-            if job.lease:
-                self._remember(job, snapshot=job.lease.position in (job.stops or ()))
+        for seq in self._prefilled:
+            self._remember(seq, snapshot=seq.num_computed_tokens in (seq.snapshot_at or ()))
         self._prefilled = []
         self._grow()
         self._admit()
 
-        decoding: Plan = []
-        prompts = []
-        for job in self.running:  # this loop is most of what a large batch costs the scheduler
-            assert job.lease
-            generated = len(job.tokens)
-            left = len(job.prompt) + generated - job.lease.position
-            if job.is_awaited:
-                continue
-            if left > 1 or job.stops is None:
-                prompts.append(job)
-            elif left:
-                decoding.append((job, job.tokens[-1:] or job.prompt[-1:]))
-            elif generated + 1 < job.max_tokens:
-                decoding.append((job, ONLY_UNREAD))
+        prompts, decoding = [], []
+        for seq in self.running:  # this loop is much of what a large batch costs the scheduler
+            if seq.num_in_flight:
+                if self._stages == 1 and len(seq.tokens) + 1 < seq.max_tokens:
+                    decoding.append(seq)
+            elif seq.snapshot_at is None or seq.length - seq.num_computed_tokens > 1:
+                prompts.append(seq)
+            else:
+                decoding.append(seq)
         if not prompts or (decoding and was_prefill):
-            return decoding if batches == 1 else self._take_turns(decoding, batches)
-        return self._plan_prefill(prompts)
+            return self._decode(decoding if self._stages == 1 else self._take_turns(decoding))
+        return self._prefill(prompts)
 
-    def _take_turns(self, decoding: Plan, batches: int) -> Plan:
-        chosen = sorted(decoding, key=lambda row: row[0].turn)[: -(-len(self.running) // batches)]
+    def _take_turns(self, decoding: list[S]) -> list[S]:
+        """The running sequences are decoded in one batch for each stage."""
+        share = -(-len(self.running) // self._stages)
+        chosen = sorted(decoding, key=lambda seq: seq.turn)[:share]
         self._turn += 1
-        for job, _ in chosen:
-            job.turn = self._turn
+        for seq in chosen:
+            seq.turn = self._turn
         return chosen
 
-    def _plan_prefill(self, prompts: list[Job]) -> Plan:
-        rows: Plan = []
-        for job in prompts:
-            if rows and (job.scores_prompt or rows[0][0].scores_prompt):
-                break  # an engine gives the logits of only one whole chunk in a step
-            stops = self._start(job) if job.stops is None else job.stops
-            assert job.lease
-            start = job.lease.position
-            most = self._contract.max_scored if job.scores_prompt else self._contract.max_chunk
-            ends = (end for end in (*stops, start + most) if end > start)
-            chunk = job.span(start, min(ends))
-            lengths = [len(chunk), *(len(tokens) for _, tokens in rows)]
-            # Rows are padded to the longest. One that would make most of the step padding waits.
-            if not rows or len(lengths) * max(lengths) <= min(2 * sum(lengths) + 64, _STEP_TOKENS):
-                rows.append((job, chunk))
-            if len(rows) == self._contract.max_prefill_batch:
-                break
-        self._prefilled = [job for job, _ in rows]
-        return rows
+    def _decode(self, sequences: list[S]) -> SchedulerOutput[S]:
+        rows: list[Row] = []
+        req_indices = []
+        for seq in sequences:
+            assert seq.blocks
+            last = _ONLY_PLACEHOLDER if seq.num_in_flight else (seq.tokens or seq.prompt)[-1:]
+            rows.append((seq.blocks, seq.num_computed_tokens, last, 1))
+            req_indices.append(seq.blocks.req_index)
+            seq.num_computed_tokens += 1
+            seq.num_in_flight += 1
+        return SchedulerOutput(sequences, rows, sequences, req_indices)
 
-    def _match(self, job: Job) -> Match:
+    def _prefill(self, prompts: list[S]) -> SchedulerOutput[S]:
+        output = SchedulerOutput[S]([], [], [], [])
+        for seq in prompts:
+            if output.rows and (seq.scores_prompt or output.sequences[0].scores_prompt):
+                break  # an engine gives the logits of only one whole chunk in a step
+            stops = self._start(seq) if seq.snapshot_at is None else seq.snapshot_at
+            start = seq.num_computed_tokens
+            size = self._contract.max_scored if seq.scores_prompt else self._contract.max_chunk
+            chunk = seq.span(start, min(end for end in (*stops, start + size) if end > start))
+            lengths = [len(chunk), *(len(tokens) for _, _, tokens, _ in output.rows)]
+            # Rows are padded to the longest. One that would make most of the step padding waits.
+            padded = len(lengths) * max(lengths)
+            if output.rows and padded > min(2 * sum(lengths) + 64, _STEP_TOKENS):
+                continue
+            assert seq.blocks
+            seq.num_computed_tokens += len(chunk)
+            is_scored = seq.scores_prompt and start + 1 < len(seq.prompt)
+            if is_last := seq.num_computed_tokens >= seq.length:
+                seq.num_in_flight += 1
+                output.sampled.append(seq)
+                output.req_indices.append(seq.blocks.req_index)
+            output.sequences.append(seq)
+            output.rows.append((seq.blocks, start, chunk, len(chunk) if is_scored else is_last))
+            output = output._replace(scores_prompt=is_scored)
+            if len(output.rows) == self._contract.max_prefill_batch:
+                break
+        self._prefilled = output.sequences
+        return output
+
+    def _match(self, seq: S) -> Match:
         """The last token is always fed, for its logits."""
-        prefixes = None if job.scores_prompt else self._allocator.prefixes
-        return prefixes.match(job.salt, job.span(0, job.length - 1)) if prefixes else NO_MATCH
+        prefixes = None if seq.scores_prompt else self._allocator.prefixes
+        return prefixes.match(seq.salt, seq.span(0, seq.length - 1)) if prefixes else NO_MATCH
+
+    def _reserve(self, seq: S, match: Match) -> None:
+        seq.blocks = self._allocator.reserve(seq.length, match)
+        seq.num_computed_tokens = match.length
 
     def _admit(self) -> None:
-        most = self._contract.max_batch_size
-        while self.waiting and len(self.running) < most and not self._is_full:
-            if (job := self.waiting[0]).is_awaited:  # it is about to be one token longer
+        max_running = self._contract.max_batch_size
+        while self.waiting and len(self.running) < max_running and not self._is_full:
+            if (seq := self.waiting[0]).num_in_flight:  # it is about to be one token longer
                 return
-            match = self._match(job)
-            self._is_full = not self._allocator.has_room(job.length, match)
+            match = self._match(seq)
+            self._is_full = not self._allocator.can_reserve(seq.length, match)
             if not self._is_full:
-                job.lease = self._allocator.reserve(job.length, match)
+                self._reserve(seq, match)
                 self.running.append(self.waiting.popleft())
 
-    def _start(self, job: Job) -> list[int]:
-        """Before a lease's first step. Returns where the job is to leave snapshots."""
-        assert job.lease
-        allocator, size, match = self._allocator, self._contract.page_size, self._match(job)
+    def _start(self, seq: S) -> list[int]:
+        """An admitted sequence is about to take a step. Returns where it is to leave snapshots."""
+        assert seq.blocks
+        allocator, size, match = self._allocator, self._contract.page_size, self._match(seq)
         # Those that came with it may have computed more since. A match that keeps the pages that
-        # it shares needs no more room than it has.
-        shared = job.lease.shared
-        if match.length > job.lease.position and list(match.nodes[: len(shared)]) == shared:
-            allocator.release(job.lease)
-            job.lease = allocator.reserve(job.length, match)
-        if job.cached_tokens is None:
-            job.cached_tokens = job.lease.position
-            self.prompt_tokens += len(job.prompt)
-            self.cached_tokens += job.cached_tokens
-        job.stops = []
+        # it shares needs no more of them than it has.
+        shared = seq.blocks.shared
+        if match.length > seq.num_computed_tokens and list(match.nodes[: len(shared)]) == shared:
+            allocator.release(seq.blocks)
+            self._reserve(seq, match)
+        if seq.num_cached_tokens is None:
+            seq.num_cached_tokens = seq.num_computed_tokens
+            self.num_prompt_tokens += len(seq.prompt)
+            self.num_cached_tokens += seq.num_cached_tokens
+        seq.snapshot_at = []
         if allocator.prefixes and allocator.prefixes.takes_snapshots:
             # Where it parts from an earlier sequence, and where its next turn may part from it.
             # Each costs a step, so it must save a page.
-            for stop in (match.common, len(job.prompt) - _TEMPLATE_TOKENS):
-                if stop >= max([job.lease.position, *job.stops]) + size:
-                    job.stops.append(stop)
-        return job.stops
+            for stop in (match.common, len(seq.prompt) - _TEMPLATE_TOKENS):
+                if stop >= max([seq.num_computed_tokens, *seq.snapshot_at]) + size:
+                    seq.snapshot_at.append(stop)
+        return seq.snapshot_at
 
     def _grow(self) -> None:
-        """Give a page to each job that has filled its last.
+        """Each sequence that has filled its last page gets another.
 
-        Changing the block tables costs about the same for one job as for many. So those that will
-        soon need a page get theirs at the same time, if pages are plentiful.
+        Changing the block tables costs about the same for one sequence as for many. So those that
+        will soon need a page get theirs at the same time, if pages are plentiful.
         """
-        full = [
-            job for job in self.running if job.lease and job.lease.position == job.lease.capacity
-        ]
+        full = [s for s in self.running if s.blocks and s.num_computed_tokens == s.blocks.capacity]
         if not full:
             return
-        for job in full:
-            while job.lease and not self._extend(job, job.lease):
+        for seq in full:
+            while seq.blocks and not self._extend(seq, seq.blocks):
                 self._preempt(self.running.pop())
         if self._allocator.has_pages(2 * len(self.running)):
             soon = self._contract.page_size // 2
-            for job in self.running:
-                if job.lease and job.lease.capacity - job.lease.position < soon:
-                    self._extend(job, job.lease)
+            for seq in self.running:
+                if seq.blocks and seq.blocks.capacity - seq.num_computed_tokens < soon:
+                    self._extend(seq, seq.blocks)
 
-    def _extend(self, job: Job, lease: Lease) -> bool:
-        """To the end of a page. False if it lacks one."""
-        if lease.capacity + 1 >= len(job.prompt) + job.max_tokens:  # the last token is never fed
+    def _extend(self, seq: S, blocks: SequenceBlocks) -> bool:
+        """Its capacity goes to the end of a page. Returns False if it lacks one."""
+        if blocks.capacity + 1 >= len(seq.prompt) + seq.max_tokens:  # the last token is never fed
             return True
         size = self._contract.page_size
-        tokens = min((lease.capacity // size + 1) * size, self._allocator.longest)
-        return self._allocator.grow(lease, tokens)
+        tokens = min((blocks.capacity // size + 1) * size, self._allocator.longest)
+        return self._allocator.grow(blocks, tokens)
 
-    def _preempt(self, job: Job) -> None:
+    def _preempt(self, seq: S) -> None:
         """It keeps its tokens, and later computes again whatever the prefix cache has lost."""
-        self._release(job, remember=True)
-        self.waiting.appendleft(job)
-        self.preemptions += 1
+        self._release(seq, remember=True)
+        self.waiting.appendleft(seq)
+        self.num_preemptions += 1
         self._is_full = True
 
-    def _remember(self, job: Job, *, snapshot: bool) -> None:
-        if self._allocator.prefixes and (lease := job.lease):
-            tokens = job.span(len(lease.shared) * self._contract.page_size, lease.position)
-            self._allocator.remember(lease, job.salt, tokens, snapshot=snapshot)
+    def _remember(self, seq: S, *, snapshot: bool) -> None:
+        if self._allocator.prefixes and (blocks := seq.blocks):
+            start = len(blocks.shared) * self._contract.page_size
+            tokens = seq.span(start, seq.num_computed_tokens)
+            self._allocator.remember(blocks, seq.salt, tokens, snapshot=snapshot)
 
-    def _release(self, job: Job, *, remember: bool) -> None:
-        assert job.lease
-        if remember and job.lease.position <= job.length:
-            self._remember(job, snapshot=True)
-        self._allocator.release(job.lease)
-        job.lease = job.stops = None
+    def _release(self, seq: S, *, remember: bool) -> None:
+        assert seq.blocks
+        if remember and seq.num_computed_tokens <= seq.length:
+            self._remember(seq, snapshot=True)
+        self._allocator.release(seq.blocks)
+        seq.blocks, seq.snapshot_at, seq.num_computed_tokens = None, None, 0

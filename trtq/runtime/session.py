@@ -1,4 +1,4 @@
-"""A loaded bundle: an executor, its pools, the tokenizer, and the batcher over them."""
+"""A loaded bundle: an executor, its pools, the tokenizer, and the engine core over them."""
 
 import functools
 import operator
@@ -15,18 +15,17 @@ from trtq.core.dtypes import Array
 from trtq.core.gpus import local_gpu
 from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Batcher, Request
+from trtq.runtime.distributed.hosts import Hosts
+from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.executors.availability import require_engine, why_no_engine
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.first_use.check import Depth, checked_executor
-from trtq.runtime.pipelined import PipelinedBatcher
-from trtq.runtime.ranks.hosts import Hosts
-from trtq.runtime.runner import Runner
+from trtq.runtime.kv_cache.sizing import Prefixes
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.request import Request
 from trtq.runtime.sampling import Sampler, Sampling
-from trtq.runtime.scheduler import require_room
-from trtq.runtime.sizing import Prefixes
-from trtq.runtime.tokenizer import Prompt, Tokenizer
+from trtq.runtime.text.tokenizer import Prompt, Tokenizer
 from trtq.util.messages import brief
 
 MAX_QUEUE = 256
@@ -38,9 +37,9 @@ def open_executor(
     bundle: Bundle, name: str, hosts: Hosts | None = None, depth: Depth = "first use"
 ) -> Executor:
     if bundle.manifest.contract.parallel.gpus > 1:
-        from trtq.runtime.ranks.leader import Leader
+        from trtq.runtime.distributed.worker_group import DistributedExecutor
 
-        return Leader(bundle, name, hosts, depth=depth)
+        return DistributedExecutor(bundle, name, hosts, depth=depth)
     return checked_executor(bundle, depth) if name == "engine" else reference_executor(bundle)
 
 
@@ -72,11 +71,12 @@ class Session:
         prefixes: Prefixes = "spare" if batched and self.executor == "engine" else "own"
         try:
             opened = open_executor(bundle, self.executor, hosts)
-            self.runner = Runner(contract, opened, sequences, prefixes if prefix_cache else "off")
+            self.runner = ModelRunner(
+                contract, opened, sequences, prefixes if prefix_cache else "off"
+            )
         except torch.OutOfMemoryError:
             raise TrtqError("The GPU ran out of memory. Free some, or use a larger one.") from None
-        batcher = PipelinedBatcher if contract.pipeline_parallel > 1 else Batcher
-        self.batcher = batcher(self.runner, max_queue)
+        self.batcher = EngineCore(self.runner, max_queue)
 
     @property
     def hardware(self) -> str:
@@ -97,7 +97,7 @@ class Session:
             raise TrtqError("Token ids must be one flat sequence of integers.") from None
         if not ids:
             raise TrtqError("The prompt is empty. Give at least one token.")
-        require_room(self.runner.pools, len(ids), spare)
+        self.runner.allocator.require_fit(len(ids), spare)
         self._require_known((min(ids), max(ids)), "Token id")
         return ids
 
@@ -114,7 +114,7 @@ class Session:
         return self.runner.logits(self._checked(tokens, 0), chunk)
 
     def request(self, prompt: Prompt, **options: Any) -> Request:
-        """Checked and tokenized, and not yet queued. Any thread may call this, and its parts."""
+        """The result is checked and tokenized, and not yet queued. Any thread may call this."""
         settings = self.settings(options)
         return self.request_for(self.encode(prompt), settings)
 
@@ -146,7 +146,7 @@ class Session:
         )
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """One request by itself."""
+        """The request runs by itself."""
         return self._pieces(self.request(prompt, **options))
 
     def _pieces(self, request: Request) -> Iterator[str]:
@@ -162,6 +162,6 @@ class Session:
             self.batcher.drain()
 
     def warm_up(self) -> None:
-        """So that a fault shows before any request, and none waits for a capture or a compiler."""
+        """A fault then shows before any request, and none waits for a capture or a compiler."""
         self.runner.warm_up()
-        self.runner.logits([0] * min(3, self.runner.pools.longest), 2)
+        self.runner.logits([0] * min(3, self.runner.allocator.longest), 2)

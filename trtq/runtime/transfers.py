@@ -14,7 +14,7 @@ ALIGNMENT = 64  # int32s: TensorRT wants each input to start at a multiple of 25
 
 
 def staged(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
-    """On the host, in memory that torch will not reuse until a copy from it has ended."""
+    """The result is host memory that torch will not reuse until a copy from it has ended."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -24,7 +24,7 @@ def upload(values: npt.ArrayLike, dtype: npt.DTypeLike, device: torch.device) ->
 
 
 def packed(values: list[int], kind: Literal["i", "q"]) -> npt.NDArray[Any]:
-    """As int32 or int64. struct reads a list in a third of the time that numpy takes."""
+    """struct reads a list in a third of the time that numpy takes."""
     array = np.empty(len(values), kind)
     struct.pack_into(f"{len(values)}{kind}", array.data, 0, *values)
     return array
@@ -43,7 +43,7 @@ class Inbox:
         self._layout = functools.lru_cache(1024)(functools.partial(_layout, buffer))
 
     def upload(self, arrays: Sequence[npt.NDArray[Any]]) -> list[torch.Tensor]:
-        """Arrays of int32 or int64, all in one copy. They last until the next upload."""
+        """The arrays, of int32 or int64, go in one copy. They last until the next upload."""
         used, starts, tensors = self._layout(*[(array.shape, array.itemsize) for array in arrays])
         host = np.zeros(used.shape, np.int32)
         for array, start in zip(arrays, starts, strict=True):

@@ -18,15 +18,15 @@ from trtq.errors import TrtqError
 # The parameter. With it, an error's message starts with an HTTP status and a space.
 FRONT = "trtq_front"
 TENSORS = "tensors"  # its value for a request that has the documented inputs
-ASK = "ask-2"  # `Ask` in, lists of `Piece` out
+ASK = "ask-2"  # `GenerateRequest` in, lists of `CompletionDelta` out
 DESCRIBE = "describe-1"  # `Description` out
 WITHDRAW = "withdraw-1"  # cancels the request that has the same ticket
 TICKET = "trtq_ticket"  # another parameter
 
-MOST_BYTES = 8 * 2**20
-MOST_ITEMS = 250_000  # strings, lists and objects; handling them holds up other threads
-MOST_CHOICES = 128
-MOST_LOGPROBS = 2**20  # of one request, with the alternatives
+MAX_BYTES = 8 * 2**20
+MAX_ITEMS = 250_000  # strings, lists and objects; handling them holds up other threads
+MAX_CHOICES = 128
+MAX_LOGPROBS = 2**20  # of one request, with the alternatives
 END_USER_KEYS = ("user", "safety_identifier", "prompt_cache_key")
 # Where a prompt leaves a reply: free to start with reasoning, inside it, or past it.
 Thinking = Literal["may", "open", "closed"]
@@ -46,12 +46,12 @@ def stopping() -> StatusError:
     return StatusError(503, "The server is stopping. Try again later.")
 
 
-def parse_json(text: str, what: str, most_bytes: int = MOST_BYTES) -> Any:
+def parse_json(text: str, what: str, max_bytes: int = MAX_BYTES) -> Any:
     """It also refuses nesting beyond 200 levels, NaN, and halves of surrogate pairs."""
-    if len(text) > most_bytes:
-        raise StatusError(413, f"{what} has more than {most_bytes:,} bytes. Shorten it.")
-    if len(text) > MOST_ITEMS and _ITEM.subn("", text, MOST_ITEMS + 1)[1] > MOST_ITEMS:
-        message = f"{what} has more than {MOST_ITEMS:,} strings, lists and objects. Shorten it."
+    if len(text) > max_bytes:
+        raise StatusError(413, f"{what} has more than {max_bytes:,} bytes. Shorten it.")
+    if len(text) > MAX_ITEMS and _ITEM.subn("", text, MAX_ITEMS + 1)[1] > MAX_ITEMS:
+        message = f"{what} has more than {MAX_ITEMS:,} strings, lists and objects. Shorten it."
         raise StatusError(413, message)
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False)
@@ -86,7 +86,7 @@ class Chat(Schema):
     variables: Json = {}  # noqa: RUF012
 
 
-class Form(Schema):
+class StructuredOutput(Schema):
     """What a reply may be, after any reasoning."""
 
     text: bool = False  # free text, which calls may follow
@@ -95,13 +95,13 @@ class Form(Schema):
     many: bool = False  # calls
 
 
-class Ask(Schema):
+class GenerateRequest(Schema):
     """Its choices are numbered from 0, `n` for one prompt after `n` for the one before."""
 
-    prompts: Annotated[list[str | list[int] | Chat], Field(min_length=1, max_length=MOST_CHOICES)]
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    prompts: Annotated[list[str | list[int] | Chat], Field(min_length=1, max_length=MAX_CHOICES)]
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     sampling: Json = {}  # noqa: RUF012  # the runtime's `Sampling`
-    form: Form | None = None
+    form: StructuredOutput | None = None
     stream: bool = False
     echo: bool = False
     only_echo: bool = False  # the runtime always gives a token, which is then left out
@@ -114,7 +114,7 @@ class Start(TypedDict):
     echo: str
 
 
-class Piece(TypedDict):
+class CompletionDelta(TypedDict):
     """What one choice has gained since its last piece."""
 
     index: int

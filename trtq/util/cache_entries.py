@@ -23,7 +23,7 @@ _UNFINISHED = re.compile(r"\.([0-9a-f]{32})\.trtq-(partial|previous)")
 _MAX_SEAL_BYTES = 2**24
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     stage: str
     key: str
     path: Path
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     last_used: float  # seconds since the epoch
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     found = []
     for folder in _candidates():
         with suppress(FileNotFoundError):  # a build has just renamed it
@@ -43,7 +43,7 @@ def entries() -> list[Entry]:
     return found
 
 
-def prune(unused_seconds: float = 0) -> list[Entry]:
+def prune(unused_seconds: float = 0) -> list[CacheEntry]:
     """Remove the idle entries that were last used at least so long ago, and all abandoned ones."""
     removed = []
     for folder in _candidates():
@@ -134,11 +134,11 @@ def _own_files(folder: Path) -> dict[Path, os.stat_result] | None:
     return {path: s for path, s in files.items() if str(path.relative_to(folder)) in names}
 
 
-def _describe(folder: Path) -> Entry:
+def _describe(folder: Path) -> CacheEntry:
     own, published = _own_files(folder), _published(folder)
     files = (dict(_files(folder)) if own is None else own).values()
     status: Status = "abandoned" if folder != published else "damaged" if own is None else "ready"
-    return Entry(
+    return CacheEntry(
         stage=folder.parent.name,
         key=published.name,
         path=folder,

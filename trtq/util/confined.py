@@ -24,10 +24,10 @@ import psutil
 
 SECONDS = 2  # of CPU time, so that a busy machine refuses nothing more
 MEMORY = 2**30
-MOST_SLOW = 4  # calls that run in a slow lane or wait for it
+MAX_SLOW = 4  # calls that run in a slow lane or wait for it
 _TOO_SLOW = f"it ran for more than {SECONDS} s"
 _TOO_LARGE = "it is too large or too deeply nested"
-_MOST_CHILDREN = 4
+_MAX_CHILDREN = 4
 _PATIENCE_SECONDS = 0.25  # with the busy children, before another is started
 _Child = subprocess.Popen[bytes]
 
@@ -48,7 +48,7 @@ class Confined:
     """Any thread may call it, with arguments that JSON can hold."""
 
     def __init__(
-        self, module: str, seconds: float = SECONDS, children: int = _MOST_CHILDREN
+        self, module: str, seconds: float = SECONDS, children: int = _MAX_CHILDREN
     ) -> None:
         self._module, self._seconds, self._children = module, seconds, children
         self._idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
@@ -120,7 +120,7 @@ class TwoLanes:
 
     def __init__(self, module: str, quick_seconds: float) -> None:
         self._quick, self._slow = Confined(module, quick_seconds), Confined(module, children=1)
-        self._places = threading.Semaphore(MOST_SLOW)
+        self._places = threading.Semaphore(MAX_SLOW)
 
     def __call__(self, *arguments: object) -> Any:
         with suppress(TooSlow):

@@ -17,7 +17,7 @@ from trtq.util.threads import Workers
 _BLOCK = 2**18  # manifests store these digests, so it can never change
 _ZEROS = bytes(_BLOCK)
 _CLOCK_TICK = 0.01  # seconds, within which a kernel may give two writes the same time
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def full_digest(descriptor: int, copy: BinaryIO | None = None) -> str:
@@ -96,7 +96,7 @@ def full_digests(
         update("reading shards", len(finished), len(paths))
         return result
 
-    return Workers(min(_MOST_THREADS, len(os.sched_getaffinity(0)))).map(one, paths)
+    return Workers(min(_MAX_THREADS, len(os.sched_getaffinity(0)))).map(one, paths)
 
 
 @contextmanager

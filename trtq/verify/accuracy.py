@@ -17,27 +17,27 @@ from trtq.errors import TrtqError
 from trtq.graph.lowering import lower
 from trtq.planning.convert import convert
 from trtq.runtime.executors.reference import GraphExecutor
-from trtq.runtime.runner import Runner
-from trtq.runtime.tokenizer import Prompt, Tokenizer
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.text.tokenizer import Prompt, Tokenizer
 from trtq.util.collector import collector_paused
 from trtq.util.progress import Update
 from trtq.verify.source import Source
 
-LEAST_TOKENS = 2  # one has no standard error
+MIN_TOKENS = 2  # one has no standard error
 _CHUNK = 256  # tokens whose logits are held at once
 _ROWS = 16  # of those, in float64
 _BLOCK = 64  # neighbouring tokens err together, so the standard error is that of such blocks
-_LEAST_BLOCKS = 8
+_MIN_BLOCKS = 8
 _CHARACTERS_A_TOKEN = 64  # more than any real text has on average
 
 
-class Side(NamedTuple):
+class EvalModel(NamedTuple):
     label: str  # its name in messages
-    runner: Runner
+    runner: ModelRunner
     tokenizer: Tokenizer | None
 
 
-def planned_side(source: Source, folder: Path, longest: int, scratch: Path) -> Side:
+def planned_side(source: Source, folder: Path, longest: int, scratch: Path) -> EvalModel:
     """A checkpoint on the CPU, as its plan has it. `scratch` takes any converted weights."""
     limits = LimitsSection(max_batch_size=1, max_seq_len=longest)
     with collector_paused():
@@ -47,12 +47,12 @@ def planned_side(source: Source, folder: Path, longest: int, scratch: Path) -> S
         graphs.contract, tensors.with_arrays(graphs.derived), graphs.by_stage[0]
     )
     tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
-    return Side(source.label, Runner(graphs.contract, executor), tokenizer)
+    return EvalModel(source.label, ModelRunner(graphs.contract, executor), tokenizer)
 
 
 def exact_side(
     folder: Path, label: str, longest: int, scratch: Path, like: Mapping[str, Any]
-) -> Side:
+) -> EvalModel:
     """A checkpoint as it specifies itself, with all that is not quantized in float32.
 
     `like` is the other side's build config, whose word on keys and layouts holds here too.
@@ -77,14 +77,14 @@ def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], most: int) -> lis
 
 
 def compare(
-    ours: Side, theirs: Side, samples: Sequence[Prompt], most: int, update: Update
+    ours: EvalModel, theirs: EvalModel, samples: Sequence[Prompt], most: int, update: Update
 ) -> Accuracy:
     assert ours.tokenizer is not None
     tokens = tokens_of(ours.tokenizer, samples, most)
     _require_comparable(ours, theirs, tokens)
     # Some models read nothing well unless it follows their start token, so each window has it.
     start = tokens[:1] if tokens[:1] == ours.tokenizer.encode("")[:1] else []
-    longest = min(side.runner.pools.longest for side in (ours, theirs))
+    longest = min(side.runner.allocator.longest for side in (ours, theirs))
     measured: list[Array] = []
     for window in _windows(tokens, start if longest > 1 else [], longest):
         for rows in _measure(ours, theirs, window):
@@ -93,7 +93,7 @@ def compare(
     return summarize(np.concatenate(measured))
 
 
-def _require_comparable(ours: Side, theirs: Side, tokens: list[int]) -> None:
+def _require_comparable(ours: EvalModel, theirs: EvalModel, tokens: list[int]) -> None:
     sizes = [side.runner.contract.vocab_size for side in (ours, theirs)]
     remedy = "Give --against the model that the bundle was made from, or another bundle of it."
     if sizes[0] != sizes[1]:
@@ -101,7 +101,7 @@ def _require_comparable(ours: Side, theirs: Side, tokens: list[int]) -> None:
             f"{ours.label} has a vocabulary of {sizes[0]:,} tokens, and {theirs.label} one of "
             f"{sizes[1]:,}. {remedy}"
         )
-    if len(tokens) <= LEAST_TOKENS:
+    if len(tokens) <= MIN_TOKENS:
         raise TrtqError(f"The text has {len(tokens)} tokens. Give a longer one, of 1,000 or more.")
     if max(tokens) >= sizes[0]:
         raise TrtqError(
@@ -127,7 +127,7 @@ def _windows(tokens: list[int], start: list[int], longest: int) -> Iterator[list
         done += longest
 
 
-def _measure(ours: Side, theirs: Side, window: list[int]) -> Iterator[Array]:
+def _measure(ours: EvalModel, theirs: EvalModel, window: list[int]) -> Iterator[Array]:
     """For each predicted token: both models' surprise at it, the KL, and whether they agree."""
     chunk = min(_CHUNK, *(side.runner.contract.max_scored for side in (ours, theirs)))
     following = iter(window[1:])
@@ -147,10 +147,11 @@ def _measure(ours: Side, theirs: Side, window: list[int]) -> Iterator[Array]:
             yield torch.stack(columns, 1).cpu().numpy()
 
 
-def _logprobs(side: Side, tokens: list[int], chunk: int) -> Generator[torch.Tensor, None, None]:
-    lease = side.runner.pools.reserve(len(tokens))
-    try:
-        for logits in side.runner.feed(lease, tokens, chunk):
+def _logprobs(
+    side: EvalModel, tokens: list[int], chunk: int
+) -> Generator[torch.Tensor, None, None]:
+    with closing(side.runner.feed(tokens, chunk)) as chunks:
+        for logits in chunks:
             if not logits.isfinite().all():
                 raise TrtqError(
                     f"{side.label} gives logits that are not finite. `trtq verify` names the "
@@ -158,14 +159,12 @@ def _logprobs(side: Side, tokens: list[int], chunk: int) -> Generator[torch.Tens
                 )
             for rows in logits.split(_ROWS):
                 yield rows.double().log_softmax(-1)
-    finally:
-        side.runner.pools.release(lease)
 
 
 def summarize(measured: Array) -> Accuracy:
     """From the four columns of `_measure`."""
     count = len(measured)
-    blocks = np.array_split(measured, min(count, max(count // _BLOCK, _LEAST_BLOCKS)))
+    blocks = np.array_split(measured, min(count, max(count // _BLOCK, _MIN_BLOCKS)))
     means = measured.mean(0).tolist()
     spread = np.std([block.mean(0) for block in blocks], axis=0, ddof=1)
     errors = (spread / math.sqrt(len(blocks))).tolist()

@@ -12,16 +12,16 @@ from trtq.bundle.manifest import Check
 from trtq.checkpoint.values import read_values, whole_view
 from trtq.core.dtypes import Array
 from trtq.core.tolerance import Allowance, Groups, Verdict, sizes
-from trtq.verify.blocks import Passage, Tally, experts_in
+from trtq.verify.blocks import BlockTally, Passage, experts_in
 from trtq.verify.judge import judge
 from trtq.verify.reference import Reference, Result
 from trtq.verify.sides import Side
 from trtq.verify.source import Source
 
-_SAME_CODES = Allowance(least_noise=0.01)  # what bfloat16 for float16 can change in a block
+_SAME_CODES = Allowance(min_noise=0.01)  # what bfloat16 for float16 can change in a block
 # A weight's rounding is the same for every token, so it does not cancel in their median.
 _OTHER_CODES = _SAME_CODES._replace(gain=1.0)
-_TOKENS_AN_EXPERT, _MOST_TOKENS = 64, 4096
+_TOKENS_AN_EXPERT, _MAX_TOKENS = 64, 4096
 
 
 class Comparison:
@@ -29,7 +29,7 @@ class Comparison:
 
     def __init__(self, own: Source, other: Source) -> None:
         self._own, self._other = own, other
-        self._parts, self.tally = zip(own.parts(), other.parts(), strict=True), Tally()
+        self._parts, self.tally = zip(own.parts(), other.parts(), strict=True), BlockTally()
         self._mismatch = _mismatch(own, other)
         if not self._mismatch:
             self.tally.verdicts[own.decoder.embedding] = _embeddings(own, other)
@@ -39,7 +39,7 @@ class Comparison:
             return
         parts = next(self._parts)
         own, other = Side(self._own, parts[0], passage), Side(self._other, parts[1], passage)
-        worst = Verdict(0.0, _SAME_CODES.least_noise)
+        worst = Verdict(0.0, _SAME_CODES.min_noise)
         for verdict in _verdicts(own, other, passage) if own.identity() != other.identity() else ():
             if verdict.fault or verdict.error > worst.error:
                 worst = verdict
@@ -82,10 +82,10 @@ def _embeddings(own: Source, other: Source) -> Verdict:
 
     pairs = zip(pieces(own), pieces(other), strict=True)
     errors = np.concatenate([np.linalg.norm(a - b, axis=1) / sizes(b) for a, b in pairs])
-    wrong, fault = np.flatnonzero(~(errors <= _SAME_CODES.least_noise)), None
+    wrong, fault = np.flatnonzero(~(errors <= _SAME_CODES.min_noise)), None
     if len(wrong):
         fault = f"it differs for {len(wrong):,} of {len(errors):,} tokens, such as token {wrong[0]}"
-    return Verdict(float(np.median(errors)), _SAME_CODES.least_noise, fault)
+    return Verdict(float(np.median(errors)), _SAME_CODES.min_noise, fault)
 
 
 def _because(cause: str, verdict: Verdict) -> Verdict:
@@ -115,7 +115,7 @@ def _verdicts(own: Side, other: Side, passage: Passage) -> Iterator[Verdict]:
     count = experts_in(own.part)
     if exact.chosen is not None and count == experts_in(other.part):
         # Among its neighbours, or if the router never chose it, one wrong expert would hardly show.
-        tokens = np.arange(min(count * _TOKENS_AN_EXPERT, max(count, _MOST_TOKENS)))
+        tokens = np.arange(min(count * _TOKENS_AN_EXPERT, max(count, _MAX_TOKENS)))
         inputs, one = hidden[tokens % len(hidden)], (tokens * count // len(tokens))[:, None]
 
         def alone(reference: Reference) -> Result:

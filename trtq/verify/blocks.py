@@ -22,7 +22,7 @@ from trtq.verify.reference import Reference, Result, Runs
 from trtq.verify.source import Part, Source
 from trtq.verify.trace import Seen
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 _MALFORMED = (LookupError, ValueError, TypeError, RuntimeError)  # as ONNX's operators raise them
 _HALF_A_STEP = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}  # of a value
 
@@ -38,7 +38,7 @@ class Passage(NamedTuple):
 
 
 @dataclass
-class Tally:
+class BlockTally:
     """The verdicts of one check."""
 
     verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -51,8 +51,8 @@ class Tally:
         """`how` says what was compared with what."""
         faults = [f"{part}: {v.fault}" for part, v in self.verdicts.items() if v.fault]
         if faults:
-            more = [f"and {len(faults) - _MOST_NAMED} more"] if len(faults) > _MOST_NAMED else []
-            detail = f"{'; '.join(faults[:_MOST_NAMED] + more)} ({how})"
+            more = [f"and {len(faults) - _MAX_NAMED} more"] if len(faults) > _MAX_NAMED else []
+            detail = f"{'; '.join(faults[:_MAX_NAMED] + more)} ({how})"
             return Check(name=name, status="failed", detail=detail)
         blocks = len(self.verdicts) - 2  # less the embedding and the head
         if self.idle == blocks:
@@ -92,10 +92,10 @@ def judge_trace(
     trace: Iterator[Seen],
     update: Update,
     also: Callable[[Passage], None] | None = None,
-) -> Tally:
+) -> BlockTally:
     """`also` is given each passage. The check ends where the stream is no longer finite."""
     sequences: list[Runs] = [probe.runs(sequence) for sequence in range(probe.sequences)]
-    hidden, tally = next(trace).values.astype(np.float32), Tally()
+    hidden, tally = next(trace).values.astype(np.float32), BlockTally()
     exact = Result(source.embed(probe.tokens))
     tally.verdicts[source.decoder.embedding] = judge(Result(hidden), exact, exact, probe.groups)
     lenders = {block.loan.lender.name for block in source.decoder.blocks if block.loan}
@@ -121,7 +121,7 @@ def judge_trace(
     return tally
 
 
-def _judge_passage(source: Source, passage: Passage, tally: Tally) -> None:
+def _judge_passage(source: Source, passage: Passage, tally: BlockTally) -> None:
     part, hidden, seen, sequences, groups = passage
     with tempfile.TemporaryDirectory(prefix="trtq-") as scratch:
         plan, tensors, _ = convert(source.as_planned(part), source.tensors, Path(scratch))

@@ -10,17 +10,17 @@ from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
 from trtq.errors import NoRoomError, TrtqError
+from trtq.runtime.distributed.worker_group import DistributedExecutor
 from trtq.runtime.executors.reference import tapped_graphs
-from trtq.runtime.executors.steps import Twins
+from trtq.runtime.executors.steps import InstrumentedEngines
 from trtq.runtime.first_use.check import checked_executor
-from trtq.runtime.ranks.leader import Leader
 from trtq.runtime.session import open_executor
 from trtq.util.progress import Progress
+from trtq.verify.ablation import Engines, tie
 from trtq.verify.blocks import judge_trace, missing_block
 from trtq.verify.on_first_use import passed
 from trtq.verify.probe import Probe
 from trtq.verify.source import Source
-from trtq.verify.tie import Engines, tie
 from trtq.verify.trace import streams_of, trace_tapped
 
 
@@ -56,10 +56,10 @@ def check_on_gpu(
     def open_engines(twins: bool) -> Engines:
         if contract.parallel.gpus == 1:
             return checked_executor(
-                bundle, "none", Twins(files[0], tapped[0].taps) if twins else None
+                bundle, "none", InstrumentedEngines(files[0], tapped[0].taps) if twins else None
             )
         by_rank = [files[rank] for rank in sorted(files)]
-        return Leader(bundle, "engine", depth="none", tapped=twins, twins=by_rank)
+        return DistributedExecutor(bundle, "engine", depth="none", tapped=twins, twins=by_rank)
 
     with progress.task("engine") as update:
         trace = trace_tapped(probe, contract, open_engines(True))

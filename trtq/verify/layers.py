@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-3  # float32 against float32 leaves about 1e-6, and 1e-4 in a sharp softmax
 _TOKENS, _LONGEST_WINDOW = 96, 512
 _PICKED = 32  # both sides' indexers pick no more, so that they leave keys out
-_MOST_TIES = 1  # tokens whose router or indexer may have had a tie
+_MAX_TIES = 1  # tokens whose router or indexer may have had a tie
 
 
 def check_layers(bundle: Bundle, source: Source, progress: Progress) -> Check:
@@ -109,4 +109,4 @@ def _error(source: Source, part: Part, hidden: Array, expected: Array) -> float:
     result = Reference(part, plan, source.tensors, hidden.shape[1], [sequence]).run(hidden)
     errors = np.sort(np.linalg.norm(result.values - expected, axis=-1) / sizes(expected))
     picks = any(c.picked and c.name == part.name for c in source.decoder.inventory.caches)
-    return float(errors[-1 - _MOST_TIES if picks or result.chosen is not None else -1])
+    return float(errors[-1 - _MAX_TIES if picks or result.chosen is not None else -1])

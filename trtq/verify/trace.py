@@ -12,10 +12,10 @@ import torch
 
 from trtq.bundle.store import Bundle
 from trtq.core.contract import LOGITS, Contract, Phase
-from trtq.core.cuts import Cut
 from trtq.core.declarations import State
 from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
+from trtq.core.shard_spec import ShardSpec
 from trtq.core.step_inputs import IDS
 from trtq.graph.stream import CHOSEN, HIDDEN, Piece, Stages, Stream, chosen_tap, hidden_tap
 from trtq.runtime.executors.collectives import Gather, alone
@@ -23,7 +23,7 @@ from trtq.runtime.executors.evaluator import Evaluator
 from trtq.runtime.executors.graph_weights import evaluator_for
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
 from trtq.runtime.executors.reference import load_graph
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.model_runner import ModelRunner
 from trtq.util.threads import Workers
 from trtq.verify.probe import Probe
 from trtq.verify.reference import SEQUENCES_WITH_STATES, block_constants
@@ -75,8 +75,8 @@ class _Recorder(Executor):
     def forget_addresses(self) -> None:
         self._inner.forget_addresses()
 
-    def most_entries(self, table: str) -> int:
-        return self._inner.most_entries(table)
+    def max_entries(self, table: str) -> int:
+        return self._inner.max_entries(table)
 
     def memory_for_caches(self) -> int:
         return self._inner.memory_for_caches()
@@ -85,14 +85,15 @@ class _Recorder(Executor):
 def _play(probe: Probe, contract: Contract, executor: Executor) -> _Played:
     recorder = _Recorder(executor, [pool.name for pool in contract.pools])
     short = contract.model_copy(update={"max_seq_len": probe.longest})  # for smaller pools
-    runner = Runner(short, recorder, probe.sequences)
+    runner = ModelRunner(short, recorder, probe.sequences)
     ends = {chunk.sequence: chunk.position + len(chunk.span) for chunk in probe.chunks}
-    leases = {sequence: runner.pools.reserve(end) for sequence, end in ends.items()}
+    leases = {sequence: runner.allocator.reserve(end) for sequence, end in ends.items()}
     for step in probe.steps:
-        for chunk in step:
-            leases[chunk.sequence].position = chunk.position
         runner.step(
-            [Row(leases[c.sequence], probe.tokens[c.span].tolist(), c.logits) for c in step]
+            [
+                (leases[c.sequence], c.position, probe.tokens[c.span].tolist(), c.logits)
+                for c in step
+            ]
         )
     states = {}
     is_whole = executor.stage is None  # or other processes hold most of each state
@@ -201,7 +202,9 @@ def trace_graphs(
 
     ranks = contract.tensor_parallel
     weights = [[weight.for_rank(rank) for weight in contract.weights] for rank in range(ranks)]
-    cuts = {f"{state.name}.state": Cut.of(state.runs, state.axis + 1, ranks) for state in declared}
+    cuts = {
+        f"{state.name}.state": ShardSpec.of(state.runs, state.axis + 1, ranks) for state in declared
+    }
 
     latest = deque[Steps](maxlen=1 + max(stream.reach for stream in streams.values()))
 

@@ -49,7 +49,7 @@ def _attempt(action: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-class _Bank:
+class _LazyExperts:
     """Takes the place of a 3-D tensor of experts, and reads an expert when it is indexed."""
 
     def __init__(self, read: Callable[[int], Array], shape: tuple[int, ...]) -> None:
@@ -248,7 +248,7 @@ class TransformersModel:
                     )
         raise Unavailable(f"expects {name}, which the checkpoint does not have")
 
-    def _bank(self, owner: Any, experts: str, leaf: str, shape: tuple[int, ...]) -> _Bank:
+    def _bank(self, owner: Any, experts: str, leaf: str, shape: tuple[int, ...]) -> _LazyExperts:
         name = self._stored_name(f"{experts}.{leaf}.weight").removesuffix(".weight")
         whole = self._source.plan.modules.get(name)
         parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
@@ -260,4 +260,4 @@ class TransformersModel:
                 matrix = np.concatenate([self._weight(f"{experts}.{expert}.{p}") for p in parts])
             return matrix.T if type(owner).__name__ in _TRANSPOSED else matrix
 
-        return _Bank(read, shape)
+        return _LazyExperts(read, shape)

@@ -325,10 +325,10 @@ def merge(
     y: tl.tensor,
     splits: tl.tensor,
     VALUE: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     """One head's result from those of its splits."""
-    split, column = tl.arange(0, MOST_SPLITS), tl.program_id(1) * 64 + tl.arange(0, 64)
+    split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * 64 + tl.arange(0, 64)
     place = tl.program_id(0) * splits + split
     sizes = tl.load(logs + place, split < splits, LOWEST)
     weights = tl.exp2(sizes - tl.max(sizes))

@@ -1,6 +1,6 @@
 """Each fused op as a program: its tiles, its scratch and its launches.
 
-An op takes its node's inputs and attributes by name, `most_tokens`, the most that a step has, and
+An op takes its node's inputs and attributes by name, `max_tokens`, the most that a step has, and
 the `tiles` of the target's generation.
 """
 
@@ -28,8 +28,8 @@ OPS: dict[str, Callable[..., Program]] = {
 
 
 def program_for(
-    op: str, inputs: Sequence[Buffer], attributes: Mapping[str, Any], most_tokens: int, tiles: Tiles
+    op: str, inputs: Sequence[Buffer], attributes: Mapping[str, Any], max_tokens: int, tiles: Tiles
 ) -> Program:
     by_role = {buffer.name: buffer for buffer in inputs}
-    program = OPS[op](**by_role, **attributes, most_tokens=most_tokens, tiles=tiles)
+    program = OPS[op](**by_role, **attributes, max_tokens=max_tokens, tiles=tiles)
     return replace(program, inputs=inputs)

@@ -8,7 +8,7 @@ from trtq_plugins.ops.sizes import ceil, cover, in_turn
 from trtq_plugins.program import Buffer, Launch, Program, Size, launch, size
 from trtq_plugins.tiles import Tile, Tiles
 
-MOST_SPLITS, LEAST_KEYS = 64, 128  # of a context, and in one split
+MAX_SPLITS, MIN_KEYS = 64, 128  # of a context, and in one split
 
 
 class Rounded(NamedTuple):
@@ -74,7 +74,7 @@ def split_results(y: Buffer, most: Size, splits: Size) -> tuple[Buffer, Buffer, 
         y=y,
         splits=splits,
         VALUE=y.width(),
-        MOST_SPLITS=MOST_SPLITS,
+        MAX_SPLITS=MAX_SPLITS,
     )
     return parts, logs, merge
 
@@ -151,13 +151,13 @@ def paged_attention(
     wanted = 2 * tiles.enough_programs
     # Where even the most splits leave the card idle, a group's heads take several narrow tiles.
     bands = [(0, cover(group, 16, tile.rows))]
-    if bands[0][1] > 16 and (starved := (tiles.enough_programs - 1) // (MOST_SPLITS * kv_heads)):
+    if bands[0][1] > 16 and (starved := (tiles.enough_programs - 1) // (MAX_SPLITS * kv_heads)):
         bands.insert(0, (starved, 16))
     turns = in_turn(batch, [limit for limit, _ in bands])
     row_tiles = [when * ceil(group, rows) for (_, rows), when in zip(bands, turns, strict=True)]
     splits = size(wanted).over(sum(row_tiles[1:], row_tiles[0]) * batch * kv_heads)
-    least = LEAST_KEYS // 2 if window and value >= 256 else LEAST_KEYS  # a window has few keys
-    splits = splits.at_most((table.size(1) * page).over(least)).at_most(MOST_SPLITS)
+    least = MIN_KEYS // 2 if window and value >= 256 else MIN_KEYS  # a window has few keys
+    splits = splits.at_most((table.size(1) * page).over(least)).at_most(MAX_SPLITS)
     parts, logs, merge = split_results(y, (batch + ceil(wanted, kv_heads)) * heads, splits)
     launches = [
         attend(count * splits, rows, k=k, v=v, parts=parts, logs=logs, splits=splits)

@@ -11,8 +11,8 @@ from trtq_plugins.program import BITS, Buffer, Launch, Program, Size, launch
 from trtq_plugins.tiles import Tile, Tiles
 
 _FEW_TOKENS = 16  # the narrowest tile of a tensor core
-_LEAST_WIDTH = 1024  # a narrower weight takes no longer than a launch, whatever its tiles
-_LEAST_SPAN = 256  # the columns of a split
+_MIN_WIDTH = 1024  # a narrower weight takes no longer than a launch, whatever its tiles
+_MIN_SPAN = 256  # the columns of a split
 
 
 def format_of(codes: Buffer, scales: Buffer | None) -> str:
@@ -34,7 +34,7 @@ def _streaming_step(tile: Tile, codes: Buffer) -> int:
     return tile.step * 8 // BITS[codes.dtype]
 
 
-def _most_tokens(tile: Tile, x: Buffer) -> int:
+def _max_tokens(tile: Tile, x: Buffer) -> int:
     return max(_FEW_TOKENS, tile.tokens * 16 // BITS[x.dtype])
 
 
@@ -52,21 +52,21 @@ class _Band(NamedTuple):
     splits: int
 
 
-def _bands(x: Buffer, rows: int, most_tokens: int, many: Tile, tiles: Tiles) -> list[_Band]:
+def _bands(x: Buffer, rows: int, max_tokens: int, many: Tile, tiles: Tiles) -> list[_Band]:
     """Few tokens make few programs, so the columns are split too, until the card is full."""
-    widest = _most_tokens(many, x)
-    can_split = x.width() >= _LEAST_WIDTH
+    widest = _max_tokens(many, x)
+    can_split = x.width() >= _MIN_WIDTH
     bands: list[_Band] = []
     most = _FEW_TOKENS
-    while not bands or bands[-1].most < most_tokens:
+    while not bands or bands[-1].most < max_tokens:
         tokens = min(most, widest) if can_split or not bands else widest
         tile = many if tokens == widest else tiles.kernels["linear_few"]
         programs = ceil(rows, tile.rows) * ceil(most // 2 + 1, tokens)  # at the band's start
         splits = ceil(tiles.enough_programs, programs)
         if not bands:  # these parts are small, and a second program hides the first one's waits
             twice = 2 * tiles.multiprocessors // programs
-            splits = max(splits, min(twice, x.width() // (2 * _LEAST_SPAN)))
-        band = _Band(most, tokens, min(splits, x.width() // _LEAST_SPAN) if can_split else 1)
+            splits = max(splits, min(twice, x.width() // (2 * _MIN_SPAN)))
+        band = _Band(most, tokens, min(splits, x.width() // _MIN_SPAN) if can_split else 1)
         if bands and bands[-1][1:] == band[1:]:
             bands.pop()
         bands.append(band)
@@ -83,7 +83,7 @@ def weight_only_linear(
     block_rows: int,
     block_columns: int,
     fp8_input: int = 0,
-    most_tokens: int,
+    max_tokens: int,
     tiles: Tiles,
     **_: Any,
 ) -> Program:
@@ -92,9 +92,9 @@ def weight_only_linear(
     inputs = by_group("x", Rows(x), block_columns) if fp8_input else Rows(x)
     launches, scratch = inputs.launches, inputs.scratch
     many = tiles.kernels["linear_fp8" if fp8_input else "linear_many"]
-    bands = _bands(x, rows, most_tokens, many, tiles)
+    bands = _bands(x, rows, max_tokens, many, tiles)
     for band, when in zip(bands, in_turn(tokens, [band.most for band in bands]), strict=True):
-        tile = many if band.tokens == _most_tokens(many, x) else tiles.kernels["linear_few"]
+        tile = many if band.tokens == _max_tokens(many, x) else tiles.kernels["linear_few"]
         wanted = many.step if band.tokens > _FEW_TOKENS else _streaming_step(tile, codes)
         step = _step(codes, block_columns, wanted)
         splits = min(band.splits, ceil(columns, step))
@@ -194,7 +194,7 @@ def _expert_bands(
     """Tiles for ever larger steps, each after the most tokens that it takes."""
     bands = [(max(_FEW_TOKENS, _FEW_TOKENS * count // (2 * top_k)), few)]
     starved = (tiles.enough_programs - 1) // (top_k * ceil(rows, few.rows))
-    if 0 < starved < bands[0][0] and rows * columns >= _LEAST_WIDTH**2:
+    if 0 < starved < bands[0][0] and rows * columns >= _MIN_WIDTH**2:
         bands.insert(0, (starved, replace(few, rows=max(16, few.rows // 2), step=2 * few.step)))
     if many.tokens > _FEW_TOKENS:
         bands.append((0, many))
@@ -208,7 +208,7 @@ def routed_experts(
     *,
     activation: str,
     same_input: int = 0,
-    most_tokens: int,
+    max_tokens: int,
     tiles: Tiles,
     **given: Any,
 ) -> Program:
@@ -225,7 +225,7 @@ def routed_experts(
     hidden_scale = down.input_scale if down.fp8_input else None
     hidden = Buffer("hidden", "fp8" if hidden_scale else x.dtype, [pairs, inner])
     parts = Buffer("parts", x.dtype, [top_k, tokens, x.width()])
-    busy = min(most_tokens, 2 * most_tokens * top_k // count)  # twice an expert's mean tokens
+    busy = min(max_tokens, 2 * max_tokens * top_k // count)  # twice an expert's mean tokens
     route = launch(
         "products.route",
         [groups],
@@ -234,7 +234,7 @@ def routed_experts(
         tokens=tokens,
         TOP_K=top_k,
         EXPERTS=count,
-        TILE=cover(most_tokens, 16, max(16, 2048 // cover(top_k, 1))),
+        TILE=cover(max_tokens, 16, max(16, 2048 // cover(top_k, 1))),
     )
     launches, scratch = [route], [routes, hidden, parts]
 
@@ -252,8 +252,8 @@ def routed_experts(
             kind = "fp8_blocks"
         few, many = tiles.kernels["experts_few"], tiles.kernels[f"experts_{kind}"]
         if kind == "fp4":
-            few = replace(few, rows=max(few.rows, tiles.least_fp4_rows))
-        many = replace(many, tokens=cover(busy, _FEW_TOKENS, _most_tokens(many, x)))
+            few = replace(few, rows=max(few.rows, tiles.min_fp4_rows))
+        many = replace(many, tokens=cover(busy, _FEW_TOKENS, _max_tokens(many, x)))
         bands = _expert_bands(count, top_k, out.width(), rows.values.width(), few, many, tiles)
         for (_, tile), when in zip(
             bands, in_turn(tokens, [most for most, _ in bands]), strict=True
@@ -279,7 +279,7 @@ def routed_experts(
                 COLUMNS=rows.values.width(),
                 TILE_TOKENS=tile.tokens or _FEW_TOKENS,
                 TILE_ROWS=tile.rows,
-                FP4_CORES="fp4" in types and 0 < tiles.least_fp4_rows <= tile.rows,
+                FP4_CORES="fp4" in types and 0 < tiles.min_fp4_rows <= tile.rows,
                 UNFOLD=tiles.must_unfold_fp8_sums,
             )
             launches.append(multiply)

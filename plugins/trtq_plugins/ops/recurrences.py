@@ -105,7 +105,7 @@ def _among(given: dict[str, Any], roles: str) -> dict[str, Any]:
     return {role: given[role] for role in roles.split()}
 
 
-def mamba2_scan(*, most_tokens: int, tiles: Tiles, **given: Any) -> Program:
+def mamba2_scan(*, max_tokens: int, tiles: Tiles, **given: Any) -> Program:
     if "lengths" not in given:
         return _one_token("scan", given["x"], given["b"], given)
     chunks = _Chunks(given["x"], given["b"])
@@ -121,7 +121,7 @@ def mamba2_scan(*, most_tokens: int, tiles: Tiles, **given: Any) -> Program:
     return Program(chunks.y, launches, [weights, chunks.kept, chunks.states])
 
 
-def gated_delta_rule(*, most_tokens: int, tiles: Tiles, levels: int = 0, **given: Any) -> Program:
+def gated_delta_rule(*, max_tokens: int, tiles: Tiles, levels: int = 0, **given: Any) -> Program:
     v, k = given["v"], given["k"]
     if "lengths" not in given:
         return _one_token("delta", v, k, given)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from trtq_plugins.ops.attention import (
-    LEAST_KEYS,
-    MOST_SPLITS,
+    MAX_SPLITS,
+    MIN_KEYS,
     Rounded,
     round_keys,
     split_results,
@@ -113,7 +113,7 @@ def sparse_attention(
     if q.shape[1] != 1:
         return Program(y, [*own.launches, attend(1, None, None)], own.scratch)
     wanted = 2 * tiles.enough_programs
-    most = min(ceil(top_k, LEAST_KEYS // 4), MOST_SPLITS)
+    most = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
     splits = size(wanted).over(batch * ceil(heads, rows)).at_most(most)
     parts, logs, merge = split_results(y, (batch + wanted) * heads, splits)
     launches = [*own.launches, attend(splits, parts, logs), merge]

@@ -7,10 +7,10 @@ builder's spelling, and prove the audit's reading of them and nothing about Tens
 import re
 
 import pytest
-from support import families, producers
-from support.helpers import build, cli, cli_json, contents, editing_json, write_yaml
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, cli, cli_json, contents, editing_json, write_yaml
 from trtq.backends.tensorrt.audit import audit, departures
 from trtq.backends.tensorrt.engines import plugin_faults
 from trtq.backends.tensorrt.layer_report import parse_report, stored_kernels

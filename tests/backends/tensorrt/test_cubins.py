@@ -8,17 +8,17 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from support.helpers import ROOT, build, contents
-from support.kernels.cases import linear
 
 import trtq
+from devtools.helpers import ROOT, build, contents
+from devtools.kernels.cases import linear
 from trtq.backends.tensorrt.kernels import CompileJob
 from trtq.util.child import Children
 from trtq.util.progress import silent
 
 TRACED = """
 import sys, torch
-from support.kernels.cases import SMALL
+from devtools.kernels.cases import SMALL
 from trtq_plugins.compiler import compile_kernel
 kernel = SMALL["scan decode"](dtype=torch.float32).program().launches[0].kernel
 sys.stdout.buffer.write(compile_kernel(kernel, 90, traced=True).image)

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from support import producers
-from support.helpers import PORTABLE, build, cli, cli_json, editing_tensors, write_yaml
 
 import trtq
+from devtools import producers
+from devtools.helpers import PORTABLE, build, cli, cli_json, editing_tensors, write_yaml
 from trtq.backends.tensorrt.audit import audit
 from trtq.backends.tensorrt.layer_report import parse_report
 from trtq.bundle.store import Bundle

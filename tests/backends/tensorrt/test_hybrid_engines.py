@@ -4,10 +4,10 @@ import itertools
 
 import onnx
 import pytest
-from support import families, producers
-from support.helpers import build, cli, cli_json, formats, write_yaml
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, cli, cli_json, formats, write_yaml
 from trtq.bundle.store import Bundle
 from trtq.core.names import common_name
 from trtq.runtime.first_use.check import checked_executor

@@ -8,19 +8,19 @@ import onnx
 import pytest
 import torch
 import transformers
-from support import families, producers
-from support.helpers import build, editing_json, editing_tensors
-from support.kernels.checks import Device
-from support.kernels.formulas import through_fp8_groups
-from support.kernels.plugin_executor import PluginExecutor
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, editing_json, editing_tensors
+from devtools.kernels.checks import Device
+from devtools.kernels.formulas import through_fp8_groups
+from devtools.kernels.plugin_executor import PluginExecutor
 from trtq.backends.tensorrt.backend import TensorRt
 from trtq.backends.tensorrt.plugins import programs_of
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
 from trtq.runtime.executors import graph_weights, reference
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.model_runner import ModelRunner
 from trtq.verify.checks import verify
 
 pytestmark = pytest.mark.xdist_group("plugin arithmetic")
@@ -103,10 +103,11 @@ def test_rounded_inputs_match_the_simulation(checkpoint, way, request, tmp_path,
         executor = PluginExecutor(bundle, Device(100, is_rehearsal=True))
     else:
         executor = reference.reference_executor(bundle)
-    runner = Runner(bundle.manifest.contract, executor, 1)
-    lease = runner.pools.reserve(len(TOKENS))
+    runner = ModelRunner(bundle.manifest.contract, executor, 1)
+    lease = runner.allocator.reserve(len(TOKENS))
     steps = [
-        runner.step([Row(lease, part, len(part))]).clone() for part in (TOKENS[:5], TOKENS[5:])
+        runner.step([(lease, start, part, len(part))]).clone()
+        for start, part in ((0, TOKENS[:5]), (5, TOKENS[5:]))
     ]
     np.testing.assert_allclose(torch.cat(steps), expected, rtol=0, atol=1e-4)
 

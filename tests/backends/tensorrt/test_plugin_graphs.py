@@ -4,20 +4,21 @@ import numpy as np
 import onnx
 import pytest
 from safetensors.numpy import load_file
-from support import families, producers
-from support.helpers import EXACT, build, shared
-from support.kernels.checks import Device
-from support.kernels.plugin_executor import PluginExecutor
-from support.producers import TOKENS
+from support.published import shared
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import EXACT, build
+from devtools.kernels.checks import Device
+from devtools.kernels.plugin_executor import PluginExecutor
+from devtools.producers import TOKENS
 from trtq.backends.tensorrt.audit import bypassed
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
 from trtq.backends.tensorrt.plugins import direct_operands
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.store import Bundle
 from trtq.runtime.executors.reference import reference_executor
-from trtq.runtime.runner import Row, Runner
+from trtq.runtime.model_runner import ModelRunner
 
 H100 = {"gpu": "h100"}
 pytestmark = pytest.mark.filterwarnings("ignore:weight-only-on-target")
@@ -33,10 +34,13 @@ def interpreted(bundle):
 
 def ragged(bundle, executor):
     """Two sequences: prefilled with padding, again in a chunk, and then decoded."""
-    runner = Runner(bundle.manifest.contract, executor(bundle), 2)
-    leases, results = [runner.pools.reserve(40) for _ in range(2)], [[], []]
+    runner = ModelRunner(bundle.manifest.contract, executor(bundle), 2)
+    leases, results = [runner.allocator.reserve(40) for _ in range(2)], [[], []]
     for counts in ((33, 3), (2, 4), (1, 1), (1, 1)):
-        rows = [Row(s, TOKENS[s.position :][:n], n) for s, n in zip(leases, counts, strict=True)]
+        starts = [sum(map(len, result)) for result in results]
+        rows = [
+            (s, at, TOKENS[at:][:n], n) for s, at, n in zip(leases, starts, counts, strict=True)
+        ]
         for result, logits in zip(results, runner.step(rows).split(counts), strict=True):
             result += logits.tolist()
     return np.array(results[0] + results[1])

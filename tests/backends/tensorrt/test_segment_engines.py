@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from support.helpers import build, cli_json, contents, editing_tensors
 
+from devtools.helpers import build, cli_json, contents, editing_tensors
 from trtq.backends.tensorrt.segment_builder import SegmentsJob
 from trtq.bundle.store import Bundle
 from trtq.util import child

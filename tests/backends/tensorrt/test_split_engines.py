@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import onnx
 import pytest
-from support import producers, split
-from support.helpers import PORTABLE, build, cli_json
 
+from devtools import producers, split
+from devtools.helpers import PORTABLE, build, cli_json
 from trtq.backends.registry import BACKENDS, backend_of
 from trtq.backends.tensorrt.collectives import collective_faults
 from trtq.backends.tensorrt.engines import compare_ranks

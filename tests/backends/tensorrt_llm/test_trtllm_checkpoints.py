@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import families, producers
 from support import trtllm_reader as reader
-from support.helpers import (
+from support.published import shared
+from support.trtllm_inputs import NANO, block_fp8, target
+
+import trtq
+from devtools import families, producers
+from devtools.helpers import (
     EXACT,
     build,
     cli,
@@ -17,13 +21,9 @@ from support.helpers import (
     editing_tensors,
     findings,
     on_cpu,
-    shared,
     write_yaml,
 )
-from support.producers import TOKENS
-from support.trtllm_inputs import NANO, block_fp8, target
-
-import trtq
+from devtools.producers import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore:arithmetic-changed", "ignore:kv-scales-missing")
 SIZES = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128}

@@ -4,10 +4,10 @@ import os
 import subprocess
 
 import pytest
-from support.helpers import cli, cli_json, write_yaml
 from support.trtllm_environment import stand_in_environment
 
 import trtq
+from devtools.helpers import cli, cli_json, write_yaml
 from trtq.backends.registry import choose_target
 from trtq.backends.tensorrt_llm.backend import TensorRtLlm
 from trtq.config import TargetSection

@@ -17,12 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import requests
-from support.helpers import build, cli, cli_json, contents, editing_json, write_yaml
-from support.serving import http, tritonserver
 from support.trtllm_environment import stand_in_environment
 from tokenizers import Tokenizer
 
 import trtq
+from devtools.helpers import build, cli, cli_json, contents, editing_json, write_yaml
+from devtools.serving import http, tritonserver
 from trtq.backends.tensorrt_llm.backend import TensorRtLlm
 from trtq.backends.tensorrt_llm.commands import triton_command
 from trtq.bundle.store import Bundle
@@ -286,7 +286,8 @@ def test_the_real_triton_passes_a_whole_batch_to_a_stand_in_at_once(fp8_llama, t
 )
 def test_the_real_trtllm_build_makes_an_engine_that_agrees_with_the_reference(tmp_path):
     import torch
-    from support import producers
+
+    from devtools import producers
 
     runtime = pytest.importorskip("tensorrt_llm.runtime", reason="needs it in this Python")
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 import yaml
-from support import families, producers
-from support.helpers import build, editing_json, editing_tensors, findings
 from support.trtllm_inputs import NANO, block_fp8, target
 
 import trtq
+from devtools import families, producers
+from devtools.helpers import build, editing_json, editing_tensors, findings
 from trtq.backends.tensorrt_llm.commands import in_container
 from trtq.backends.tensorrt_llm.releases import reaches
 from trtq.bundle.store import Bundle

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import yaml
-from support import families, producers
 from support import trtllm_reader as reader
-from support.helpers import build, editing_json, editing_tensors, findings
 from support.trtllm_inputs import target
 
 import trtq
-from trtq.backends.tensorrt_llm.changes import _MOST_RATIO
+from devtools import families, producers
+from devtools.helpers import build, editing_json, editing_tensors, findings
+from trtq.backends.tensorrt_llm.changes import _MAX_RATIO
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ATTENTION = "model.layers.1.self_attn"
@@ -72,7 +72,7 @@ def test_the_largest_ratio_that_is_taken_about_doubles_the_error():
         return ((x / scale).to(torch.float8_e4m3fn).float() * scale - x).norm()
 
     own = x.abs().max() / 448
-    assert error(own * _MOST_RATIO) / error(own) == pytest.approx(2, abs=0.3)
+    assert error(own * _MAX_RATIO) / error(own) == pytest.approx(2, abs=0.3)
 
 
 @pytest.mark.parametrize("version", ["1.2.1", "1.3.0"])

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokenizers.decoders
-from support import families, producers
-from support.helpers import PATIENCE, build, editing_json
 
-from trtq.runtime.tokenizer import Tokenizer
+from devtools import families, producers
+from devtools.helpers import PATIENCE, build, editing_json
+from trtq.runtime.text.tokenizer import Tokenizer
 from trtq.serve.triton.tensors import LABEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trtq.backends.tensorrt.layer_report import ReportedKernel, plain
 from trtq.bundle.manifest import Built
-from trtq.core.contract import Contract, Phase, Product, Weight
+from trtq.core.contract import Contract, Gemm, Phase, Weight
 from trtq.core.dtypes import UNQUANTIZED
 
 NOT_FOUND = "not found"
@@ -55,7 +55,7 @@ def audit(contract: Contract, kernels: list[ReportedKernel]) -> dict[str, Built]
 
 
 def _by_builder(
-    product: Product,
+    product: Gemm,
     weight: Weight,
     covering: list[ReportedKernel],
     reading: dict[str, list[ReportedKernel]],
@@ -79,9 +79,7 @@ def _by_builder(
     return Built(precision="float32", copied_by=copied_by)
 
 
-def _by_plugin(
-    product: Product, weight: Weight, dtype: str, readers: list[ReportedKernel]
-) -> Built:
+def _by_plugin(product: Gemm, weight: Weight, dtype: str, readers: list[ReportedKernel]) -> Built:
     """A plugin's kernel is compiled for its operands' types, so they must be exactly those."""
     plugin = next((kernel for kernel in readers if kernel.is_plugin), None)
     if plugin is None:
@@ -189,7 +187,7 @@ def departures(contract: Contract, phase: Phase, built: dict[str, Built]) -> lis
     return found
 
 
-def _remedy(product: Product, built: str) -> str:
+def _remedy(product: Gemm, built: str) -> str:
     if built == NOT_FOUND:
         return _MISREAD
     fell_back = product.planned not in UNQUANTIZED and built in UNQUANTIZED

@@ -24,10 +24,10 @@ from trtq.core.gpus import FP4_SM, FP8_SM, SMS, Gpu
 from trtq.core.target import Kernels, Target
 from trtq.errors import TrtqError
 from trtq.formats import FORMATS
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan, Route
-from trtq.planning.room import Room
+from trtq.planning.room import KVCacheCapacity
 from trtq.util.extras import install_command, installed, versions
 from trtq.util.messages import human_bytes, spans
 from trtq.util.progress import Progress
@@ -64,11 +64,11 @@ class GraphBackend(Backend):
         return next(iter(self.kinds[self.kinds.index(self.kernels) + 1 :]), None)
 
     def expert_inputs(self, gpu: Gpu) -> tuple[str, ...]:
-        has_fp4 = not self._has_kernels or tiles_for(gpu.sm).least_fp4_rows
+        has_fp4 = not self._has_kernels or tiles_for(gpu.sm).min_fp4_rows
         return ("fp8", "nvfp4") if has_fp4 else ("fp8",)
 
     def adjust(
-        self, draft: Draft, findings: Findings
+        self, draft: ProvisionalPlan, findings: Findings
     ) -> tuple[Route | None, dict[str, ModulePlan]]:
         if draft.target.parallel.tensor == 1 or not self._has_kernels:
             return None, draft.modules
@@ -89,11 +89,11 @@ class GraphBackend(Backend):
             return f"no plugin reads it, and sm_{gpu.sm} has no FP4"
         return None
 
-    def room(self, memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
+    def room(self, memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
         return room_for_plan(memory, draft, gpu)
 
     def fit(
-        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+        self, memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
     ) -> Memory:
         if not self._has_kernels:
             findings.add(
@@ -138,7 +138,7 @@ class GraphBackend(Backend):
     def build_twins(
         self, bundle: Bundle, graphs: Mapping[Phase, bytes], progress: Progress, rank: int = 0
     ) -> dict[Phase, Path]:
-        from trtq.backends.tensorrt.twins import build_twins
+        from trtq.backends.tensorrt.instrumented import build_twins
 
         return build_twins(bundle, graphs, self._builder(), progress, rank)
 

@@ -7,19 +7,19 @@ from trtq.backends.tensorrt.scratch import estimated_scratch
 from trtq.core.findings import Findings
 from trtq.core.gpus import Gpu
 from trtq.core.target import Parallel, Target
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.fit import judge_room
 from trtq.planning.memory import Memory
-from trtq.planning.room import Room, room_beside
+from trtq.planning.room import KVCacheCapacity, room_beside
 from trtq.planning.sharding import Sharding, room_on
 
 
 @functools.lru_cache(1)  # it is asked for again for every card
-def _sharding(draft: Draft) -> Sharding:
+def _sharding(draft: ProvisionalPlan) -> Sharding:
     return Sharding(draft, functools.partial(estimated_scratch, draft))
 
 
-def room_for_plan(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
+def room_for_plan(memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
     parallel = draft.target.parallel
     if memory.ranks:
         return room_on(memory.ranks, _sharding(draft).pools(parallel), gpu)
@@ -28,7 +28,9 @@ def room_for_plan(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
     return room_beside([memory.weights_bytes + (memory.scratch_bytes or 0)], draft.pools, gpu)
 
 
-def fit(memory: Memory, target: Target, draft: Draft | None, findings: Findings) -> Memory:
+def fit(
+    memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
+) -> Memory:
     if draft is None:
         return judge_room(memory, None, target, findings)
     if (parallel := target.parallel).gpus > 1:

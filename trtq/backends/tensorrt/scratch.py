@@ -7,7 +7,7 @@ compares the guess with builds.
 import math
 
 from trtq.core.dtypes import DTYPES, UNQUANTIZED
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.cuts import cut_of
 from trtq.planning.memory import token_bytes
 from trtq.planning.plan import ModulePlan
@@ -16,7 +16,7 @@ from trtq.planning.steps import MAX_LOGITS, prefill_size, values_a_token
 _STATES_A_TOKEN = 0.1  # a recurrence keeps about six copies of its state for every 64 tokens
 
 
-def estimated_scratch(draft: Draft, ranks: int) -> int:
+def estimated_scratch(draft: ProvisionalPlan, ranks: int) -> int:
     inventory, limits, plugins = draft.inventory, draft.config.limits, draft.target.has_kernels
     rows, chunk = prefill_size(inventory, draft.target, limits)
     tokens, each = rows * chunk, DTYPES[draft.dtype].bits // 8

@@ -15,10 +15,10 @@ from trtq.core.findings import Findings
 from trtq.core.gpus import Gpu
 from trtq.core.target import Parallel, Target
 from trtq.errors import TrtqError
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan, Route
-from trtq.planning.room import Room
+from trtq.planning.room import KVCacheCapacity
 from trtq.util.environments import find_script, version_beside
 from trtq.util.messages import human_bytes
 
@@ -44,19 +44,19 @@ class TensorRtLlm(Backend):
         return Target(gpu, self.name, None, version, Parallel(*sizes))
 
     def adjust(
-        self, draft: Draft, findings: Findings
+        self, draft: ProvisionalPlan, findings: Findings
     ) -> tuple[Route | None, dict[str, ModulePlan]]:
         return choose_route(draft, findings)
 
     def fit(
-        self, memory: Memory, target: Target, draft: Draft | None, findings: Findings
+        self, memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
     ) -> Memory:
         return fit_ranks(memory, target, draft, findings)
 
-    def room(self, memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
+    def room(self, memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
         return room_on_ranks(memory, draft, gpu)
 
-    def room_of(self, bundle: Bundle) -> Room | None:
+    def room_of(self, bundle: Bundle) -> KVCacheCapacity | None:
         return room_of_export(bundle)
 
     def installed_version(self) -> str | None:

@@ -12,14 +12,14 @@ import numpy as np
 from trtq.backends.tensorrt_llm import releases
 from trtq.backends.tensorrt_llm.route import ExportRoute
 from trtq.formats.fp8 import FP8_MAX
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.plan import ModulePlan
 
 _SMALLEST_FP8 = 2.0**-9
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 # How many times its own scale a tensor may be given. Past that, so much of it is among FP8's
 # subnormals that its error is about twice the format's. Weights are known, so theirs is stricter.
-MOST_WEIGHT_RATIO, _MOST_RATIO = 2.0**8, 2.0**13
+MAX_WEIGHT_RATIO, _MAX_RATIO = 2.0**8, 2.0**13
 _LATENT_PEAK = 4  # a latent's scale is the largest weight of its norm, and not its range
 _ENGINE_EPSILON = 1e-5
 _WITHOUT_FP8_CACHE = "set precision.kv_cache: unquantized"
@@ -27,7 +27,7 @@ _WITHOUT_FP8_CACHE = "set precision.kv_cache: unquantized"
 
 @dataclass(frozen=True)
 class Changes:
-    draft: Draft
+    draft: ProvisionalPlan
     route: ExportRoute
     modules: dict[str, ModulePlan]  # as TensorRT-LLM will hold them
     widened: list[str]
@@ -43,10 +43,10 @@ class Changes:
         yield from self._kv_obstacles()
         for name, shared in self.route.shared.items():
             stored = self.modules[name].stored
-            if stored and (ratio := shared.weight / stored.weight_scale) > MOST_WEIGHT_RATIO:
+            if stored and (ratio := shared.weight / stored.weight_scale) > MAX_WEIGHT_RATIO:
                 yield f"{name}, whose weights would vanish under a scale {ratio:,.0f} times its own"
         ratio, name = self._largest_input_ratio()
-        if ratio > _MOST_RATIO:
+        if ratio > _MAX_RATIO:
             yield f"{name}, whose inputs would vanish under a scale {ratio:,.0f} times its own"
         if self.is_engines:
             yield from self._engine_obstacles()
@@ -60,7 +60,7 @@ class Changes:
             what = f"the FP8 KV cache of {cache.name}, whose values of up to"
             if most > used:
                 yield f"{what} {most * FP8_MAX:,.0f} it would clip to 448; {_WITHOUT_FP8_CACHE}"
-            if used / least > _MOST_RATIO:
+            if used / least > _MAX_RATIO:
                 lost = f"would vanish under the scale {used:.3g}"
                 yield f"{what} {least * FP8_MAX:.2g} {lost}; {_WITHOUT_FP8_CACHE}"
 

@@ -12,13 +12,15 @@ from trtq.core.dtypes import byte_size
 from trtq.core.findings import Findings
 from trtq.core.gpus import Gpu, gpu_named
 from trtq.core.target import Parallel, Target
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.fit import judge_room
 from trtq.planning.memory import Memory, card_for
-from trtq.planning.room import CACHE_SHARE, Room
+from trtq.planning.room import CACHE_SHARE, KVCacheCapacity
 
 
-def fit_ranks(memory: Memory, target: Target, draft: Draft | None, findings: Findings) -> Memory:
+def fit_ranks(
+    memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
+) -> Memory:
     if draft is None:
         return judge_room(memory, None, target, findings)
     splitter, parallel = Splitter(draft), target.parallel
@@ -34,7 +36,7 @@ def fit_ranks(memory: Memory, target: Target, draft: Draft | None, findings: Fin
     return judge_room(memory, room, target, findings, smallest, f"backend: {target.backend}, ")
 
 
-def room_on_ranks(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
+def room_on_ranks(memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
     """TensorRT-LLM keeps state for a full batch, and gives the KV cache a share of what is left."""
     if not memory.ranks:
         return None
@@ -49,21 +51,21 @@ def room_on_ranks(memory: Memory, draft: Draft, gpu: Gpu) -> Room | None:
             tokens = 0
         elif budget < (paged := rank.cache_bytes - state):
             tokens = min(tokens, batch * longest * budget // paged // PAGE_SIZE * PAGE_SIZE)
-    return Room(tokens, batch, batch, longest)
+    return KVCacheCapacity(tokens, batch, batch, longest)
 
 
-def room_of_export(bundle: Bundle) -> Room | None:
+def room_of_export(bundle: Bundle) -> KVCacheCapacity | None:
     """The manifest has only the fullest rank, so the figure for a tight fit is the plan's."""
     manifest = bundle.manifest
     batch, longest = manifest.contract.max_batch_size, manifest.contract.max_seq_len
     card = card_for(gpu_named(manifest.target.gpu)).memory or 0
     if manifest.memory.total <= CACHE_SHARE * card:
-        return Room(batch * longest, batch, batch, longest)
+        return KVCacheCapacity(batch * longest, batch, batch, longest)
     tokens = stored_plan(bundle).memory.cache_tokens
-    return None if tokens is None else Room(tokens, batch, batch, longest)
+    return None if tokens is None else KVCacheCapacity(tokens, batch, batch, longest)
 
 
-def _smallest_split(draft: Draft, findings: Findings) -> Parallel | None:
+def _smallest_split(draft: ProvisionalPlan, findings: Findings) -> Parallel | None:
     if draft.family not in ARCHITECTURES or findings.failed:
         return None
     return Splitter(draft).smallest(card_for(draft.target.gpu).memory or 0)

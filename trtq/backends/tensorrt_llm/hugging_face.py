@@ -12,7 +12,7 @@ import numpy as np
 
 from trtq.backends.tensorrt_llm.architectures import ARCHITECTURES, FUSED
 from trtq.backends.tensorrt_llm.route import route_of
-from trtq.backends.tensorrt_llm.weights import Part, input_scale
+from trtq.backends.tensorrt_llm.weights import WeightPart, input_scale
 from trtq.checkpoint.scheme import ROOTS
 from trtq.checkpoint.tensors import INDEX, Tensors
 from trtq.checkpoint.writer import Entry, write_tensors
@@ -73,7 +73,7 @@ def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:
     assert stored is not None
     if stored.format in UNQUANTIZED:
         return []
-    part, shared = Part.whole(plan, tensors, name), route.shared.get(name)
+    part, shared = WeightPart.whole(plan, tensors, name), route.shared.get(name)
     if name not in route.algorithms:  # float32 is exact, and the runtime rounds it as it loads
         return [Entry(f"{name}.weight", "float32", stored.shape, lambda: part.values("float32"))]
     if shared and shared.by_loader:
@@ -85,7 +85,7 @@ def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:
     return [] if have == {entry.name: (entry.dtype, entry.shape) for entry in entries} else entries
 
 
-def _quantized(plan: Plan, name: str, part: Part, algorithm: str) -> Iterator[Entry]:
+def _quantized(plan: Plan, name: str, part: WeightPart, algorithm: str) -> Iterator[Entry]:
     stored, (rows, columns) = part.stored, part.stored.shape
 
     def floats(leaf: str, *shape: int) -> Entry:
@@ -184,11 +184,11 @@ def model_config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
     if family == "qwen3_moe" and "num_local_experts" in result:
         result.setdefault("num_experts", result["num_local_experts"])
     if family == "nemotron_h":
-        pattern = "".join(nemotron_h.Config.read(dict(config)).pattern())
+        pattern = "".join(nemotron_h.NemotronHConfig.read(dict(config)).pattern())
         result.pop("layers_block_type", None)
         result |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         # The names of layer types differ between releases of transformers, and the letters do not.
         if names := result.pop("mtp_layers_block_type", None):
-            draft = nemotron_h.Config.read(dict(config) | {"layers_block_type": names})
+            draft = nemotron_h.NemotronHConfig.read(dict(config) | {"layers_block_type": names})
             result["mtp_hybrid_override_pattern"] = "".join(draft.pattern())
     return result

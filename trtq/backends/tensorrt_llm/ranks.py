@@ -13,7 +13,7 @@ from trtq.backends.tensorrt_llm.options import is_chunked, step_tokens
 from trtq.backends.tensorrt_llm.prefill import has_fp8_attention
 from trtq.backends.tensorrt_llm.route import route_of
 from trtq.backends.tensorrt_llm.splitting import stages
-from trtq.backends.tensorrt_llm.weights import Part, input_scale
+from trtq.backends.tensorrt_llm.weights import WeightPart, input_scale
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.writer import Entry, write_tensors
 from trtq.config import LimitsSection
@@ -96,7 +96,7 @@ class RankWriter:
 
     def _rank(self, stage: range, index: int) -> Iterator[Entry]:
         root, modules = self.inventory.root, self.plan.modules
-        embedding = Part.whole(self.plan, self.tensors, f"{root}embed_tokens")
+        embedding = WeightPart.whole(self.plan, self.tensors, f"{root}embed_tokens")
         if stage.start == 0:
             yield self._unquantized("transformer.vocab_embedding", [embedding])
         for number, layer in enumerate(stage):  # each stage numbers its layers from 0
@@ -112,26 +112,26 @@ class RankWriter:
         if stage.stop == self.inventory.layers:
             yield self._small("transformer.ln_f.weight", f"{root}norm.weight")
             heads = [n for n, module in self.inventory.modules.items() if module.kind == "head"]
-            head = Part.whole(self.plan, self.tensors, heads[0]) if heads else embedding
+            head = WeightPart.whole(self.plan, self.tensors, heads[0]) if heads else embedding
             each = -(-len(head.rows) // self.parallel.tensor)  # the vocabulary is padded with zeros
             head = head.cut(head.rows[each * index : each * (index + 1)])
             yield self._unquantized("lm_head", [head], each - len(head.rows))
 
-    def _cut(self, name: str, index: int) -> tuple[str, Part]:
+    def _cut(self, name: str, index: int) -> tuple[str, WeightPart]:
         """The stored module that holds `name`, and this rank's part of it."""
         if name in self._fused:
             name, rows, split = self._fused[name]
         else:
             declared = self.inventory.modules[name]
             rows, split = range(declared.shape[0]), declared.split
-        part, count = Part.whole(self.plan, self.tensors, name), self.parallel.tensor
+        part, count = WeightPart.whole(self.plan, self.tensors, name), self.parallel.tensor
         if split.along == "inputs":
             return name, part.cut(columns=_share(part.columns, index, count))
         if split.heads and count > split.heads:  # neighbours share a head
             index, count = index // (count // split.heads), split.heads
         return name, part.cut(_share(rows, index, count))
 
-    def _linear(self, name: str, cuts: list[tuple[str, Part]]) -> Iterator[Entry]:
+    def _linear(self, name: str, cuts: list[tuple[str, WeightPart]]) -> Iterator[Entry]:
         (source, first), parts = cuts[0], [part for _, part in cuts]
         algorithm = self.algorithms[name] = self.route.algorithms.get(source)
         rows, columns = sum(len(part.rows) for part in parts), len(first.columns)
@@ -159,7 +159,7 @@ class RankWriter:
         )
         yield _scale(f"{name}.weights_scaling_factor_2", first.scale)
 
-    def _unquantized(self, name: str, parts: list[Part], padding: int = 0) -> Entry:
+    def _unquantized(self, name: str, parts: list[WeightPart], padding: int = 0) -> Entry:
         dtype, columns = self.plan.dtype, len(parts[0].columns)
 
         def pieces() -> Iterator[Any]:

@@ -14,7 +14,7 @@ from trtq.backends.tensorrt_llm.architectures import (
     FUSED,
     OTHER_ROOTS,
 )
-from trtq.backends.tensorrt_llm.changes import MOST_WEIGHT_RATIO, Changes
+from trtq.backends.tensorrt_llm.changes import MAX_WEIGHT_RATIO, Changes
 from trtq.backends.tensorrt_llm.prefill import STEP_TOKENS, why_unchunked
 from trtq.backends.tensorrt_llm.releases import reaches
 from trtq.backends.tensorrt_llm.route import LIBRARY, ExportRoute, SharedScale
@@ -24,7 +24,7 @@ from trtq.core.findings import Findings
 from trtq.core.gpus import FP4_SM
 from trtq.formats import FORMATS
 from trtq.formats.stored import Stored
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.plan import ModulePlan
 
 DEFAULT_VERSIONS = ("1.2.1", "1.3.0")  # tried in turn, if none is configured or installed
@@ -35,7 +35,7 @@ _MIXED = {"nemotron_h": releases.MIXED_NEMOTRON, "deepseek_v3": releases.MIXED_D
 
 
 def choose_route(
-    draft: Draft, findings: Findings
+    draft: ProvisionalPlan, findings: Findings
 ) -> tuple[ExportRoute | None, dict[str, ModulePlan]]:
     """Engines if they can be had, else the PyTorch runtime; and the modules as it holds them."""
     family, target = draft.family, draft.target
@@ -70,7 +70,7 @@ def _lacks(family: str, version: str) -> str:
 
 @dataclass
 class _Attempt:
-    draft: Draft
+    draft: ProvisionalPlan
     route: ExportRoute
     widened: list[str] = field(default_factory=list)
 
@@ -143,7 +143,7 @@ class _Attempt:
         return (
             len(scales) == len(group)
             and self.modules[group[0]].kind != "expert"
-            and max(scales) > MOST_WEIGHT_RATIO * min(scales)
+            and max(scales) > MAX_WEIGHT_RATIO * min(scales)
         )
 
     def _keeps_its_scales(self, name: str, only_nvfp4: bool) -> bool:

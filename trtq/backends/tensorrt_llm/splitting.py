@@ -9,11 +9,11 @@ from typing import NamedTuple
 from trtq.core.dtypes import UNQUANTIZED, byte_size
 from trtq.core.target import Parallel
 from trtq.formats.nvfp4 import NVFP4_BLOCK
-from trtq.planning.backend import Draft
+from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.memory import Rank, sequence_bytes
 from trtq.planning.plan import ModulePlan
 
-_MOST_GPUS = 64
+_MAX_GPUS = 64
 _USABLE = 0.9  # of a card, in a suggestion; the rest is for scratch and communication
 _HEADS = ("num_attention_heads", "mamba_num_heads", "linear_num_key_heads")
 
@@ -36,7 +36,7 @@ def stages(layers: int, count: int) -> list[range]:
 
 
 class Splitter:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ProvisionalPlan) -> None:
         config, inventory, modules = draft.model_config, draft.inventory, draft.modules
         self._inventory, self._limits = inventory, draft.config.limits
         self._kv_dtype = draft.kv_cache.dtype
@@ -107,7 +107,7 @@ class Splitter:
     def alternatives(self, parallel: Parallel) -> str:
         sizes = [
             str(n)
-            for n in range(1, _MOST_GPUS + 1)
+            for n in range(1, _MAX_GPUS + 1)
             if not self.obstacle(Parallel(n, math.gcd(n, parallel.expert), 1))
         ]
         same = next(self._working(parallel.gpus), None)
@@ -116,7 +116,7 @@ class Splitter:
         )
 
     def smallest(self, card_bytes: int) -> Parallel | None:
-        for gpus in (n for n in range(2, _MOST_GPUS + 1) if n in (2, 4) or n % 8 == 0):
+        for gpus in (n for n in range(2, _MAX_GPUS + 1) if n in (2, 4) or n % 8 == 0):
             for parallel in self._working(gpus):
                 if max(rank.total_bytes for rank in self.ranks(parallel)) <= _USABLE * card_bytes:
                     return parallel

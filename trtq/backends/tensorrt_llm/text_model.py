@@ -20,7 +20,7 @@ import yaml
 _NEUTRAL = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _COLDEST = 1e-5  # below this, a temperature means greedy
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_MOST_REQUESTS = 1024  # each has a thread
+_MAX_REQUESTS = 1024  # each has a thread
 # The parameters that only label a request, as for `trtq serve`.
 _LABEL = re.compile(
     r"(x|triton)[-_].*|trace(parent|state)?|model|metadata|tags?|labels?|priority|timeout"
@@ -42,7 +42,7 @@ class TritonPythonModel:
         self.max_seq_len = settings["max_seq_len"]
         self.end_ids = self._end_ids(root / "checkpoint", settings["eos_token_ids"])
         self.refused = settings["refused"]
-        self.room = threading.Semaphore(_MOST_REQUESTS)
+        self.room = threading.Semaphore(_MAX_REQUESTS)
         self.starting = threading.Semaphore(settings["max_batch_size"])
         self.llm: Any = None
         if settings["route"] == "pytorch":
@@ -75,7 +75,7 @@ class TritonPythonModel:
             elif self.room.acquire(blocking=False):
                 threading.Thread(target=self._answer, args=(given, sender), daemon=True).start()
             else:
-                _fail(sender, f"{_MOST_REQUESTS:,} requests are running. Try again later.")
+                _fail(sender, f"{_MAX_REQUESTS:,} requests are running. Try again later.")
 
     def finalize(self) -> None:
         if self.llm is not None:

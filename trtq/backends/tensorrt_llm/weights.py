@@ -21,7 +21,7 @@ _SAMPLE = 2**20  # values of a weight that is measured and not rewritten
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightPart:
     """Some rows and columns of a stored weight, under the global scale `scale`."""
 
     tensors: Tensors
@@ -30,12 +30,12 @@ class Part:
     scale: float
 
     @staticmethod
-    def whole(plan: Plan, tensors: Tensors, name: str) -> "Part":
+    def whole(plan: Plan, tensors: Tensors, name: str) -> "WeightPart":
         stored = plan.modules[name].stored
         assert stored is not None
         shared = route_of(plan).shared.get(name)
         scale = shared.weight if shared else stored.weight_scale
-        return Part(tensors, stored, whole_view(stored), scale)
+        return WeightPart(tensors, stored, whole_view(stored), scale)
 
     @property
     def rows(self) -> range:
@@ -45,7 +45,7 @@ class Part:
     def columns(self) -> range:
         return self.view.columns
 
-    def cut(self, rows: range | None = None, columns: range | None = None) -> "Part":
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "WeightPart":
         rows = self.rows if rows is None else rows
         columns = self.columns if columns is None else columns
         return replace(self, view=self.view._replace(rows=rows, columns=columns))
@@ -101,7 +101,7 @@ def input_scale(plan: Plan, name: str) -> float:
 def roundings(plan: Plan, tensors: Tensors) -> Iterator[Conversion]:
     """What sharing a scale costs each module."""
     for name, shared in route_of(plan).shared.items():
-        part = Part.whole(plan, tensors, name)
+        part = WeightPart.whole(plan, tensors, name)
         if part.scale != part.stored.weight_scale:
             most = -(-_SAMPLE // len(part.columns)) if shared.by_loader else None
             yield Conversion(

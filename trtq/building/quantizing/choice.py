@@ -7,7 +7,7 @@ from trtq.bundle.accuracy import Estimate
 from trtq.planning.budget import NO_FORMAT
 from trtq.planning.plan import Space
 
-_MOST_KEPT = 4096  # choices on the frontier; past that, only the best in each span of sizes
+_MAX_KEPT = 4096  # choices on the frontier; past that, only the best in each span of sizes
 _ESTIMATES = 48
 
 
@@ -27,8 +27,8 @@ class Frontier:
             kls = np.add.outer(self._kls, own).ravel()
             kept = np.lexsort((kls, sizes))
             kept = kept[np.r_[True, kls[kept][1:] < np.minimum.accumulate(kls[kept])[:-1]]]
-            if len(kept) > _MOST_KEPT:
-                edges = np.linspace(sizes[kept[0]], sizes[kept[-1]], _MOST_KEPT)
+            if len(kept) > _MAX_KEPT:
+                edges = np.linspace(sizes[kept[0]], sizes[kept[-1]], _MAX_KEPT)
                 kept = kept[np.unique(np.searchsorted(sizes[kept], edges, "right") - 1)]
             self._steps.append(kept)
             self._sizes, self._kls = sizes[kept], kls[kept]

@@ -11,10 +11,10 @@ import torch
 from trtq.util import child
 
 _ENOUGH_TOKENS = 128  # of its own, for an expert to need no others
-_MOST_KEPT = 512  # of a layer's inputs, from all over the samples
+_MAX_KEPT = 512  # of a layer's inputs, from all over the samples
 
 
-class Bank:
+class FusedExperts:
     """A layer's routed experts. They share their input scales, which must cover every one."""
 
     def __init__(self, module: Any, stride: int) -> None:
@@ -48,11 +48,11 @@ class Bank:
 @contextmanager
 def reaching_every_expert(
     model: Any, names: dict[str, str], tokens: int
-) -> Iterator[dict[str, Bank]]:
+) -> Iterator[dict[str, FusedExperts]]:
     """Around a pass over so many `tokens`. At its end, rare experts run on the others' inputs."""
-    stride = max(1, -(-tokens // _MOST_KEPT))
+    stride = max(1, -(-tokens // _MAX_KEPT))
     banks = {
-        unit: Bank(model.get_submodule(name), stride)
+        unit: FusedExperts(model.get_submodule(name), stride)
         for unit, name in names.items()
         if name.endswith(".experts")
     }
@@ -70,5 +70,5 @@ def reaching_every_expert(
         bank.run_rare_experts()
 
 
-def _record(bank: Bank, module: Any, given: tuple[Any, ...]) -> None:
+def _record(bank: FusedExperts, module: Any, given: tuple[Any, ...]) -> None:
     bank.record(*given)

@@ -22,7 +22,7 @@ def read_details(path: str) -> Any:
 
 def tokenize(source: str, samples: list[Any], most: int = MAX_SAMPLE_TOKENS) -> list[list[int]]:
     """Chats go through the checkpoint's template."""
-    from trtq.runtime.tokenizer import Tokenizer
+    from trtq.runtime.text.tokenizer import Tokenizer
 
     tokenizer, encoded = Tokenizer(Path(source)), []
     for number, sample in enumerate(samples[:MAX_SAMPLES], 1):

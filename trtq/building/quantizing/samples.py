@@ -9,7 +9,7 @@ from typing import Any
 from trtq.config import QuantizeSection
 from trtq.core.parsing import MAX_JSON_BYTES, json_values, read_text
 from trtq.errors import TrtqError
-from trtq.runtime.chat.messages import plain_messages
+from trtq.runtime.text.chat.messages import plain_messages
 
 CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
 EVALUATION_TEXT = Path(__file__).with_name("evaluation.txt")

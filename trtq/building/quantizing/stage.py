@@ -56,7 +56,9 @@ def quantize_stage(original: Pinned, config: BuildConfig, stages: StageLog) -> W
     intent, source, samples = plan.intent, original.checkpoint, calibration_samples(section)
     _require_loadable(source, plan)
     versions = [importlib.metadata.version(name) for name in TOOLS]
-    code = source_key(__name__.rpartition(".")[0], "trtq.runtime.tokenizer", "trtq.runtime.chat")
+    code = source_key(
+        __name__.rpartition(".")[0], "trtq.runtime.text.tokenizer", "trtq.runtime.text.chat"
+    )
     inputs = key_of(code, versions, samples, original.fingerprint)
 
     found = Quantized(bits=0, original_bits=8 * byte_size(intent.dtype, (1,)))

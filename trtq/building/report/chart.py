@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trtq.bundle.accuracy import Accuracy, Quantized
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 600, 16, 220
-_LEAST_BITS = 4
+_MIN_BITS = 4
 
 
 class Point(NamedTuple):
@@ -33,11 +33,11 @@ def chart(quantized: Quantized, accuracy: Accuracy | None) -> Chart | None:
     steps, widest = math.ceil(highest / step), quantized.original_bits
 
     def at(bits: float, kl: float) -> Point:
-        x = _LEFT + (_RIGHT - _LEFT) * (bits - _LEAST_BITS) / (widest - _LEAST_BITS)
+        x = _LEFT + (_RIGHT - _LEFT) * (bits - _MIN_BITS) / (widest - _MIN_BITS)
         return Point(round(x, 1), round(_BOTTOM - (_BOTTOM - _TOP) * kl / (step * steps), 1))
 
     return Chart(
-        [(at(bits, 0).x, str(bits)) for bits in range(_LEAST_BITS, widest + 1, widest // 8)],
+        [(at(bits, 0).x, str(bits)) for bits in range(_MIN_BITS, widest + 1, widest // 8)],
         [(at(widest, step * n).y, f"{step * n:.3g}") for n in range(steps + 1)],
         [at(min(estimate.bits, widest), estimate.kl) for estimate in quantized.estimates],
         at(widest, 0),

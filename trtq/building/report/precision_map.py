@@ -10,7 +10,7 @@ from trtq.core.names import split_layer
 
 _BLOCKS = ("Attention", "Recurrence", "MLP", "Experts")
 _DECADES = 3  # that the bars span, below the most sensitive module
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 class Sensitivity(NamedTuple):
@@ -72,4 +72,4 @@ def most_sensitive(blocks: dict[str, Rows]) -> list[Cell]:
         for cell in row.values()
         if cell.sensitivity
     }
-    return [cell for _, cell in sorted(cells.values(), key=lambda pair: pair[0])[:_MOST_LISTED]]
+    return [cell for _, cell in sorted(cells.values(), key=lambda pair: pair[0])[:_MAX_LISTED]]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trtq.checkpoint.dialects.common import Fp8Keys, check_nvfp4_block, one_block
-from trtq.checkpoint.dialects.keys import Place, Review, Section
+from trtq.checkpoint.dialects.keys import Place, QuantSection, Review
 from trtq.checkpoint.scheme import Formats, Rule, Scheme, is_regex
 from trtq.core.schema import Count, parse
 from trtq.formats import FORMATS
@@ -16,7 +16,7 @@ _TUNING = frozenset(
 )
 
 
-class _Settings(Section):
+class _Settings(QuantSection):
     bits: int | None = None
     data_type: str | None = None
     group_size: int | tuple[Count, Count] | None = None
@@ -27,7 +27,7 @@ class _Settings(Section):
     harmless = _TUNING | {"in_blocks", "fixed_by_user"}
 
 
-class _Config(_Settings, Fp8Keys):
+class _AutoRoundConfig(_Settings, Fp8Keys):
     block_name_to_quantize: str | list[str] | None = None
     extra_config: dict[str, _Settings] | None = None
     static_kv_dtype: str | None = None
@@ -49,7 +49,9 @@ def _name(kind: str, bits: int) -> str:
     return next((new for old, new in prefixes.items() if kind.startswith(old)), "int") + str(bits)
 
 
-def _formats(config: _Config, override: _Settings, place: Place, review: Review) -> Formats | None:
+def _formats(
+    config: _AutoRoundConfig, override: _Settings, place: Place, review: Review
+) -> Formats | None:
     stated = {key: value for key, value in vars(override).items() if value is not None}
     settings = config.model_copy(update=stated)
     bits, kind, act_bits = settings.bits or 4, settings.data_type or "int", settings.act_bits or 16
@@ -89,7 +91,7 @@ def _static_format(dtype: str | None) -> str | None:
 
 
 def read(document: dict[str, Any], file: str) -> Scheme:
-    config, review = parse(_Config, document, file), Review(file)
+    config, review = parse(_AutoRoundConfig, document, file), Review(file)
     review.check_keys(config)
     config.check_fp8_keys(review)
     overall = _formats(config, _Settings(), (), review)

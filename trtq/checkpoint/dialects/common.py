@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from trtq.checkpoint.dialects.keys import Place, Review, Section
+from trtq.checkpoint.dialects.keys import Place, QuantSection, Review
 from trtq.checkpoint.scheme import Formats, How, Rule, Scheme, Waiver
 from trtq.core.schema import Count
 from trtq.formats import FORMATS
@@ -18,7 +18,7 @@ _EXCLUSION_KEYS = (
 )
 
 
-class Exclusions(Section):
+class Exclusions(QuantSection):
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -67,7 +67,7 @@ def listed(entry: str, how: How, formats: Formats | None, key: str) -> Rule:
     return Rule(entry, how, formats, key)
 
 
-class Numbers(Section):
+class Numbers(QuantSection):
     """How compressed-tensors, and ModelOpt after it, describe one quantizer."""
 
     num_bits: int = 8
@@ -90,7 +90,7 @@ class Numbers(Section):
         return "nvfp4" if self.num_bits == 4 else f"fp{self.num_bits}"
 
 
-class Group(Section):
+class ConfigGroup(QuantSection):
     targets: list[str] = ["Linear"]  # noqa: RUF012
     weights: Numbers | None = None
     input_activations: Numbers | None = None
@@ -110,7 +110,7 @@ class Group(Section):
         return Formats(self.weights.name, inputs.name, dynamic, blocked)
 
 
-def check_groups(groups: Mapping[str, Group], review: Review, within: Place = ()) -> None:
+def check_groups(groups: Mapping[str, ConfigGroup], review: Review, within: Place = ()) -> None:
     for name, group in groups.items():
         place, formats = (*within, "config_groups", name), group.formats
         if formats and formats.weights not in FORMATS:  # it is refused by its name

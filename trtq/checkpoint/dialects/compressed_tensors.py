@@ -3,8 +3,8 @@
 from typing import Any
 
 from trtq.checkpoint.dialects.common import (
+    ConfigGroup,
     Exclusions,
-    Group,
     Numbers,
     check_groups,
     check_kv_scheme,
@@ -12,41 +12,41 @@ from trtq.checkpoint.dialects.common import (
     listed,
     one_block,
 )
-from trtq.checkpoint.dialects.keys import Review, Section
+from trtq.checkpoint.dialects.keys import QuantSection, Review
 from trtq.checkpoint.scheme import Scheme
 from trtq.core.schema import parse
 
 
-class _Application(Section):
+class _Application(QuantSection):
     location: str
     harmless = frozenset(("targets", "ignore", "inverse"))
 
 
-class _Transform(Section):
+class _Transform(QuantSection):
     apply: list[_Application] = []  # noqa: RUF012
     harmless = frozenset(
         ("type", "head_dim", "block_size", "precision", "randomize", "requires_grad")
     )
 
 
-class _Transforms(Section):
+class _Transforms(QuantSection):
     config_groups: dict[str, _Transform] | None = None
 
 
-class _Sparsity(Section):
+class _Sparsity(QuantSection):
     format: str = "dense"
     harmless = frozenset(
         ("targets", "ignore", "global_sparsity", "sparsity_structure", "registry_requires_subclass")
     )
 
 
-class _ExpertSparsity(Section):
+class _ExpertSparsity(QuantSection):
     method: str = "prune"
     harmless = frozenset(("num_experts",))
 
 
-class _Config(Exclusions):
-    config_groups: dict[str, Group] | None = None
+class _CompressedTensorsConfig(Exclusions):
+    config_groups: dict[str, ConfigGroup] | None = None
     kv_cache_scheme: Numbers | str | None = None
     transform_config: _Transforms | None = None
     sparsity_config: _Sparsity | None = None
@@ -57,7 +57,7 @@ class _Config(Exclusions):
     )
 
 
-def _check_structure(config: _Config, review: Review) -> None:
+def _check_structure(config: _CompressedTensorsConfig, review: Review) -> None:
     transforms = config.transform_config.config_groups if config.transform_config else None
     for name, transform in (transforms or {}).items():
         # A rotation of the weights alone is already in the stored tensors.
@@ -72,7 +72,7 @@ def _check_structure(config: _Config, review: Review) -> None:
 
 
 def read(document: dict[str, Any], file: str) -> Scheme:
-    config, review = parse(_Config, document, file), Review(file)
+    config, review = parse(_CompressedTensorsConfig, document, file), Review(file)
     review.check_keys(config)
     _check_structure(config, review)
     check_groups(config.config_groups or {}, review)

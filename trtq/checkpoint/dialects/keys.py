@@ -29,7 +29,7 @@ UNIMPLEMENTED = {
 }
 
 
-class Section(Schema):
+class QuantSection(Schema):
     """A mapping in a config. Its fields are the keys that trtq reads."""
 
     model_config = ConfigDict(extra="allow")
@@ -62,7 +62,7 @@ class Review:
             )
             self._found[place[-1], what] = Objection(Finding(code, message), waiver)
 
-    def check_keys(self, section: Section, place: Place = ()) -> None:
+    def check_keys(self, section: QuantSection, place: Place = ()) -> None:
         """Object to the keys that are not read and not harmless, here and in nested sections."""
         for key, value in (section.model_extra or {}).items():
             # A new release of a producer writes its new options as null or empty while unused.
@@ -82,13 +82,15 @@ class Review:
             self.check_keys(nested, place + keys)
 
 
-def _nested(section: Section) -> Iterator[tuple[Place, Section]]:
+def _nested(section: QuantSection) -> Iterator[tuple[Place, QuantSection]]:
     for key, value in vars(section).items():
-        if isinstance(value, Section):
+        if isinstance(value, QuantSection):
             yield (key,), value
         elif isinstance(value, dict | list):
             entries = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from (((key, name), item) for name, item in entries if isinstance(item, Section))
+            yield from (
+                ((key, name), item) for name, item in entries if isinstance(item, QuantSection)
+            )
 
 
 def _spelled(place: Place) -> str:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from trtq.checkpoint.dialects.common import (
+    ConfigGroup,
     Fp8Keys,
-    Group,
     Numbers,
     check_groups,
     check_kv_scheme,
@@ -12,7 +12,7 @@ from trtq.checkpoint.dialects.common import (
     kv_format,
     one_block,
 )
-from trtq.checkpoint.dialects.keys import Place, Review, Section
+from trtq.checkpoint.dialects.keys import Place, QuantSection, Review
 from trtq.checkpoint.scheme import Formats, Rule, Scheme
 from trtq.core.schema import parse
 from trtq.formats.nvfp4 import NVFP4_BLOCK, W4A8
@@ -30,18 +30,18 @@ ALGORITHMS = {
 _GGML_KEYS = frozenset(("packing", "effective_bits", "block_payload_bytes"))  # refused by name
 
 
-class _Layer(Section):
+class _Layer(QuantSection):
     quant_algo: str | None = None
     group_size: int | None = None
     pre_quant_scale: bool | None = None
     harmless = _GGML_KEYS
 
 
-class _Group(Group):
-    harmless = Group.harmless | _GGML_KEYS | {"quant_algo", "group_size"}
+class _Group(ConfigGroup):
+    harmless = ConfigGroup.harmless | _GGML_KEYS | {"quant_algo", "group_size"}
 
 
-class _Config(_Layer, Fp8Keys):
+class _ModelOptConfig(_Layer, Fp8Keys):
     kv_cache_quant_algo: str | None = None
     kv_cache_scheme: Numbers | str | None = None
     kv_cache_quantized_layers: dict[str, _Layer] | None = None
@@ -54,7 +54,7 @@ class _Config(_Layer, Fp8Keys):
     )
 
 
-class _Wrapper(Section):
+class _Wrapper(QuantSection):
     """What hf_quant_config.json has around its settings."""
 
     harmless = frozenset(("quantization", "producer", "quant_method"))
@@ -85,7 +85,7 @@ def _formats(layer: _Layer, place: Place, review: Review) -> Formats | None:
     return formats
 
 
-def _fp8_block(config: _Config, review: Review) -> tuple[int, int]:
+def _fp8_block(config: _ModelOptConfig, review: Review) -> tuple[int, int]:
     blocks = [
         (layer.group_size, layer.group_size)
         for layer in (config, *(config.quantized_layers or {}).values())
@@ -97,7 +97,7 @@ def _fp8_block(config: _Config, review: Review) -> tuple[int, int]:
     return one_block(blocks, "group_size", review)
 
 
-def _kv_cache(config: _Config, place: Place, review: Review) -> str | None:
+def _kv_cache(config: _ModelOptConfig, place: Place, review: Review) -> str | None:
     check_kv_scheme(config.kv_cache_scheme, review, place)
     overall = kv_format(config.kv_cache_quant_algo) or kv_format(config.kv_cache_scheme)
     for name, layer in (config.kv_cache_quantized_layers or {}).items():
@@ -108,7 +108,10 @@ def _kv_cache(config: _Config, place: Place, review: Review) -> str | None:
 
 
 def read(document: dict[str, Any], file: str) -> Scheme:
-    config, review = parse(_Config, document.get("quantization", document), file), Review(file)
+    config, review = (
+        parse(_ModelOptConfig, document.get("quantization", document), file),
+        Review(file),
+    )
     place = ("quantization",) if "quantization" in document else ()
     if place:
         review.check_keys(parse(_Wrapper, document, file))

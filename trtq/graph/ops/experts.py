@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trtq.core.contract import Product, each_expert
+from trtq.core.contract import Gemm, each_expert
 from trtq.graph.ops.expert_bank import Bank
 from trtq.graph.ops.expert_blocks import block_rows, sort_by_expert, unsorted
 from trtq.graph.packed import packed
@@ -144,7 +144,7 @@ def _record_product(
     codes, plugin = bank.weight.codes, step.plan.target.has_kernels
     stored = step.stored(pattern.replace("{}", "0"))
     step.products.append(
-        Product(
+        Gemm(
             node=pattern.replace(".{}", ""),
             modules=[pattern],
             experts=step.weights[codes.name].experts,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtq.core.contract import Product
-from trtq.core.cuts import Cut
+from trtq.core.contract import Gemm
 from trtq.core.declarations import Run
 from trtq.core.dtypes import UNQUANTIZED, Array, as_floats
+from trtq.core.shard_spec import ShardSpec
 from trtq.formats.nvfp4 import dequantize_nvfp4
 from trtq.formats.stored import Stored
 from trtq.graph.packed import Packed, packed
@@ -48,7 +48,7 @@ class _Stack:
         if (name := self.parts[0].pre_scale) is None:
             return values
         factors = self.step.values(name).reshape(-1)
-        cut = Cut.of([Run(len(factors))], 0, self.ranks)
+        cut = ShardSpec.of([Run(len(factors))], 0, self.ranks)
         return (values.float() * self.step.own(f"{self.name}.pre_scale", [(factors, cut)])).to(
             values.dtype
         )
@@ -89,7 +89,7 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
     return [results[name] for name in names]
 
 
-def _cut_of_rows(stored: Stored) -> Cut | None:
+def _cut_of_rows(stored: Stored) -> ShardSpec | None:
     return stored.weight_cut if stored.weight_cut and not stored.weight_cut.axis else None
 
 
@@ -108,7 +108,7 @@ def _record_product(
     """
     step = stack.step
     step.products.append(
-        Product(
+        Gemm(
             node=stack.name,
             modules=modules,
             weight=f"{stack.name}.weight",

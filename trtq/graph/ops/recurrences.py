@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from trtq.core.cuts import Cut
 from trtq.core.declarations import State
+from trtq.core.shard_spec import ShardSpec
 from trtq.formats import FORMATS
 from trtq.graph.packed import Packed, packed
 from trtq.graph.step import Step
@@ -33,7 +33,7 @@ def _recur(
     first = next(iter(by_token.values()))
     step = Step.of(first)
     name = f"{state.name}.state"
-    shape = Cut.of(state.runs, state.axis, step.ranks).shape(state.shape)
+    shape = ShardSpec.of(state.runs, state.axis, step.ranks).shape(state.shape)
     inputs = {
         **{role: x if step.decoding else step.by_row(x) for role, x in by_token.items()},
         **fixed,

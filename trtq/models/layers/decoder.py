@@ -13,7 +13,7 @@ from trtq.models.layers.basic import soft_cap
 from trtq.models.layers.scope import Parameter, Scope
 
 
-class Loan(NamedTuple):
+class SharedIndexer(NamedTuple):
     """A block uses something that an earlier one computed from its own input."""
 
     layer: int
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     mixer: Layer
     gain: Parameter | None = None  # of the whole stream, after the addition
     beside: tuple[str, ...] = ()  # the mixer's other parts, whose names do not start with `name`
-    loan: Loan | None = None
+    loan: SharedIndexer | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.scaled(x + self.mixer(self.norm(x)))

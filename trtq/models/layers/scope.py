@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from trtq.checkpoint.scheme import find_root
 from trtq.checkpoint.tensors import Tensors
-from trtq.core.cuts import Cut
 from trtq.core.declarations import (
     WHOLE,
     Cache,
@@ -20,6 +19,7 @@ from trtq.core.declarations import (
     State,
 )
 from trtq.core.dtypes import Array
+from trtq.core.shard_spec import ShardSpec
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor
 
@@ -100,5 +100,5 @@ class Parameter:
 
 
 def vector(step: Step, name: str, values: Array, split: Split) -> Tensor:
-    cut = Cut.of(split.runs or [Run(len(values))], 0, step.ranks) if split.along else None
+    cut = ShardSpec.of(split.runs or [Run(len(values))], 0, step.ranks) if split.along else None
     return step.own(name, [(values, cut)])

@@ -23,7 +23,7 @@ def _logger(kind: Any) -> Any:
     return kind(kind.WARNING)
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     stream: int
     graph: Hashable | None = None  # the CUDA graph that the step is for, if it is for one
     is_capturing: bool = False
@@ -37,7 +37,7 @@ class Engines:
         backend: Backend,
         paths: Sequence[Path],
         device: torch.device,
-        least_workspace: int = 0,
+        min_workspace: int = 0,
         communicator: Callable[[], object] | None = None,
     ) -> None:
         trt = self._trt = importlib.import_module(backend.module)
@@ -62,7 +62,7 @@ class Engines:
             )
             weakref.finalize(self, self._kernels.save)
         self.reserved = max(engine.device_memory_size_v2 for engine in self.loaded.values())
-        size = max(self.reserved, least_workspace, 1)
+        size = max(self.reserved, min_workspace, 1)
         self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
 
     def save_kernels(self) -> None:
@@ -70,7 +70,7 @@ class Engines:
             self._kernels.save()
 
     def names(self, path: Path) -> list[str]:
-        """Those of an engine's inputs and outputs."""
+        """An engine's inputs and outputs have these names."""
         engine = self.loaded[path]
         return [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
 
@@ -113,7 +113,7 @@ class Context:
             require(self.handle.set_tensor_address(name, address), f"bind {name}")
             self._addresses[name] = address
 
-    def enqueue(self, launch: Launch) -> None:
+    def enqueue(self, launch: KernelLaunch) -> None:
         require(self._can_capture or not launch.is_capturing, f"capture {self._label}")
         require(self.handle.execute_async_v3(launch.stream), f"run {self._label}")
         # Only TensorRT-RTX can tell beforehand.

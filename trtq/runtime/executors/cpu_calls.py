@@ -41,7 +41,7 @@ class CpuCalls:
         }
 
     def roles(self, phase: Phase, call: Call) -> list[str]:
-        """What a fused op's body calls its inputs. One that reads pages has `slot_mapping` too."""
+        """A fused op's body has these inputs. One that reads pages has `slot_mapping` too."""
         return [*self._bodies[phase, call.target].input, "slot_mapping"][: len(call.inputs)]
 
     def prepare(

@@ -14,14 +14,14 @@ from trtq.backends.registry import backend_of
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.views import weight_pieces
 from trtq.core.contract import LOGITS, Phase, Weight
-from trtq.core.shapes import Shape, is_captured, padded, served_shapes
+from trtq.core.shapes import Shape, Shapes
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.errors import NoRoomError, TrtqError
 from trtq.runtime.executors.collectives import Gather, alone
-from trtq.runtime.executors.contexts import Launch
+from trtq.runtime.executors.contexts import KernelLaunch
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
 from trtq.runtime.executors.player import Peers
-from trtq.runtime.executors.steps import SegmentSteps, Steps, Twins, WholeSteps
+from trtq.runtime.executors.steps import InstrumentedEngines, SegmentSteps, Steps, WholeSteps
 from trtq.util.collector import collector_paused
 from trtq.util.messages import human_bytes
 
@@ -57,7 +57,7 @@ class _Graph(NamedTuple):
 
 
 def free_memory(device: torch.device) -> int:
-    """With what torch holds and does not use."""
+    """It includes what torch holds and does not use."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
@@ -70,14 +70,15 @@ class EngineExecutor(Executor):
     def __init__(
         self,
         bundle: Bundle,
-        twins: Twins | None = None,
+        twins: InstrumentedEngines | None = None,
         rank: int = 0,
         device: torch.device | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
     ) -> None:
-        self._whole = bundle.manifest.contract  # every stage pads its steps in the same way
+        # Every stage pads its steps in the same way.
+        self._shapes = Shapes(bundle.manifest.contract, backend_of(bundle).kernels)
         bundle, self.device = bundle.of_rank(rank), device or self.device
-        self.bundle, self.ranks, self._kernels = bundle, ranks, backend_of(bundle).kernels
+        self.bundle, self.ranks = bundle, ranks
         manifest, self._tensors = bundle.manifest, bundle.tensors()
         needed = manifest.memory.weights_bytes + (manifest.memory.scratch_bytes or 0)
         if needed > (free := free_memory(self.device)):
@@ -118,7 +119,7 @@ class EngineExecutor(Executor):
         self.steps.contexts.clear()
 
     def zero_weights(self, weights: Sequence[Weight]) -> None:
-        """In place, so that captured CUDA graphs stay valid."""
+        """It works in place, so that captured CUDA graphs stay valid."""
         for weight in weights:
             if not weight.embedded:
                 self._weights[weight.name].zero_()
@@ -132,7 +133,7 @@ class EngineExecutor(Executor):
                 offset += piece.size
 
     def scale_weight(self, weight: Weight, factor: float) -> None:
-        """An unquantized one, in place. A power of two can be undone exactly."""
+        """The weight is unquantized, and changes in place. A power of two can be undone exactly."""
         self._weights[weight.name].view(TORCH_DTYPES[weight.dtype]).mul_(factor)
 
     def memory_for_caches(self) -> int:
@@ -143,8 +144,8 @@ class EngineExecutor(Executor):
         later = manifest.contract.kept_logits_bytes + max(0, scratch - self.steps.engines.reserved)
         return int(0.9 * (free_memory(self.device) - later))
 
-    def most_entries(self, table: str) -> int:
-        return self.steps.most_entries(table)
+    def max_entries(self, table: str) -> int:
+        return self.steps.max_entries(table)
 
     def mark(self) -> Callable[[], object]:
         event, check = torch.cuda.Event(), self.ranks.check
@@ -152,10 +153,10 @@ class EngineExecutor(Executor):
         return functools.partial(_await, event, check) if check else event.synchronize
 
     def pad(self, shape: Shape) -> Shape:
-        return padded(shape, self._whole, self._kernels)
+        return self._shapes.padded(shape)
 
     def warming_up(self, longest: int) -> Iterator[Shape]:
-        shapes, since = served_shapes(self._whole, longest, self._kernels), time.monotonic()
+        shapes, since = self._shapes.served(longest), time.monotonic()
         for done, shape in enumerate(shapes):
             if time.monotonic() - since > _PROGRESS_SECONDS:
                 print(
@@ -169,15 +170,15 @@ class EngineExecutor(Executor):
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Feeds:
         ids, logits = feeds[IDS.name], len(feeds[LOGIT_ROWS.name])
-        key = ids.shape, logits, *(feeds[table].shape for table in self._tables)
+        key = phase, ids.shape, logits, *(feeds[table].shape for table in self._tables)
         if graph := self._graphs.get(key):
             assert graph.ids == ids.data_ptr(), "only the newest runner may use an executor"
             graph.graph.replay()
             outputs = graph.outputs
         else:
-            shape = Shape(len(ids), ids.shape[1], 0, logits)
-            captures = self.replay != Replay.UNCAPTURED and is_captured(shape, self._kernels)
-            launch = Launch(self._stream.cuda_stream, key if captures else None)
+            captures = self._shapes.graphs[phase].is_captured(len(ids), ids.shape[1], logits)
+            captures &= self.replay != Replay.UNCAPTURED
+            launch = KernelLaunch(self._stream.cuda_stream, key if captures else None)
             caller = torch.cuda.current_stream(self.device)
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream):
@@ -187,7 +188,9 @@ class EngineExecutor(Executor):
                 self._capture(phase, feeds, launch._replace(is_capturing=True))
         return outputs | {LOGITS: outputs[LOGITS].clone()} if LOGITS in outputs else outputs
 
-    def _capture(self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: Launch) -> None:
+    def _capture(
+        self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: KernelLaunch
+    ) -> None:
         """It runs nothing, so the state that kernels update in place moves on only once."""
         self.mark()()
         graph, failure = torch.cuda.CUDAGraph(), None

@@ -33,7 +33,7 @@ _ACCUMULATING = frozenset(("Gemm", "MatMul", "Attention", "ReduceSum", "ReduceMe
 
 
 def to_fp8_precision(values: Array) -> Array:
-    """Rounded to the four significant bits of FP8, in float32."""
+    """Values are rounded to the four significant bits of FP8, in float32."""
     fractions, exponents = np.frexp(values)
     rounded: Array = np.ldexp(np.round(fractions * 16) / 16, exponents)
     return rounded
@@ -189,7 +189,7 @@ def _drop_16_bit_types(graph: onnx.GraphProto) -> None:
 
 
 def _gather_first(graph: onnx.GraphProto) -> None:
-    """Rewrite Gather(DequantizeLinear(x)) as DequantizeLinear(Gather(x)), as TensorRT does."""
+    """Gather(DequantizeLinear(x)) becomes DequantizeLinear(Gather(x)), as TensorRT does."""
     dequantized = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
     scalars = {tensor.name for tensor in graph.initializer if not tensor.dims}
     nodes: list[onnx.NodeProto] = []

@@ -50,7 +50,7 @@ def by_expert(
     Also returns the operator that the evaluator then needs, if it needs it. `dtype` is the graph's.
     """
     roles = {body.name: list(body.input) for body in model.functions}
-    layers: dict[str, _Layer] = {}
+    layers: dict[str, _ExpertLayer] = {}
     result = onnx.ModelProto()
     result.CopyFrom(model)
     for node in filter(is_experts, result.graph.node):
@@ -62,7 +62,7 @@ def by_expert(
             continue
         small = {role: name for role, name in inputs.items() if role not in banks}
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        layers[node.name] = _Layer(
+        layers[node.name] = _ExpertLayer(
             list(small), attributes, banks, tensors, constants, mode, dtype, gather
         )
         node.CopyFrom(
@@ -81,7 +81,7 @@ def by_expert(
 
 
 def _widened(values: Array) -> Array:
-    """In float32. For FP4, a table is five times as fast as the cast."""
+    """The result is float32. For FP4, a table is five times as fast as the cast."""
     if values.itemsize > 1:
         return values.astype(np.float32)
     table = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
@@ -100,7 +100,7 @@ def _to_fp4_and_back(rows: Array, *, unbounded: bool) -> Array:
     return _widened(codes) * np.repeat(_widened(scales), NVFP4_BLOCK, -1)
 
 
-class _Layer:
+class _ExpertLayer:
     def __init__(
         self,
         roles: list[str],

@@ -11,8 +11,8 @@ import torch
 from trtq.core.contract import Phase
 from trtq.core.dtypes import DTYPES, Array
 from trtq.core.shapes import Shape
-from trtq.runtime.orders import Orders
-from trtq.runtime.sizing import Sizes
+from trtq.runtime.kv_cache.sizing import Sizes
+from trtq.runtime.model_input import ModelInput
 from trtq.util.memory import available_memory
 
 TORCH_DTYPES = {
@@ -27,43 +27,43 @@ _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _NUMPY_NAMES = {np.dtype(DTYPES[name].numpy): name for name in TORCH_DTYPES}
 
 
-class Followers:
+class RemoteWorkers:
     """The other ranks of a split bundle, which do all that this one does. Here there are none."""
 
     stages = 1
 
     @property
     def failure(self) -> str | None:
-        """Why they have stopped for good, if they have."""
+        """This is why they have stopped for good, if they have."""
         return None
 
     def allocate(self, sizes: Sizes, max_seq_len: int) -> None:
         pass
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: ModelInput) -> None:
         pass
 
     def in_step(self) -> AbstractContextManager[None]:
-        """For this rank's own part of what it has ordered."""
+        """This rank runs its own part of a step inside it."""
         return nullcontext()
 
 
 class Executor(ABC):
     device = torch.device("cpu")
     stage: int | None = None  # the pipeline stage whose pools it takes; None for all the pools
-    followers = Followers()
+    followers = RemoteWorkers()
     checked: str | None = None  # what its first-use check found, if it has passed one
 
     @abstractmethod
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """One step. `feeds` holds the step's inputs and the pools, and may hold more.
+        """It runs one step. `feeds` holds its inputs and the pools, and may hold more.
 
         The logits are the caller's to keep. The other outputs last until the next step. It may
         return before the device has done the work.
         """
 
     def close(self) -> None:  # noqa: B027
-        """Stop any other processes and free any CUDA graphs now, not only when this is freed."""
+        """Any other processes stop and any CUDA graphs go now, not only when this is freed."""
 
     def forget_addresses(self) -> None:  # noqa: B027
         """Later steps have other pools and inputs than those before."""
@@ -73,14 +73,14 @@ class Executor(ABC):
         return lambda: None
 
     def pad(self, shape: Shape) -> Shape:
-        """What a step is padded to, so that there are few shapes."""
+        """A step is padded so that there are few shapes."""
         return shape
 
     def warming_up(self, longest: int) -> Iterator[Shape]:
         """The shapes that are slow the first time. The caller runs each as it is yielded."""
         yield from ()
 
-    def most_entries(self, table: str) -> int:
+    def max_entries(self, table: str) -> int:
         """The most pages or slots that a table's pools may have, beside the reserved ones."""
         return sys.maxsize
 

@@ -12,7 +12,7 @@ _STAGE, _FILE = "runtime", "kernels"
 
 
 class KernelCache:
-    """That of one rank's engines, on one card, with one version of the library."""
+    """The compiled kernels of one rank's engines, on one card, with one version of the library."""
 
     def __init__(self, engine: Any, *identity: object) -> None:
         self._key = key_of(*identity)

@@ -20,7 +20,7 @@ class Peers(Protocol):
 
 
 class Frame:
-    """Where each operand of a call list lies in one step, and its shape. It has no weights."""
+    """The address and the shape of each operand of a call list in one step, but the weights."""
 
     def __init__(
         self, calls: CallList, memory: torch.Tensor, feeds: Mapping[str, torch.Tensor]

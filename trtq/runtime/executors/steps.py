@@ -18,7 +18,7 @@ from trtq.core.calls import ALIGNMENT, Call, Operand, port_operand
 from trtq.core.contract import PHASES, RESERVED, Phase
 from trtq.core.dtypes import byte_size
 from trtq.errors import TrtqError
-from trtq.runtime.executors.contexts import Context, Engines, Launch
+from trtq.runtime.executors.contexts import Context, Engines, KernelLaunch
 from trtq.runtime.executors.interface import TORCH_DTYPES
 from trtq.runtime.executors.player import Frame, Peers, play
 from trtq_plugins.cubin import Cubin, KernelError
@@ -34,7 +34,7 @@ Observer = Callable[
 ]  # around a call, by its place
 
 
-class Twins(NamedTuple):
+class InstrumentedEngines(NamedTuple):
     """Engines that take the place of a bundle's own, and have more outputs."""
 
     files: Mapping[Phase, Path]
@@ -55,10 +55,10 @@ class Steps(ABC):
         return self.contexts[key]
 
     @abstractmethod
-    def queue(self, phase: Phase, feeds: Feeds, launch: Launch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
         """The outputs last until the next step."""
 
-    def most_entries(self, table: str) -> int:
+    def max_entries(self, table: str) -> int:
         return sys.maxsize
 
 
@@ -69,7 +69,7 @@ class WholeSteps(Steps):
         weights: Feeds,
         device: torch.device,
         communicator: Callable[[], object] | None,
-        twins: Twins | None,
+        twins: InstrumentedEngines | None,
     ) -> None:
         super().__init__()
         manifest, backend = bundle.manifest, backend_of(bundle)
@@ -95,13 +95,13 @@ class WholeSteps(Steps):
     def _bytes(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def most_entries(self, table: str) -> int:
+    def max_entries(self, table: str) -> int:
         """The engines were built for pools that fit their card, and this one may be larger."""
         engines = self.engines.loaded.values()
         profiles = (engine.get_tensor_profile_shape(self._pool_of[table], 0) for engine in engines)
         return int(min(greatest[0] for _, _, greatest in profiles)) - RESERVED
 
-    def queue(self, phase: Phase, feeds: Feeds, launch: Launch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
         """Each CUDA graph has a context of its own, which it depends on."""
         path, known = self._paths[phase], len(self.contexts)
         context = self._context(path, launch.graph)
@@ -165,7 +165,7 @@ class SegmentSteps(Steps):
                 (bound.outputs if operand in call.outputs else bound.inputs).append((name, operand))
         return bound
 
-    def queue(self, phase: Phase, feeds: Feeds, launch: Launch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
         frame = Frame(self._lists[phase], self._memory, feeds)
 
         def compute(place: int, call: Call) -> None:

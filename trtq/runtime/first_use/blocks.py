@@ -21,7 +21,7 @@ from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.evaluator import Mode
 from trtq.runtime.executors.reference import GraphExecutor, load_graph
 from trtq.runtime.first_use.compare import Compared, fault_in, noisy_mode
-from trtq.runtime.first_use.probe import Probe, ProbeRunner, Results
+from trtq.runtime.first_use.probe import FirstUseProbe, ProbeRunner, Results
 
 _ROUTED_VOCABULARY = 6  # tokens, because the CPU unpacks each expert that they choose
 _ZERO_IF_ANY_IS = ("Mul", "Gemm", "MatMul", "WeightOnlyLinear", "RoutedExperts")
@@ -51,7 +51,7 @@ class BlockCheck:
         executor.load_weights(others)
         for weights, is_routed in [([], False), *self.kinds.values()]:
             vocabulary = _ROUTED_VOCABULARY if is_routed else None
-            probe = Probe.of(self._contract, self._sequences, vocabulary)
+            probe = FirstUseProbe.of(self._contract, self._sequences, vocabulary)
             executor.load_weights(weights)
             actual = ProbeRunner(probe, executor).play()
             executor.zero_weights(weights)
@@ -74,7 +74,7 @@ class BlockCheck:
                 )
                 yield f"{name}: {fault or 'it is wrong on another rank'}"
 
-    def _on_cpu(self, probe: Probe, silent: Collection[str], mode: Mode) -> Results:
+    def _on_cpu(self, probe: FirstUseProbe, silent: Collection[str], mode: Mode) -> Results:
         contract = probe.contract if mode == "as_typed" else _in_float32(probe.contract)
         tensors = _Silenced(self._executor.bundle.tensors(), [self._in_blocks[n] for n in silent])
         graphs = {phase: _without(graph, silent) for phase, graph in self._graphs.items()}

@@ -27,7 +27,7 @@ from trtq.util.memory import available_memory
 # Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
 _MAX_ROWS, _MAX_ROUTED_ROWS = 24, 3
 # So few rows may show none of the noise of a hidden value that is quantized the other way.
-_OF_EXPERTS = Allowance(least_noise=2.0**-6)
+_OF_EXPERTS = Allowance(min_noise=2.0**-6)
 
 
 class _Use(NamedTuple):

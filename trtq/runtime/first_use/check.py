@@ -14,9 +14,10 @@ from trtq.core import gpus
 from trtq.core.contract import room_for
 from trtq.core.schema import Schema
 from trtq.errors import KernelsError, NoRoomError, TrtqError, lacks_memory
+from trtq.runtime.distributed.hosts import identity
 from trtq.runtime.executors import engine
 from trtq.runtime.executors.engine import EngineExecutor, Ranks, Replay
-from trtq.runtime.executors.steps import SegmentSteps, Twins
+from trtq.runtime.executors.steps import InstrumentedEngines, SegmentSteps
 from trtq.runtime.first_use.blocks import BlockCheck
 from trtq.runtime.first_use.calls import CallRecorder
 from trtq.runtime.first_use.compare import distance
@@ -25,11 +26,10 @@ from trtq.runtime.first_use.probe import (
     SPLIT,
     TAIL,
     WHOLE,
-    Probe,
+    FirstUseProbe,
     ProbeRunner,
     Results,
 )
-from trtq.runtime.ranks.hosts import identity
 from trtq.util.cache import cache_folder, key_of, replace
 
 # first use: unless it has passed here. every call: for `trtq verify`. none: its caller compares.
@@ -53,12 +53,12 @@ class Passed(Schema):
 def checked_executor(
     bundle: Bundle,
     depth: Depth = "first use",
-    twins: Twins | None = None,
+    twins: InstrumentedEngines | None = None,
     rank: int = 0,
     device: torch.device | None = None,
     ranks: Ranks = Ranks(),  # noqa: B008
 ) -> EngineExecutor:
-    """With its weights loaded. It raises `KernelsError` if it differs from the CPU."""
+    """Its weights are loaded. It raises `KernelsError` if it differs from the CPU."""
     with _blaming_the_kernels(bundle, device):
         executor = EngineExecutor(bundle, twins, rank, device, ranks)
     known = remembered(bundle, rank) if depth == "first use" else None
@@ -95,7 +95,7 @@ def remembered(bundle: Bundle, rank: int = 0) -> Passed | None:
 
 @contextmanager
 def _blaming_the_kernels(bundle: Bundle, device: torch.device | None) -> Iterator[None]:
-    """For any failure but those of memory and links. CUDA reports a stray access only later."""
+    """CUDA reports a stray access only later, so any failure counts but of memory or links."""
     try:
         yield
     except (NoRoomError, torch.distributed.DistError):
@@ -125,7 +125,7 @@ def _is_full(device: torch.device | None) -> bool:
 def _compare(executor: EngineExecutor, *, every: bool) -> Passed:
     contract, steps = executor.bundle.manifest.contract, executor.steps
     sequences = _sequences(executor)
-    probe = Probe.of(contract, sequences)
+    probe = FirstUseProbe.of(contract, sequences)
     executor.use(Replay.UNCAPTURED)
     if isinstance(steps, SegmentSteps):
         executor.load_weights(contract.weights)
@@ -147,13 +147,13 @@ def _compare(executor: EngineExecutor, *, every: bool) -> Passed:
 
 
 def _sequences(executor: EngineExecutor) -> int:
-    """As many as a step takes and every rank has room for."""
+    """The probe has as many as a step takes and every rank has room for."""
     contract = executor.bundle.manifest.contract
     most = min(MAX_SEQUENCES, contract.max_batch_size)
-    short = Probe.of(contract, most).contract
+    short = FirstUseProbe.of(contract, most).contract
     sizes = room_for(short, most, executor.memory_for_caches())
     fitting = [
-        min(sizes[pool.table], executor.most_entries(pool.table))
+        min(sizes[pool.table], executor.max_entries(pool.table))
         // short.entries(pool, short.max_seq_len)
         for pool in short.pools
     ]
@@ -165,7 +165,7 @@ def _require(executor: EngineExecutor, fault: str | None) -> None:
         raise KernelsError(fault or "another rank's results are wrong")
 
 
-def _lost_context(probe: Probe, results: Results) -> str | None:
+def _lost_context(probe: FirstUseProbe, results: Results) -> str | None:
     """A sequence in two steps must be far nearer to itself in one than to its later part alone."""
     if not np.isfinite(list(results.values())).all():
         return "the model gives values that are not finite"
@@ -183,7 +183,7 @@ def _lost_context(probe: Probe, results: Results) -> str | None:
     return None
 
 
-def _best_replay(executor: EngineExecutor, probe: Probe, uncaptured: Results) -> Replay:
+def _best_replay(executor: EngineExecutor, probe: FirstUseProbe, uncaptured: Results) -> Replay:
     has_uses = isinstance(executor.steps, SegmentSteps)
     for replay in (Replay.SHARED_CONTEXTS, Replay.OWN_CONTEXTS)[: 1 + has_uses]:
         executor.use(replay)

@@ -82,7 +82,7 @@ def fault_in_outputs(
 
 
 def _other_choices(actual: Array, exact: Array) -> Array:
-    """For each token, the share of its choices that are not the right ones. -1 is no choice."""
+    """Each token gets the share of its choices that are wrong. -1 is no choice."""
     pairs = ((set(a[a >= 0]), set(b[b >= 0])) for a, b in zip(actual, exact, strict=True))
     return np.array([len(a ^ b) / max(1, len(a) + len(b)) for a, b in pairs])
 

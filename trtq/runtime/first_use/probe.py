@@ -8,10 +8,12 @@ import torch
 
 from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Contract, room_for
 from trtq.core.dtypes import Array
+from trtq.core.graph_spec import graph_specs
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
-from trtq.runtime.runner import Row, Runner
-from trtq.runtime.sizing import Sizes
+from trtq.runtime.kv_cache.sizing import Sizes
+from trtq.runtime.model_runner import ModelRunner
+from trtq.runtime.scheduler import Row
 
 SPLIT, WHOLE, TAIL = 0, 1, 2  # the same tokens in two steps and in one, and only the later ones
 MAX_SEQUENCES = 20  # past the 16 at which products and attention change their method
@@ -23,7 +25,7 @@ Token = tuple[int, int]  # its sequence, and its position there
 Results = dict[Token, Array]  # its logits, or what the next pipeline stage takes
 
 
-class Probe(NamedTuple):
+class FirstUseProbe(NamedTuple):
     contract: Contract  # one rank's, with a longest sequence that just holds it
     tokens: list[Array]  # of each sequence
     rounds: list[list[int]]  # how many of them each round feeds
@@ -31,7 +33,7 @@ class Probe(NamedTuple):
     together: int  # how many sequences run at once
 
     @staticmethod
-    def of(contract: Contract, sequences: int, vocabulary: int | None = None) -> "Probe":
+    def of(contract: Contract, sequences: int, vocabulary: int | None = None) -> "FirstUseProbe":
         """So many `sequences` run at once. It takes its tokens from so few, if that is given."""
         room = min(contract.max_seq_len, contract.max_chunk)
         decode = [int(room > turn + 1) for turn in range(_DECODED)]
@@ -50,9 +52,9 @@ class Probe(NamedTuple):
         starts = [0, 0, total - tail, *range(3, len(rounds))]
         tokens = [text[start:][: sum(fed)] for start, fed in zip(starts, rounds, strict=True)]
         short = contract.model_copy(update={"max_seq_len": total + sum(decode)})
-        return Probe(short, tokens, rounds, tail, sequences)
+        return FirstUseProbe(short, tokens, rounds, tail, sequences)
 
-    def fed_whole(self) -> "Probe":
+    def fed_whole(self) -> "FirstUseProbe":
         return self._replace(rounds=[[sum(fed)] for fed in self.rounds])
 
     def sizes(self) -> Sizes:
@@ -60,19 +62,20 @@ class Probe(NamedTuple):
 
     def steps(self, sequences: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
         """Each row's sequence, and how many tokens it has."""
+        graphs = graph_specs(self.contract, None).values()
         for turn in range(len(self.rounds[0])):
             rows = [(n, self.rounds[n][turn]) for n in sequences if self.rounds[n][turn]]
-            is_decode = all(count == 1 for _, count in rows)
-            size = len(sequences) if is_decode else self.contract.max_prefill_batch
+            longest = max((count for _, count in rows), default=1)
+            size = max(graph.max_rows for graph in graphs if longest <= graph.max_tokens)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 class ProbeRunner:
     """It keeps its pools and their addresses, so a second `play` replays the CUDA graphs."""
 
-    def __init__(self, probe: Probe, executor: Executor) -> None:
+    def __init__(self, probe: FirstUseProbe, executor: Executor) -> None:
         contract, self._probe = probe.contract, probe
-        self._runner = Runner(contract, executor, sizes=probe.sizes())
+        self._runner = ModelRunner(contract, executor, sizes=probe.sizes())
         self._table = self._stream = None
         if not contract.embeds:
             assert contract.hidden_size
@@ -83,36 +86,38 @@ class ProbeRunner:
             self._stream = torch.empty(shape, dtype=self._table.dtype, device=executor.device)
 
     def play(self) -> Results:
-        probe, pools, results = self._probe, self._runner.pools, Results()
+        probe, allocator, results = self._probe, self._runner.allocator, Results()
         for first in range(0, len(probe.tokens), probe.together):
             wave = range(len(probe.tokens))[first : first + probe.together]
-            leases = {n: pools.reserve(max(1, len(probe.tokens[n]))) for n in wave}
+            blocks = {n: allocator.reserve(max(1, len(probe.tokens[n]))) for n in wave}
+            computed = dict.fromkeys(wave, 0)
             for step in probe.steps(wave):
-                rows, wanted = [], list[Token]()
+                rows, wanted = list[Row](), list[Token]()
                 for sequence, count in step:
-                    start = leases[sequence].position
+                    start = computed[sequence]
+                    computed[sequence] += count
                     # A short prompt asks for one row of logits, as a served one does.
                     logits = min(count, probe.tail + _DECODED) if sequence <= TAIL else 1
                     logits = min(logits, max(1, probe.contract.max_scored // len(step)))
                     tokens = probe.tokens[sequence][start : start + count].tolist()
-                    rows.append(Row(leases[sequence], tokens, logits))
+                    rows.append((blocks[sequence], start, tokens, logits))
                     wanted += [(sequence, n) for n in range(start + count - logits, start + count)]
                 results.update(zip(wanted, self._step(rows), strict=False))
-            for lease in leases.values():
-                pools.release(lease)
+            for own in blocks.values():
+                allocator.release(own)
         return results
 
     def _step(self, rows: list[Row]) -> Array:
         runner = self._runner
-        orders = runner.start(rows).orders
-        shape, ids = orders.shape, torch.from_numpy(orders.inputs[IDS.name])
+        model_input = runner.prepare(rows).model_input
+        shape, ids = model_input.shape, torch.from_numpy(model_input.inputs[IDS.name])
         if self._table is not None and self._stream is not None:
             stream = self._stream[: ids.numel()]
             stream.copy_(self._table[ids.view(-1).long().to(stream.device) % _STAGE_INPUTS])
             runner.pools.feeds[STAGE_INPUT] = stream.view(shape.batch, shape.tokens, -1)
-        outputs = runner.execute(orders)
+        outputs = runner.commit(runner.execute(model_input))
         runner.executor.mark()()
         if LOGITS in outputs:
             return outputs[LOGITS].cpu().numpy()
         stream = outputs[STAGE_OUTPUT].float().cpu().flatten(0, -2)
-        return stream.numpy()[orders.inputs[LOGIT_ROWS.name]]
+        return stream.numpy()[model_input.inputs[LOGIT_ROWS.name]]

@@ -13,11 +13,11 @@ from starlette.responses import JSONResponse, Response
 from trtq.bundle.triton_config import INPUTS, RUNTIME_INPUTS
 from trtq.serve import protocol
 from trtq.serve.exchange import Exchange
-from trtq.serve.link import Link, Parameters, Tensors
 from trtq.serve.protocol import Json, StatusError, whole
+from trtq.serve.triton_client import Parameters, Tensors, TritonClient
 from trtq.util.messages import brief
 
-_MOST_KEYS = 128
+_MAX_KEYS = 128
 _TYPES = {
     "TYPE_STRING": ((str,), "a string"),
     "TYPE_BOOL": ((bool,), "true or false"),
@@ -25,7 +25,7 @@ _TYPES = {
 }
 
 
-async def generate(link: Link, request: Request, *, streams: bool) -> Response:
+async def generate(link: TritonClient, request: Request, *, streams: bool) -> Response:
     exchange, where = Exchange.of(request), request.path_params
     if where["model"] != link.model:
         raise StatusError(400, f"There is no model {brief(where['model'])}. Use {link.model}.")
@@ -56,8 +56,8 @@ def _split(body: Json) -> tuple[Tensors, Parameters]:
     nested = body.pop("parameters", None) or {}
     if not isinstance(nested, dict):
         raise StatusError(400, "parameters must be a JSON object.")
-    if len(body) + len(nested) > _MOST_KEYS:
-        raise StatusError(400, f"The body has more than {_MOST_KEYS} keys.")
+    if len(body) + len(nested) > _MAX_KEYS:
+        raise StatusError(400, f"The body has more than {_MAX_KEYS} keys.")
     if twice := [name for name in nested if body.get(name) not in (None, nested[name])]:
         raise StatusError(400, f"{brief(twice[0])} is also under parameters. Give it once.")
     inputs: Tensors = {}

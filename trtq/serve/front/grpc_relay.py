@@ -17,11 +17,11 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from trtq.serve.front.access import Access
-from trtq.serve.link import OPTIONS
-from trtq.serve.protocol import MOST_BYTES, StatusError
+from trtq.serve.protocol import MAX_BYTES, StatusError
+from trtq.serve.triton_client import OPTIONS
 from trtq.util.connections import UNREAD_SECONDS, Connection, Crowded
 
-MOST_CALLS = 4096
+MAX_CALLS = 4096
 _SERVICE = "/inference.GRPCInferenceService/"
 _RELAYED = frozenset(
     _SERVICE + name
@@ -34,9 +34,9 @@ _CHECK = "/grpc.health.v1.Health/Check"  # which Kubernetes calls
 _SERVING = {True: b"\x08\x01", False: b"\x08\x02"}  # its reply
 _PROBES = (_CHECK, *(_SERVICE + name for name in ("ServerLive", "ServerReady", "ModelReady")))
 _PROBE_SECONDS = 5
-_MOST_PROBES = 8  # whose messages are being read, since they need no key
+_MAX_PROBES = 8  # whose messages are being read, since they need no key
 _OPTIONS = (
-    ("grpc.max_receive_message_length", MOST_BYTES),
+    ("grpc.max_receive_message_length", MAX_BYTES),
     ("grpc.max_concurrent_streams", 1024),
     ("grpc.max_connection_idle_ms", 60_000),  # a polite end, before the port's own limit
 )
@@ -57,7 +57,7 @@ class GrpcRelay:
         self._channel = grpc.aio.insecure_channel(triton, OPTIONS)
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
         self._connections: dict[str, Connection] = {}  # by what gRPC calls the peer
-        self._probes = asyncio.Semaphore(_MOST_PROBES)
+        self._probes = asyncio.Semaphore(_MAX_PROBES)
         self._open = 0
 
     async def start(self) -> None:
@@ -110,8 +110,8 @@ class GrpcRelay:
             self._access.require_key(metadata.get("authorization", ""))
             if method not in _RELAYED:
                 raise StatusError(403, "trtq serve has inference, health, metadata and statistics.")
-            if self._open >= MOST_CALLS:
-                raise Crowded(f"{MOST_CALLS:,} calls are open. Try again later.")
+            if self._open >= MAX_CALLS:
+                raise Crowded(f"{MAX_CALLS:,} calls are open. Try again later.")
             if connection := self._connections.get(context.peer()):
                 with connection.busy():
                     await self._relay(method, metadata, requests, context)

@@ -14,7 +14,7 @@ from trtq.serve.exchange import Exchange
 from trtq.serve.protocol import StatusError
 from trtq.util.messages import brief
 
-_MOST_BYTES = 2**16  # these routes take no prompts
+_MAX_BYTES = 2**16  # these routes take no prompts
 _SECONDS = 60
 # Triton's reasons for a failure, and the outcomes that the model counts under each.
 _REASONS = {
@@ -44,8 +44,8 @@ async def relay(path: Path, model: str, request: Request) -> Response:
     # So Triton sees only paths that the front knows, and cannot take one for another route.
     if (asked := request.path_params.get("model", model)) != model:
         raise StatusError(400, f"There is no model {brief(asked)}. Use {model}.")
-    if len(exchange.body) > _MOST_BYTES:
-        raise StatusError(413, f"On this route a body may have {_MOST_BYTES:,} bytes.")
+    if len(exchange.body) > _MAX_BYTES:
+        raise StatusError(413, f"On this route a body may have {_MAX_BYTES:,} bytes.")
     if exchange.body:
         exchange.json()  # Triton's parser has no limit on nesting
     method, target = "POST" if request.method == "POST" else "GET", request.scope["path"].strip()

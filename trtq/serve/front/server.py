@@ -20,17 +20,17 @@ from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trtq.errors import TrtqError
-from trtq.runtime.ranks.hosts import rank_timeout
+from trtq.runtime.distributed.hosts import rank_timeout
 from trtq.serve.front import relay, silence
 from trtq.serve.front.access import Access
-from trtq.serve.front.gate import CONNECTION, HEALTH, METRICS, Gate
 from trtq.serve.front.generate import generate
 from trtq.serve.front.grpc_relay import GrpcRelay, Health
-from trtq.serve.link import Link
+from trtq.serve.front.middleware import CONNECTION, HEALTH, METRICS, AccessMiddleware
 from trtq.serve.openai.routes import OpenAi
 from trtq.serve.protocol import Description, StatusError, stopping
 from trtq.serve.sockets import Ports, share
 from trtq.serve.triton.server import Server
+from trtq.serve.triton_client import TritonClient
 from trtq.util.connections import Connection, Connections
 from trtq.util.signals import noting_signals
 from trtq.util.threads import WAKE_SECONDS
@@ -38,7 +38,7 @@ from trtq.util.threads import WAKE_SECONDS
 _PROBE_SECONDS = 5
 _LAST_WORDS_SECONDS = 3
 _IDLE_SECONDS = 75  # longer than most load balancers keep a connection
-_MOST_FILES, _OTHER_FILES = 16_384, 256  # for connections, and for all else
+_MAX_FILES, _OTHER_FILES = 16_384, 256  # for connections, and for all else
 _MODEL = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:version}")
 # Triton's other routes change the server, as by mapping memory or turning its log off.
 _RELAYED = {
@@ -59,7 +59,7 @@ register_url_convertor("version", _Version())
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     name: str
     key: str | None
     drain_seconds: int
@@ -106,13 +106,13 @@ class _Log:
 def _files_for_connections() -> int:
     """The usual soft limit of 1,024 is only for programs that call `select`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    files = min(hard, _MOST_FILES + _OTHER_FILES)
+    files = min(hard, _MAX_FILES + _OTHER_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
     return max(files - _OTHER_FILES, 64)
 
 
-class Front:
-    def __init__(self, triton: Server | Remote, settings: Settings) -> None:
+class ApiServer:
+    def __init__(self, triton: Server | Remote, settings: ServerSettings) -> None:
         self._triton, self._settings = triton, settings
         self._own = triton if isinstance(triton, Server) else None
 
@@ -123,7 +123,7 @@ class Front:
         log = self._log = _Log()
         with noting_signals() as self._signals:
             try:
-                self._gate = Gate(self._access, log)
+                self._gate = AccessMiddleware(self._access, log)
                 asyncio.run(self._run(ports, announce))
             finally:
                 log.close()
@@ -131,7 +131,7 @@ class Front:
 
     async def _run(self, ports: Ports, announce: Callable[[], None]) -> None:
         own, gate = self._own, self._gate
-        link = self._link = Link(self._triton.address, self._triton.model)
+        link = self._link = TritonClient(self._triton.address, self._triton.model)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(link.close)
             watch = (

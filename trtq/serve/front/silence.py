@@ -3,22 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from trtq.serve.link import Link
 from trtq.serve.protocol import StatusError
 from trtq.serve.triton.server import Server
+from trtq.serve.triton_client import TritonClient
 
 SILENT_SECONDS = 15  # before, and then while, a Triton that is not ours is asked if it lives
 _TICK_SECONDS = 0.5
 
 
-async def watch_remote(link: Link) -> None:
+async def watch_remote(link: TritonClient) -> None:
     while True:
         await asyncio.sleep(1)
         if link.silence > SILENT_SECONDS and not await link.answers(SILENT_SECONDS):
             link.cut_off(StatusError(503, "The model has stopped answering."))
 
 
-async def watch_own(link: Link, server: Server, seconds: int) -> None:
+async def watch_own(link: TritonClient, server: Server, seconds: int) -> None:
     """It returns once it has marked the server as failed."""
     beat = 0
 

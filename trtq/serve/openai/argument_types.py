@@ -16,7 +16,7 @@ _JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
-_MOST_BRANCHES = 8  # of one schema
+_MAX_BRANCHES = 8  # of one schema
 
 
 def typed(tool: Json) -> Json:
@@ -33,12 +33,12 @@ def _types(schema: Any, root: Json, depth: int) -> Iterator[Any]:
         return
     yield from _entries(schema.get("type"))
     values = [schema["const"]] if "const" in schema else _entries(schema.get("enum"))
-    yield from (_JSON_TYPES.get(type(value)) for value in values[:_MOST_BRANCHES])
+    yield from (_JSON_TYPES.get(type(value)) for value in values[:_MAX_BRANCHES])
     branches = [each for key in ("anyOf", "oneOf", "allOf") for each in _entries(schema.get(key))]
     if isinstance(reference := schema.get("$ref"), str):
         with suppress(KeyError, TypeError):
             branches.append(functools.reduce(operator.getitem, reference.split("/")[1:], root))
-    for branch in branches[:_MOST_BRANCHES]:
+    for branch in branches[:_MAX_BRANCHES]:
         yield from _types(branch, root, depth - 1)
 
 

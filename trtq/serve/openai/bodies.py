@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from trtq.core.schema import Schema, describe_problem
-from trtq.serve.protocol import MOST_CHOICES, Json, StatusError, whole
+from trtq.serve.protocol import MAX_CHOICES, Json, StatusError, whole
 from trtq.util.messages import brief, nearest
 
 _ELSEWHERE = {
@@ -68,7 +68,7 @@ class Body(_Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -108,8 +108,8 @@ def _prompts(value: Any) -> Any:
         return isinstance(each, list) and set(map(type, each)) <= {int}
 
     prompts = [value] if isinstance(value, str) or is_ids(value) else value
-    if isinstance(prompts, list) and len(prompts) > MOST_CHOICES:
-        raise ValueError(f"there may be {MOST_CHOICES} prompts at most")
+    if isinstance(prompts, list) and len(prompts) > MAX_CHOICES:
+        raise ValueError(f"there may be {MAX_CHOICES} prompts at most")
     if not (isinstance(prompts, list) and all(isinstance(p, str) or is_ids(p) for p in prompts)):
         raise ValueError("it must be a string, a list of token ids, or a list of either")
     return prompts
@@ -124,7 +124,7 @@ class CompletionBody(Body):
     suffix: Literal[""] = ""
 
 
-class Function(_Strict):
+class FunctionDefinition(_Strict):
     name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}  # noqa: RUF012
@@ -133,7 +133,7 @@ class Function(_Strict):
 
 class Tool(_Strict):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
 class _Named(_Strict):

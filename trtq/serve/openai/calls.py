@@ -46,7 +46,7 @@ _GEMMA = re.compile(r"\s*call:(?P<name>[^\s{]+)(?P<json>\{.*)", re.S)
 _BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
     id: str
@@ -54,7 +54,7 @@ class Call(NamedTuple):
 
 def read_calls(
     style: Style, body: str, tools: dict[str, Json], *, keeps_ids: bool = True
-) -> list[Call]:
+) -> list[ToolCall]:
     """None at all, unless the whole of `body` is calls. `tools` give the types of bare values."""
     try:
         reader = functools.partial(_tagged, style, tools) if style in _TAGS else _READERS[style]
@@ -63,7 +63,7 @@ def read_calls(
         return []
 
 
-def _checked(call: Json, style: Style, keeps_ids: bool) -> Call:
+def _checked(call: Json, style: Style, keeps_ids: bool) -> ToolCall:
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
@@ -74,8 +74,10 @@ def _checked(call: Json, style: Style, keeps_ids: bool) -> Call:
     # Templates show a call's id to the model again. Kimi expects its form, and Mistral its length.
     fresh = uuid.uuid4()
     if style == "kimi":
-        return Call(name, text, call["id"] if keeps_ids else f"functions.{name}:{fresh.time_low}")
-    return Call(name, text, fresh.hex[:9] if style == "mistral" else f"call_{fresh.hex}")
+        return ToolCall(
+            name, text, call["id"] if keeps_ids else f"functions.{name}:{fresh.time_low}"
+        )
+    return ToolCall(name, text, fresh.hex[:9] if style == "mistral" else f"call_{fresh.hex}")
 
 
 @functools.cache

@@ -1,20 +1,20 @@
 """/v1/chat/completions."""
 
-from trtq.runtime.chat.messages import not_supported, unread_key, words_of
+from trtq.runtime.text.chat.messages import not_supported, unread_key, words_of
 from trtq.serve.openai.bodies import ChatBody, NamedChoice
-from trtq.serve.openai.calls import Call
+from trtq.serve.openai.calls import ToolCall
 from trtq.serve.openai.choices import Answer, Choice
 from trtq.serve.openai.formats import ReplyParser
 from trtq.serve.openai.sampling import sampling
 from trtq.serve.protocol import (
-    MOST_LOGPROBS,
-    Ask,
+    MAX_LOGPROBS,
     Chat,
+    CompletionDelta,
     Description,
-    Form,
+    GenerateRequest,
     Json,
-    Piece,
     StatusError,
+    StructuredOutput,
 )
 from trtq.serve.syntax import Style, Syntax, syntax_of
 from trtq.util.messages import brief
@@ -39,12 +39,12 @@ def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answ
     style = _style(body, template)
     form = _form(body, style)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    room = of.longest if logprobs is None else MOST_LOGPROBS // (body.n * (1 + logprobs))
+    room = of.longest if logprobs is None else MAX_LOGPROBS // (body.n * (1 + logprobs))
     most = body.max_completion_tokens or body.max_tokens or min(room, of.longest)
     messages, syntax = body.messages, syntax_of(template)
     if syntax.style == "harmony":
         messages = [_with_thinking(message) for message in messages]
-    ask = Ask(
+    ask = GenerateRequest(
         prompts=[Chat(messages=messages, tools=tools, variables=_variables(body, template))],
         n=body.n,
         sampling=sampling(body, of.generation_config, most, logprobs),
@@ -124,10 +124,10 @@ def _style(body: ChatBody, template: str) -> Style | None:
     return style
 
 
-def _form(body: ChatBody, style: Style | None) -> Form | None:
+def _form(body: ChatBody, style: Style | None) -> StructuredOutput | None:
     answer, choice = body.answer_schema, body.tool_choice
     if style is None:
-        return None if answer is None else Form(answer=answer)
+        return None if answer is None else StructuredOutput(answer=answer)
     functions = [tool.function for tool in body.tools]
     if isinstance(choice, NamedChoice):
         functions = [function for function in functions if function.name == choice.function.name]
@@ -142,7 +142,7 @@ def _form(body: ChatBody, style: Style | None) -> Form | None:
         if schema["type"] not in ("object", ["object"]):
             message = f"The `parameters` of {brief(name)} must have the type object."
             raise StatusError(400, message, "tools")
-    return Form(
+    return StructuredOutput(
         text=is_free and answer is None,
         answer=answer if is_free else None,
         calls=calls,
@@ -157,7 +157,7 @@ class _Message(Choice):
         self._body, self._format = body, (syntax, tools, is_constrained)
         self._calls = 0
 
-    def convert(self, piece: Piece) -> Json:
+    def convert(self, piece: CompletionDelta) -> Json:
         message: Json = {}
         if start := piece.get("start"):
             self._parser = ReplyParser(start["thinking"], *self._format)
@@ -180,7 +180,7 @@ class _Message(Choice):
             "finish_reason": "tool_calls" if self._calls and finish == "stop" else finish,
         }
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: ToolCall) -> Json:
         place = {"index": self._calls} if self._body.stream else {}
         self._calls += 1
         function = {"name": call.name, "arguments": call.arguments}

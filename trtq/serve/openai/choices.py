@@ -10,42 +10,42 @@ from collections.abc import AsyncIterator, Callable
 from starlette.responses import JSONResponse, Response
 
 from trtq.serve.exchange import Exchange, long_json
-from trtq.serve.link import Link
 from trtq.serve.openai.bodies import Body
 from trtq.serve.openai.held import Held, Share
-from trtq.serve.protocol import Ask, Json, Piece
+from trtq.serve.protocol import CompletionDelta, GenerateRequest, Json
+from trtq.serve.triton_client import TritonClient
 
 
 class Choice(ABC):
     """It gets each of its pieces once, in order. Without a stream, there is only one."""
 
     @abstractmethod
-    def convert(self, piece: Piece) -> Json:
+    def convert(self, piece: CompletionDelta) -> Json:
         """An entry of `choices`, but for its `logprobs`."""
 
 
 class _Joined:
     """The pieces of a choice that is not streamed. It has several if it has logprobs."""
 
-    def __init__(self, first: Piece) -> None:
+    def __init__(self, first: CompletionDelta) -> None:
         self._first, self._text, self._tokens = first, io.StringIO(newline=""), 0
         self.scores: dict[str, bytearray] = {}
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: CompletionDelta) -> None:
         self._text.write(piece["text"])
         self._tokens += piece["tokens"]
         for name, items in piece["scores"].items():
             array = self.scores.setdefault(name, bytearray())
             array += f",{items}".encode() if array and items else items.encode()
 
-    def whole(self, last: Piece) -> Piece:
+    def whole(self, last: CompletionDelta) -> CompletionDelta:
         text = self._text.getvalue()
         return self._first | {"text": text, "tokens": self._tokens, "finish": last["finish"]}
 
 
 class Answer:
     def __init__(
-        self, body: Body, ask: Ask, model: str, kind: str, choice: Callable[[], Choice]
+        self, body: Body, ask: GenerateRequest, model: str, kind: str, choice: Callable[[], Choice]
     ) -> None:
         """`kind` is OpenAI's `object`."""
         self._body, self._ask = body, ask
@@ -60,7 +60,7 @@ class Answer:
             "model": model,
         }
 
-    async def respond(self, link: Link, exchange: Exchange, held: Held) -> Response:
+    async def respond(self, link: TritonClient, exchange: Exchange, held: Held) -> Response:
         self._notes = exchange.notes = {"id": self._head["id"]}
         share, asked = Share(held), link.ask(self._ask)
         exchange.closing.callback(share.release)
@@ -72,7 +72,9 @@ class Answer:
         reply = self._head | {"choices": choices, "usage": self._usage()}
         return long_json(reply) if has_logprobs else JSONResponse(reply)
 
-    async def _whole(self, responses: AsyncIterator[list[Piece]], share: Share) -> list[Json]:
+    async def _whole(
+        self, responses: AsyncIterator[list[CompletionDelta]], share: Share
+    ) -> list[Json]:
         begun: dict[int, _Joined] = {}
         choices = []
         async for pieces in responses:
@@ -86,7 +88,7 @@ class Answer:
                     await asyncio.sleep(0)  # there may be many long ones to parse
         return sorted(choices, key=lambda choice: choice["index"])
 
-    def _chunks(self, pieces: list[Piece]) -> list[Json]:
+    def _chunks(self, pieces: list[CompletionDelta]) -> list[Json]:
         options, chunks = self._body.stream_options, []
         for piece in pieces:
             scores = {name: bytearray(items, "ascii") for name, items in piece["scores"].items()}
@@ -100,7 +102,7 @@ class Answer:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
         return chunks
 
-    def _take(self, piece: Piece, scores: dict[str, bytearray]) -> Json:
+    def _take(self, piece: CompletionDelta, scores: dict[str, bytearray]) -> Json:
         choice = self._choices[piece["index"]].convert(piece) | {"logprobs": scores or None}
         if "start" in piece and piece["index"] % self._ask.n == 0:  # each prompt counts once
             self._prompt += piece["start"]["prompt_tokens"]

@@ -3,7 +3,14 @@
 from trtq.serve.openai.bodies import CompletionBody
 from trtq.serve.openai.choices import Answer, Choice
 from trtq.serve.openai.sampling import sampling
-from trtq.serve.protocol import Ask, Description, Form, Json, Piece, StatusError
+from trtq.serve.protocol import (
+    CompletionDelta,
+    Description,
+    GenerateRequest,
+    Json,
+    StatusError,
+    StructuredOutput,
+)
 
 
 def complete(body: CompletionBody, model: str, of: Description) -> Answer:
@@ -11,11 +18,11 @@ def complete(body: CompletionBody, model: str, of: Description) -> Answer:
         raise StatusError(400, "`best_of` is not supported. Ask for `n` choices.", "best_of")
     if not (body.max_tokens or body.echo):
         raise StatusError(400, "`max_tokens` may be 0 only with `echo`.", "max_tokens")
-    ask = Ask(
+    ask = GenerateRequest(
         prompts=[*body.prompt],
         n=body.n,
         sampling=sampling(body, of.generation_config, max(1, body.max_tokens), body.logprobs),
-        form=None if body.answer_schema is None else Form(answer=body.answer_schema),
+        form=None if body.answer_schema is None else StructuredOutput(answer=body.answer_schema),
         stream=body.stream,
         echo=body.echo,
         only_echo=not body.max_tokens,
@@ -24,7 +31,7 @@ def complete(body: CompletionBody, model: str, of: Description) -> Answer:
 
 
 class _Completion(Choice):
-    def convert(self, piece: Piece) -> Json:
+    def convert(self, piece: CompletionDelta) -> Json:
         echo = piece["start"]["echo"] if "start" in piece else ""
         text = echo + piece["text"]
         return {"index": piece["index"], "text": text, "finish_reason": piece["finish"]}

@@ -15,7 +15,7 @@ from trtq.serve.syntax import Syntax
 _CUT_OFF = {"bare": r'\s*"name"', "python": r"\s*[\w.]+\("}
 
 
-class Part(NamedTuple):
+class ReplyPart(NamedTuple):
     field: Literal["reasoning", "content", "call"]
     value: Any
 
@@ -37,13 +37,13 @@ class ReplyParser:
     def _typed(self) -> dict[str, Json]:
         return {tool["function"]["name"]: typed(tool) for tool in self._tools}
 
-    def feed(self, text: str, finish: str | None = None) -> list[Part]:
+    def feed(self, text: str, finish: str | None = None) -> list[ReplyPart]:
         parts = [part for span in self._regions.feed(text) for part in self._parts(span, None)]
         if finish:
             parts += self._parts(self._regions.finish(), finish)
         return parts
 
-    def _parts(self, span: Span, finish: str | None) -> Iterator[Part]:
+    def _parts(self, span: Span, finish: str | None) -> Iterator[ReplyPart]:
         """With `finish`, the span is one that only the reply's end brought about."""
         region, text, ends = span
         if region == "call":
@@ -55,9 +55,9 @@ class ReplyParser:
         is_header = region == "content" and self._syntax.answer and finish == "length"
         if not is_header and (text := text.lstrip() if self._follows_call else text):
             self._follows_call = False
-            yield Part("reasoning" if region == "reasoning" else "content", text)
+            yield ReplyPart("reasoning" if region == "reasoning" else "content", text)
 
-    def _closed(self, body: str, finish: str | None) -> Iterator[Part]:
+    def _closed(self, body: str, finish: str | None) -> Iterator[ReplyPart]:
         """A call that cannot be read is content. One that max_tokens cut off is dropped."""
         syntax, style = self._syntax, self._syntax.style
         assert style is not None
@@ -68,8 +68,8 @@ class ReplyParser:
             calls = []
         if calls:
             self._follows_call = True
-            yield from (Part("call", call) for call in calls)
+            yield from (ReplyPart("call", call) for call in calls)
         elif not (finish == "length" and re.match(_CUT_OFF.get(style, ""), body)):
-            yield Part(
+            yield ReplyPart(
                 "content", (start or syntax.call) + body + ("" if finish else syntax.end_call)
             )

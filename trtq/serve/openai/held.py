@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from trtq.serve.protocol import Piece, StatusError
+from trtq.serve.protocol import CompletionDelta, StatusError
 
-MOST_HELD = 2**30  # bytes
+MAX_HELD = 2**30  # bytes
 _SMALL = 2**20  # bytes that a request may hold even then
 _A_PIECE = 1024  # bytes, besides its logprobs
 
@@ -27,7 +27,7 @@ class Share:
     def add(self, size: int) -> None:
         self._held.size += size
         self._size += size
-        if size > 0 and self._held.size > MOST_HELD and self._size > _SMALL:
+        if size > 0 and self._held.size > MAX_HELD and self._size > _SMALL:
             message = "Too many logprobs are waiting to be read. Try again later, or ask for fewer."
             raise StatusError(429, message)
 
@@ -35,10 +35,10 @@ class Share:
         self.add(-self._size)
 
     async def read_ahead(
-        self, responses: AsyncGenerator[list[Piece]]
-    ) -> AsyncGenerator[list[Piece]]:
+        self, responses: AsyncGenerator[list[CompletionDelta]]
+    ) -> AsyncGenerator[list[CompletionDelta]]:
         """The same responses. They are counted as they arrive, even if the client reads none."""
-        waiting: deque[list[Piece]] = deque()
+        waiting: deque[list[CompletionDelta]] = deque()
         changed = asyncio.Event()
 
         async def read() -> None:
@@ -70,5 +70,5 @@ class Share:
             await asyncio.gather(reader, return_exceptions=True)
 
 
-def _size(pieces: list[Piece]) -> int:
+def _size(pieces: list[CompletionDelta]) -> int:
     return sum(_A_PIECE + sum(map(len, piece["scores"].values())) for piece in pieces)

@@ -7,17 +7,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from trtq.serve.exchange import Exchange
-from trtq.serve.link import Link
 from trtq.serve.openai.bodies import ChatBody, CompletionBody, checked
 from trtq.serve.openai.chat import chat
 from trtq.serve.openai.completions import complete
 from trtq.serve.openai.held import Held
 from trtq.serve.protocol import Description, StatusError
+from trtq.serve.triton_client import TritonClient
 from trtq.util.messages import brief
 
 
 class OpenAi:
-    def __init__(self, link: Link, name: str, description: Description) -> None:
+    def __init__(self, link: TritonClient, name: str, description: Description) -> None:
         self._link, self._name, self._description = link, name, description
         self._held = Held()
         self._card = {

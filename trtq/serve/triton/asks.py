@@ -1,4 +1,4 @@
-"""A request from the OpenAI routes, as an `Ask`, and its responses, as lists of `Piece`."""
+"""The JSON protocol: a `GenerateRequest` in, and a `CompletionDelta` for each step out."""
 
 import json
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Event, Request
+from trtq.runtime.request import Event, Request
 from trtq.runtime.session import Session
 from trtq.serve import protocol
-from trtq.serve.protocol import Ask, Chat, Piece, Start, Thinking
+from trtq.serve.protocol import Chat, CompletionDelta, GenerateRequest, Start, Thinking
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton.grammar import Constraint, Grammars, SchemaError, too_many_slow
 from trtq.serve.triton.logprobs import Scores, count_echoed, require_few_logprobs
@@ -21,9 +21,11 @@ from trtq.serve.triton.schema_check import why_unfit
 from trtq.util.confined import Busy
 
 
-def read_ask(text: str) -> Ask:
+def read_ask(text: str) -> GenerateRequest:
     try:  # the front's JSON may spell a character in more bytes than the client's did
-        return Ask.model_validate(protocol.parse_json(text, "The request", 2 * protocol.MOST_BYTES))
+        return GenerateRequest.model_validate(
+            protocol.parse_json(text, "The request", 2 * protocol.MAX_BYTES)
+        )
     except ValidationError as error:
         raise TrtqError(describe_problem(error.errors()[0])) from None
 
@@ -34,14 +36,14 @@ def describe(session: Session) -> str:
         chat_template=tokenizer.chat_template,
         tool_template=tokenizer.tool_template,
         generation_config=tokenizer.generation_config,
-        longest=session.runner.pools.longest,
+        longest=session.runner.allocator.longest,
     ).model_dump_json()
 
 
 class AskReply(Reply):
-    def __init__(self, session: Session, grammars: Grammars, ask: Ask) -> None:
+    def __init__(self, session: Session, grammars: Grammars, ask: GenerateRequest) -> None:
         tokenizer, self._grammars, self._form = session.tokenizer, grammars, ask.form
-        if len(ask.prompts) * ask.n > (most := min(protocol.MOST_CHOICES, session.capacity)):
+        if len(ask.prompts) * ask.n > (most := min(protocol.MAX_CHOICES, session.capacity)):
             raise TrtqError(f"A request may have {most} choices: prompts times n. Ask for fewer.")
         settings = session.settings(ask.sampling)
         if ask.form and (settings.ignore_eos or settings.min_length):
@@ -52,7 +54,7 @@ class AskReply(Reply):
         self.streams = ask.stream or settings.logprobs is not None
         self.has_schema = ask.form is not None
         self._choices: dict[Request, _Choice] = {}
-        self._unchecked: dict[_Choice, Piece] = {}
+        self._unchecked: dict[_Choice, CompletionDelta] = {}
         for prompt in ask.prompts:
             thinking: Thinking = "closed"
             markers: Sequence[str] = ()
@@ -80,7 +82,7 @@ class AskReply(Reply):
                     request, len(self._choices), thinking, syntax, echo, ask.only_echo, scores
                 )
         self.requests, self._end_ids = list(self._choices), tokenizer.end_ids
-        require_few_logprobs(self.requests, session.runner.pools.longest)
+        require_few_logprobs(self.requests, session.runner.allocator.longest)
         self.echoed, self._unfinished = count_echoed(self.requests), len(self.requests)
 
     def compile(self, closing: ExitStack) -> None:
@@ -112,7 +114,7 @@ class AskReply(Reply):
             pieces += [self._checked(*each) for each in self._unchecked.items()]
         return {"text_output": json.dumps(pieces)}
 
-    def _checked(self, choice: "_Choice", piece: Piece) -> Piece:
+    def _checked(self, choice: "_Choice", piece: CompletionDelta) -> CompletionDelta:
         assert self._form
         try:
             why = why_unfit("".join(choice.texts), self._form, choice.thinking, choice.syntax)
@@ -137,14 +139,14 @@ class _Choice:
     texts: list[str] = field(default_factory=list)  # kept only for a schema's check
     sent: int = 0  # tokens
 
-    def piece(self, events: list[Event]) -> Piece:
+    def piece(self, events: list[Event]) -> CompletionDelta:
         request, is_first, finish = self.request, not self.sent, events[-1].finish
         if self.only_echo:
             events, finish = [], "length"
         tokens = request.tokens[self.sent : self.sent + len(events)]
         self.sent += len(events)
         generated = zip(tokens, [event.logprobs for event in events], strict=True)
-        piece = Piece(
+        piece = CompletionDelta(
             index=self.index,
             text="".join([event.text for event in events]),
             tokens=len(events),
@@ -154,7 +156,7 @@ class _Choice:
         if is_first:
             piece["start"] = Start(
                 prompt_tokens=len(request.prompt),
-                cached_tokens=request.cached_tokens or 0,
+                cached_tokens=request.num_cached_tokens or 0,
                 thinking=self.thinking,
                 echo=self.echo,
             )

@@ -16,15 +16,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from trtq.errors import TrtqError
 from trtq.runtime.sampling import Mask
-from trtq.runtime.tokenizer import Tokenizer
-from trtq.serve.protocol import Form, Json, StatusError, Thinking
+from trtq.runtime.text.tokenizer import Tokenizer
+from trtq.serve.protocol import Json, StatusError, StructuredOutput, Thinking
 from trtq.serve.syntax import Syntax, pieces
 from trtq.serve.triton.budget import Budget
 from trtq.serve.triton.grammar_trial import survive
 from trtq.util.confined import Busy, Refused
 
-MOST_CHARACTERS = 2**18
-MOST_MEMORY = 2**31  # in the compiled schemas of all open requests
+MAX_CHARACTERS = 2**18
+MAX_MEMORY = 2**31  # in the compiled schemas of all open requests
 _SMALL = 2**22  # bytes of a compiled schema that is taken even then
 MASK_SECONDS_A_TOKEN, MASK_SECONDS = 0.01, 1.0  # on average, and in a burst
 # llguidance would force the tokenizer's own spelling of fixed text, and in that "</s>" is the EOS.
@@ -101,7 +101,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._loaded: LLTokenizer | None = None
         self._compiling = {False: threading.Semaphore(4), True: threading.Semaphore(1)}  # if slow
-        self.memory = Budget(MOST_MEMORY, _SMALL, "large schemas")
+        self.memory = Budget(MAX_MEMORY, _SMALL, "large schemas")
 
     def _tokens(self) -> LLTokenizer:
         with self._lock:
@@ -120,12 +120,12 @@ class Grammars:
             return self._loaded
 
     def constraint(
-        self, form: Form, thinking: Thinking, syntax: Syntax, closing: ExitStack
+        self, form: StructuredOutput, thinking: Thinking, syntax: Syntax, closing: ExitStack
     ) -> Constraint:
-        """Its memory counts against `MOST_MEMORY` until `closing` is closed."""
+        """Its memory counts against `MAX_MEMORY` until `closing` is closed."""
         grammar = self._lark(form, thinking, syntax)
-        if len(grammar) > MOST_CHARACTERS:
-            raise SchemaError(f"The schemas have over {MOST_CHARACTERS:,} characters. Send less.")
+        if len(grammar) > MAX_CHARACTERS:
+            raise SchemaError(f"The schemas have over {MAX_CHARACTERS:,} characters. Send less.")
         # The trial's tokenizer has none of this one's special tokens.
         tried = re.sub(r"(?m)(%json .*)|<\[\d+\]>", lambda found: found[1] or '"<>"', grammar)
         try:
@@ -139,7 +139,7 @@ class Grammars:
         with self._compiling[cost.is_slow]:
             return Constraint(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._vocab)
 
-    def _lark(self, form: Form, thinking: Thinking, syntax: Syntax) -> str:
+    def _lark(self, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str:
         opened = f"({self._literal(syntax.think)} thought)? "
         thought = {"may": opened, "open": "thought ", "closed": ""}
         gap = "" if syntax.answer else " /\\n{1,2}/?"
@@ -162,7 +162,7 @@ class Grammars:
         rules["start"] = f"{thought[thinking]}({' | '.join(replies)})"
         return _HEADER + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
-    def _calls(self, form: Form, syntax: Syntax) -> dict[str, str]:
+    def _calls(self, form: StructuredOutput, syntax: Syntax) -> dict[str, str]:
         """Each tool's schema is a rule of its own, so that its $refs keep their root."""
         gap, key = ("\n", "arguments") if syntax.is_tagged else ("", "parameters")
         as_json = "", "}" + gap, f"{syntax.end_call}\n{syntax.call}"

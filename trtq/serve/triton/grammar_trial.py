@@ -19,7 +19,7 @@ _in_child = TwoLanes(__name__, QUICK_SECONDS)
 _finding = threading.Lock()
 
 
-class Cost(NamedTuple):
+class GrammarCost(NamedTuple):
     is_slow: bool
     memory: int  # bytes
 
@@ -29,7 +29,7 @@ class _Trial:
     """Requests with one grammar share it, whether they come together or later."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    outcome: Cost | str | None = None  # text for a refusal
+    outcome: GrammarCost | str | None = None  # text for a refusal
 
 
 @functools.lru_cache(1024)
@@ -37,14 +37,14 @@ def _trial(digest: bytes) -> _Trial:
     return _Trial()
 
 
-def survive(grammar: str) -> Cost:
+def survive(grammar: str) -> GrammarCost:
     """Raises `Refused` if compiling it is not safe, or `Busy`. It may still have an error."""
     with _finding:
         trial = _trial(hashlib.sha256(grammar.encode()).digest())
     with trial.lock:
         if trial.outcome is None:
             try:
-                trial.outcome = Cost(*_in_child(grammar))
+                trial.outcome = GrammarCost(*_in_child(grammar))
             except Refused as refusal:
                 trial.outcome = str(refusal)
     if isinstance(trial.outcome, str):
@@ -52,12 +52,12 @@ def survive(grammar: str) -> Cost:
     return trial.outcome
 
 
-def _compile(tokens: LLTokenizer, grammar: str) -> Cost:
+def _compile(tokens: LLTokenizer, grammar: str) -> GrammarCost:
     began, before = time.process_time(), psutil.Process().memory_info().vms
     matcher = LLMatcher(tokens, grammar, log_level=0)
     matcher.compute_bitmask()
     memory = max(0, psutil.Process().memory_info().vms - before)
-    return Cost(time.process_time() - began > QUICK_SECONDS, memory)
+    return GrammarCost(time.process_time() - began > QUICK_SECONDS, memory)
 
 
 if __name__ == "__main__":

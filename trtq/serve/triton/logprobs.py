@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Request
+from trtq.runtime.request import Request
 from trtq.runtime.sampling import Logprobs
-from trtq.runtime.text_stream import TextStream
-from trtq.runtime.tokenizer import Tokenizer
-from trtq.serve.protocol import MOST_LOGPROBS
+from trtq.runtime.text.detokenizer import Detokenizer
+from trtq.runtime.text.tokenizer import Tokenizer
+from trtq.serve.protocol import MAX_LOGPROBS
 
 _LEAST = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
 _OF_COMPLETIONS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -24,9 +24,9 @@ def require_few_logprobs(requests: list[Request], longest: int) -> None:
     for request in requests:
         if (alternatives := request.sampler.logprobs) is not None:
             count += min(request.max_tokens, longest - len(request.prompt)) * (1 + alternatives)
-    if count > MOST_LOGPROBS:
+    if count > MAX_LOGPROBS:
         raise TrtqError(
-            f"The reply could have {count:,} logprobs, and the limit is {MOST_LOGPROBS:,}. "
+            f"The reply could have {count:,} logprobs, and the limit is {MAX_LOGPROBS:,}. "
             "Ask for fewer choices, tokens or alternatives at once."
         )
 
@@ -46,7 +46,7 @@ class Scores:
         self._text = tokenizer.stream(request.prompt, (), markers)
 
     def written(self, generated: Iterable[tuple[int, Logprobs | None]]) -> dict[str, str]:
-        """A `Piece`'s scores. The first has those of any echo."""
+        """A `CompletionDelta`'s scores. The first has those of any echo."""
         if self._is_chat:
             return {"content": ",".join([self._of_chat(*each) for each in generated])}
         rows = [] if self._has_begun else list(self._echoed())
@@ -57,10 +57,10 @@ class Scores:
         request, spellings = self._request, self._spellings
         if request.scores_prompt:
             shown = {token for text, token in spellings.special.items() if text in self._echo}
-            text, first = TextStream(spellings, [], (), shown), spellings[request.prompt[0]]
+            text, first = Detokenizer(spellings, [], (), shown), spellings[request.prompt[0]]
             has_added_bos = first.is_special and not self._echo.encode().startswith(first.data)
             for position, token in enumerate(request.prompt):
-                own = TextStream(spellings, []) if has_added_bos and not position else text
+                own = Detokenizer(spellings, []) if has_added_bos and not position else text
                 yield self._of_completion(token, request.prompt_scores.pop(position, None), own)
         self._has_begun, self._offset = True, len(self._echo)
 
@@ -75,7 +75,7 @@ class Scores:
         return f'{own},"top_logprobs":[{",".join(top)}]}}'
 
     def _of_completion(
-        self, token: int, logprobs: Logprobs | None, text: TextStream
+        self, token: int, logprobs: Logprobs | None, text: Detokenizer
     ) -> tuple[str, ...]:
         """The alternatives have the chosen token. Of those that read alike, the likeliest stays."""
         spellings, offset = self._spellings, str(self._offset)

@@ -64,18 +64,18 @@ class Metrics:
     def publish(self) -> None:
         if not self._metrics:
             return
-        scheduler, pools = self._session.batcher.scheduler, self._session.runner.pools
+        scheduler, allocator = self._session.batcher.scheduler, self._session.runner.allocator
         gauges = Counter(
             requests_waiting=len(scheduler.waiting), requests_running=len(scheduler.running)
         )
-        for table, used in pools.in_use().items():
-            unit = "slots" if pools.tables[table].role == "state" else "pages"
-            gauges.update({f"{unit}_used": used, f"{unit}_free": pools.sizes[table] - used})
+        for table, used in allocator.in_use().items():
+            unit = "slots" if allocator.tables[table].role == "state" else "pages"
+            gauges.update({f"{unit}_used": used, f"{unit}_free": allocator.sizes[table] - used})
         totals = {
             "generated_tokens_total": self.tokens,
-            "prompt_tokens_total": scheduler.prompt_tokens,
-            "prefix_hit_tokens_total": scheduler.cached_tokens,
-            "preemptions_total": scheduler.preemptions,
+            "prompt_tokens_total": scheduler.num_prompt_tokens,
+            "prefix_hit_tokens_total": scheduler.num_cached_tokens,
+            "preemptions_total": scheduler.num_preemptions,
             **self._outcomes,
         }
         for name, total in totals.items() - self._sent.items():

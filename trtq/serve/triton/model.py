@@ -17,15 +17,16 @@ import triton_python_backend_utils as pb_utils
 
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
-from trtq.runtime.ranks.hosts import MOST_NODES, PATIENCE, Hosts, rank_timeout
-from trtq.runtime.ranks.leader import Team
+from trtq.runtime.distributed.hosts import MAX_NODES, PATIENCE, Hosts, rank_timeout
+from trtq.runtime.distributed.worker_group import WorkerGroup
+from trtq.runtime.engine_core import EngineThread
 from trtq.runtime.session import MAX_QUEUE, Session
+from trtq.serve.protocol import stopping
 from trtq.serve.triton import draining
-from trtq.serve.triton.desk import Desk
+from trtq.serve.triton.handler import RequestHandler
 from trtq.serve.triton.metrics import Metrics
 from trtq.serve.triton.replies import gather
 from trtq.serve.triton.server import HEARTBEAT, STOP, STOPPING
-from trtq.serve.triton.worker import Worker
 from trtq.util.messages import brief
 from trtq.util.privacy import close_shared_memory
 
@@ -45,8 +46,8 @@ def _open_session(folder: str) -> Session:
         raise TrtqError(f"TRTQ_MAX_QUEUE is {brief(limit)}. Use a whole number.")
     if caches not in ("0", "1"):
         raise TrtqError(f"TRTQ_PREFIX_CACHE is {brief(caches)}. Use 1 for on or 0 for off.")
-    if not (nodes.isdecimal() and 0 < int(nodes[:9]) <= MOST_NODES):
-        raise TrtqError(f"TRTQ_NODES is {brief(nodes)}. Use 1 to {MOST_NODES}.")
+    if not (nodes.isdecimal() and 0 < int(nodes[:9]) <= MAX_NODES):
+        raise TrtqError(f"TRTQ_NODES is {brief(nodes)}. Use 1 to {MAX_NODES}.")
     hosts = Hosts.parse(int(nodes), os.environ.get("TRTQ_MASTER") or None)
     bundle = Bundle.open(folder)
     session = Session(
@@ -73,8 +74,8 @@ class TritonPythonModel:
             raise pb_utils.TritonModelException(str(error)) from None
         pb_utils.Logger.log_info(f"trtq: {args['model_name']} runs on {self._session.hardware}")
         self._has_stopped = self._has_failed = self._is_leaving = self._is_stuck = False
-        self._worker = Worker(self._session.batcher)
-        self._desk = Desk(self._session, self._worker)
+        self._worker = EngineThread(self._session.batcher)
+        self._desk = RequestHandler(self._session, self._worker)
         self._metrics = Metrics(args["model_name"], self._session, self._desk.outcomes)
         self._responder = threading.Thread(target=self._respond, name="trtq responses", daemon=True)
         self._responder.start()
@@ -111,7 +112,7 @@ class TritonPythonModel:
         followers = self._session.runner.executor.followers
         if followers.failure:
             self._stop(followers.failure)
-        elif isinstance(followers, Team) and followers.is_leaving and not self._is_leaving:
+        elif isinstance(followers, WorkerGroup) and followers.is_leaving and not self._is_leaving:
             self._is_leaving = True
             if path := os.environ.get(draining.VARIABLE):
                 draining.ask(Path(path))
@@ -144,7 +145,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._desk.stop_reading()
         if not self._is_stuck:
-            self._worker.stop()
+            self._worker.stop(stopping())
         self._has_stopped = True
         self._responder.join()
         self._metrics.close()

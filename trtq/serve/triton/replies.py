@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from trtq.runtime.batcher import Event, Request
-from trtq.serve.triton.worker import Delivery
+from trtq.runtime.engine_core import Delivery
+from trtq.runtime.request import Event, Request
 
 Outputs = dict[str, str | int]  # by the name of a tensor
 

@@ -15,7 +15,7 @@ import regex
 from llguidance import regex_to_lark
 
 from trtq.serve.openai.formats import ReplyParser
-from trtq.serve.protocol import Form, Json, Thinking
+from trtq.serve.protocol import Json, StructuredOutput, Thinking
 from trtq.serve.syntax import Syntax
 from trtq.util.confined import Refused, TwoLanes, answer
 
@@ -24,7 +24,7 @@ _Errors = Iterator[jsonschema.ValidationError]
 _NEW, _OLD = jsonschema.Draft202012Validator, jsonschema.Draft4Validator
 
 
-def why_unfit(text: str, form: Form, thinking: Thinking, syntax: Syntax) -> str | None:
+def why_unfit(text: str, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str | None:
     """What is wrong with the reply as its client will get it, as a clause. It may raise `Busy`."""
     try:
         return _in_child(text, form.model_dump(), thinking, syntax)
@@ -32,7 +32,7 @@ def why_unfit(text: str, form: Form, thinking: Thinking, syntax: Syntax) -> str 
         return f"the reply could not be checked, because {refusal}"
 
 
-def _check(text: str, form: Form, thinking: Thinking, syntax: Syntax) -> str | None:
+def _check(text: str, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str | None:
     tools = [{"function": {"name": name}} for name in form.calls]
     syntax = syntax if form.calls else syntax._replace(style=None)
     parts = ReplyParser(thinking, syntax, tools, is_constrained=True).feed(text, "stop")
@@ -107,7 +107,7 @@ _Validator: Any = jsonschema.validators.extend(
 def _answer(text: str, form: Json, thinking: Thinking, syntax: list[Any]) -> str | None:
     fields: Any = (tuple(each) if isinstance(each, list) else each for each in syntax)
     try:
-        return _check(text, Form(**form), thinking, Syntax(*fields))
+        return _check(text, StructuredOutput(**form), thinking, Syntax(*fields))
     except MemoryError:
         raise
     except Exception as error:

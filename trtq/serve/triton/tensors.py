@@ -6,9 +6,9 @@ from typing import Any
 
 from trtq.bundle.triton_config import INPUTS, RUNTIME_INPUTS
 from trtq.errors import TrtqError
-from trtq.runtime.batcher import Event
+from trtq.runtime.request import Event
 from trtq.runtime.session import Session
-from trtq.runtime.tokenizer import Prompt
+from trtq.runtime.text.tokenizer import Prompt
 from trtq.serve.protocol import END_USER_KEYS, parse_json, salt_of
 from trtq.serve.triton.replies import Outputs, Reply
 from trtq.util.messages import brief

@@ -6,9 +6,9 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.helpers import PORTABLE, ROOT, build, cli, cli_json
-from support.synthetic import write_checkpoint
 
+from devtools.helpers import PORTABLE, ROOT, build, cli, cli_json
+from devtools.synthetic import write_checkpoint
 from trtq_plugins.ops import OPS
 from trtq_plugins.program import Buffer, Program, launch
 

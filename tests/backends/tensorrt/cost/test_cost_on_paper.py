@@ -9,12 +9,12 @@ from trtq.backends.tensorrt.cost.reported import ReportedStep
 from trtq.backends.tensorrt.cost.step_graph import Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import Tally
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor, parse_report
-from trtq.core.contract import Contract, Pool, Product, Weight, room_for
+from trtq.core.contract import Contract, Gemm, Pool, Weight, room_for
 from trtq.errors import TrtqError
 from trtq.formats.fp8 import dequantize
 from trtq.graph.quantization import quantize
 from trtq.graph.tensor import Graph
-from trtq.runtime.allocator import Allocator
+from trtq.runtime.kv_cache.allocator import Allocator
 from trtq.runtime.scheduler import Job, Scheduler
 
 
@@ -23,7 +23,7 @@ def weight(name, dtype, shape, tensor=None, **options):
 
 
 def product(name, planned):
-    return Product(node=name, modules=[name], weight=name, stored=planned, planned=planned)
+    return Gemm(node=name, modules=[name], weight=name, stored=planned, planned=planned)
 
 
 CONTRACT = Contract(

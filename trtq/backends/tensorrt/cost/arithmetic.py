@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from trtq.backends.tensorrt.cost.shapes import Node, Shapes
-from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, RESHAPES, Call, Load, StepGraph
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
+from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, RESHAPES, FusedCall, Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import RECURRENCES, Tally
 
 # For a token and an element of state. Mamba-2 updates it and reads it out, and the delta rule
@@ -13,7 +13,7 @@ from trtq.backends.tensorrt.cost.tally import RECURRENCES, Tally
 _STATE_FLOPS = {"Mamba2Scan": 4, "GatedDeltaRule": 6}
 
 
-def recurrence_flops(call: Call, shapes: Shapes, load: Load) -> int:
+def recurrence_flops(call: FusedCall, shapes: Shapes, load: Load) -> int:
     """Of the recurrence taken token by token. Zero for any other op."""
     if call.op not in _STATE_FLOPS:
         return 0
@@ -21,7 +21,7 @@ def recurrence_flops(call: Call, shapes: Shapes, load: Load) -> int:
     return _STATE_FLOPS[call.op] * state * load.rows * load.tokens
 
 
-def node_flops(node: Node, shapes: Shapes) -> int:
+def node_flops(node: ShapeNode, shapes: Shapes) -> int:
     first, result = shapes[node.inputs[0]], shapes[node.outputs[0]]
     if node.kind in PRODUCTS:
         return 2 * result.elements * first.shape[0 if node.attribute("transA") else -1]
@@ -36,7 +36,9 @@ def node_flops(node: Node, shapes: Shapes) -> int:
 class Arithmetic:
     """`built` gives the operand types that a builder chose, by node. Else the graph's hold."""
 
-    def __init__(self, graph: StepGraph, nodes: Iterable[Node], built: Mapping[str, str]) -> None:
+    def __init__(
+        self, graph: StepGraph, nodes: Iterable[ShapeNode], built: Mapping[str, str]
+    ) -> None:
         self._graph = graph
         self._products = [
             (node, graph.operation(node), built.get(node.name) or _operand_type(graph, node))
@@ -56,7 +58,7 @@ class Arithmetic:
             tally.compute(RECURRENCES, "float32", max(0, uncounted))
 
 
-def quantized_form(graph: StepGraph, tensor: str) -> Node | None:
+def quantized_form(graph: StepGraph, tensor: str) -> ShapeNode | None:
     """The DequantizeLinear that a product's operand comes from, if a GEMM can take its input."""
     node = graph.producers.get(tensor)
     while node and node.kind in (*RESHAPES, "Cast", "Transpose"):
@@ -64,7 +66,7 @@ def quantized_form(graph: StepGraph, tensor: str) -> Node | None:
     return node if node and node.kind == "DequantizeLinear" else None
 
 
-def _operand_type(graph: StepGraph, node: Node) -> str:
+def _operand_type(graph: StepGraph, node: ShapeNode) -> str:
     """Quantized only if both operands are."""
     if node.kind in PRODUCTS:
         forms = [quantized_form(graph, name) for name in node.inputs[:2]]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from trtq.backends.tensorrt.cost.arithmetic import recurrence_flops
-from trtq.backends.tensorrt.cost.step_graph import Call, Load, StepGraph
+from trtq.backends.tensorrt.cost.step_graph import FusedCall, Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
     CACHE,
@@ -96,7 +96,7 @@ def _weights_of_the_head(graph: StepGraph) -> set[str]:
     return head
 
 
-def _attention_flops(decode: StepGraph, call: Call, load: Load) -> int:
+def _attention_flops(decode: StepGraph, call: FusedCall, load: Load) -> int:
     heads = call.given("q", decode.smallest).shape[-2]
     widths = call.flops_a_key(decode.smallest) // 2
     if call.node.attribute("latent") and not load.context:

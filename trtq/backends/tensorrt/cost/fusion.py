@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trtq.backends.tensorrt.cost.shapes import Node, Shapes
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
 from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, RESHAPES, StepGraph, selected_share
 from trtq.backends.tensorrt.cost.tally import COLLECTIVES, LINEAR, OTHER, Tally
 from trtq.graph.collectives import COLLECTIVE
@@ -18,7 +18,7 @@ _FREE = RESHAPES | {"Transpose"}  # a reader can take these as strides
 
 class Fused(NamedTuple):
     operation: str
-    reads: list[tuple[str, list[Node]]]  # each tensor, and the nodes that pick a part of it
+    reads: list[tuple[str, list[ShapeNode]]]  # each tensor, and the nodes that pick a part of it
     writes: list[str]
 
     def add(self, tally: Tally, graph: StepGraph, shapes: Shapes) -> None:
@@ -30,7 +30,7 @@ class Fused(NamedTuple):
             tally.move(self.operation, graph.source(name), size)
 
 
-def fuse(graph: StepGraph, nodes: list[Node], outputs: Collection[str]) -> list[Fused]:
+def fuse(graph: StepGraph, nodes: list[ShapeNode], outputs: Collection[str]) -> list[Fused]:
     """`nodes` are in order, and include the plugins' own, for which there is no kernel here."""
     nodes = [node for node in nodes if graph.largest[node.outputs[0]].values is None]  # on the host
     inside = _inside_readers(graph, nodes)
@@ -45,7 +45,7 @@ def fuse(graph: StepGraph, nodes: list[Node], outputs: Collection[str]) -> list[
             stored_as[node.outputs[0]] = stored(data)
 
     # A product or a plugin has an even number, and what prepares its inputs the odd one before.
-    groups: dict[int, list[Node]] = defaultdict(list)
+    groups: dict[int, list[ShapeNode]] = defaultdict(list)
     group_of: dict[str, int] = {}
     first_need: dict[str, int] = defaultdict(lambda: 2 * len(nodes) + 1)
     for index, node in reversed([pair for pair in enumerate(nodes) if pair[1].name not in inside]):
@@ -79,7 +79,7 @@ def fuse(graph: StepGraph, nodes: list[Node], outputs: Collection[str]) -> list[
     return kernels
 
 
-def _inside_readers(graph: StepGraph, nodes: list[Node]) -> set[str]:
+def _inside_readers(graph: StepGraph, nodes: list[ShapeNode]) -> set[str]:
     """The nodes that are no work of their own: views, and the unpacking that a GEMM does."""
     readers = defaultdict(list)
     for node in nodes:

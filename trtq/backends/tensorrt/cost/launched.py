@@ -5,8 +5,8 @@ import math
 from trtq.backends.tensorrt.cost.arithmetic import Arithmetic
 from trtq.backends.tensorrt.cost.floor import distinct_share
 from trtq.backends.tensorrt.cost.fusion import fuse
-from trtq.backends.tensorrt.cost.shapes import Node, Shapes
-from trtq.backends.tensorrt.cost.step_graph import Call, Load, StepGraph
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
+from trtq.backends.tensorrt.cost.step_graph import FusedCall, Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
     BY_TOKEN,
@@ -30,7 +30,7 @@ class LaunchedStep:
         """`reported` counts all launches but the fused ops', if there are engines to say."""
         self.graph, self._reported = graph, reported
         plugged = with_plugins(graph.model, graph.contract, graph.phase, sm)[0].graph
-        nodes = [Node.of(node) for node in plugged.node]
+        nodes = [ShapeNode.of(node) for node in plugged.node]
         texts = {
             n.name: str(attributes_of(n.proto)["program"]) for n in nodes if n.name in graph.calls
         }
@@ -50,7 +50,7 @@ class LaunchedStep:
             self._add_plugin(tally, call, program, shapes, load)
 
     def _add_plugin(
-        self, tally: Tally, call: Call, program: Program, shapes: Shapes, load: Load
+        self, tally: Tally, call: FusedCall, program: Program, shapes: Shapes, load: Load
     ) -> None:
         graph, operation = self.graph, self.graph.operation(call.node)
         lengths = {role: shapes[name].shape for role, name in call.roles.items()}
@@ -77,7 +77,7 @@ class LaunchedStep:
             dtype = call.given("q", shapes).dtype
             tally.compute(ATTENTION, dtype, each * load.keys_seen_by(call.node))
 
-    def _add_weight(self, tally: Tally, call: Call, name: str, shapes: Shapes) -> None:
+    def _add_weight(self, tally: Tally, call: FusedCall, name: str, shapes: Shapes) -> None:
         """A launch that takes a weight reads it, or the experts of it that some token chose."""
         weight, operation = self.graph.weights[name], self.graph.operation(call.node)
         first = shapes[call.node.inputs[0]].shape

@@ -20,7 +20,7 @@ from trtq.backends.tensorrt.cost.step_graph import Load
 from trtq.backends.tensorrt.cost.tally import RUNTIME, STORES, Tally
 from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import byte_size
-from trtq.core.shapes import padded, shape_of
+from trtq.core.shapes import Shapes
 from trtq.core.step_inputs import width_axis
 from trtq.core.target import Kernels
 from trtq.errors import TrtqError
@@ -91,12 +91,12 @@ class StepCosts(CostModel):
             yield Load(1, min(size, tokens - start), start, 1 if is_last else fewest)
 
     def _add(self, tally: Tally, load: Load, sampled: int) -> None:
-        """One step, padded as the runtime pads it. One token a row runs on the decode engine."""
-        contract, decoding = self._contract, load.tokens == 1
-        exact = shape_of(contract, load.rows, load.tokens, load.context, load.logits)
-        shape = padded(exact, contract, self._kernels)
+        """One step, padded as the runtime pads it."""
+        contract, padding = self._contract, Shapes(self._contract, self._kernels)
+        exact = padding.exact(load.rows, load.tokens, load.context, load.logits)
+        shape = padding.padded(exact)
         load = load._replace(rows=shape.batch, tokens=shape.tokens, logits=shape.logits)
-        phase = contract.decode_phase(load.rows) if decoding else "prefill"
+        phase = shape.phase
         lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
         lengths |= {"batch": load.rows, "tokens": load.tokens, "logits": load.logits}
         for pool in contract.pools:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from trtq.backends.tensorrt.cost.shapes import Node, Shapes
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
 from trtq.backends.tensorrt.cost.step_graph import REARRANGEMENTS, StepGraph
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
 from trtq.core.dtypes import UNQUANTIZED
@@ -75,7 +75,7 @@ class Operands:
     def _family_of(self, tensor: str) -> str:
         return self._family.get(tensor, tensor)
 
-    def nodes(self, kernel: ReportedKernel) -> list[Node]:
+    def nodes(self, kernel: ReportedKernel) -> list[ShapeNode]:
         return [self._nodes[name] for name in kernel.nodes if name in self._nodes]
 
     def extent(self, operand: ReportedTensor, kernel: ReportedKernel) -> Extent:

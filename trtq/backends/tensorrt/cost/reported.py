@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trtq.backends.tensorrt.cost.arithmetic import Arithmetic
 from trtq.backends.tensorrt.cost.operands import Extent, Operands
-from trtq.backends.tensorrt.cost.shapes import Node, Shapes
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
 from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, Load, StepGraph, selected_share
 from trtq.backends.tensorrt.cost.tally import BY_TOKEN, COPIES, OTHER, WEIGHTS, Tally
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor, plain
@@ -15,7 +15,7 @@ class _Access(NamedTuple):
     source: str
     bits: int
     extent: Extent
-    selections: list[Node]  # that pick the part which is read
+    selections: list[ShapeNode]  # that pick the part which is read
 
     def bytes(self, shapes: Shapes) -> float:
         whole = self.extent.elements(shapes) * self.bits / 8

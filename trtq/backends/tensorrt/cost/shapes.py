@@ -16,7 +16,7 @@ from trtq.graph.tensor import OPSET
 
 _DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
 _LENGTH_TYPES = ("int32", "int64", "bool", "float32")  # what a graph computes lengths in
-_MOST_LENGTHS = 16  # the paddings of a tensor with 8 axes
+_MAX_LENGTHS = 16  # the paddings of a tensor with 8 axes
 
 
 class Shaped(NamedTuple):
@@ -35,7 +35,7 @@ class Shaped(NamedTuple):
     @property
     def could_be_lengths(self) -> bool:
         return (
-            self.dtype in _LENGTH_TYPES and len(self.shape) <= 1 and self.elements <= _MOST_LENGTHS
+            self.dtype in _LENGTH_TYPES and len(self.shape) <= 1 and self.elements <= _MAX_LENGTHS
         )
 
     def array(self) -> Array:
@@ -45,7 +45,7 @@ class Shaped(NamedTuple):
 Shapes = Mapping[str, Shaped]
 
 
-class Node(NamedTuple):
+class ShapeNode(NamedTuple):
     """A node as plain Python, because reading a protobuf's fields is slow."""
 
     name: str
@@ -55,8 +55,8 @@ class Node(NamedTuple):
     proto: onnx.NodeProto
 
     @staticmethod
-    def of(proto: onnx.NodeProto) -> "Node":
-        return Node(proto.name, proto.op_type, tuple(proto.input), tuple(proto.output), proto)
+    def of(proto: onnx.NodeProto) -> "ShapeNode":
+        return ShapeNode(proto.name, proto.op_type, tuple(proto.input), tuple(proto.output), proto)
 
     def attribute(self, name: str, default: int = 0) -> int:
         return next((a.i for a in self.proto.attribute if a.name == name), default)
@@ -66,7 +66,7 @@ class Propagator:
     """ONNX's inference, node by node, with the arithmetic on lengths carried out between."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self.nodes = [Node.of(node) for node in graph.node]
+        self.nodes = [ShapeNode.of(node) for node in graph.node]
         self.constants = {tensor.name: _constant(tensor) for tensor in graph.initializer}
         self.inputs = {
             value.name: (
@@ -101,11 +101,11 @@ def _constant(tensor: onnx.TensorProto) -> Shaped:
     return shaped._replace(values=tuple(numpy_helper.to_array(tensor).reshape(-1).tolist()))
 
 
-def is_gather(collective: Node) -> bool:
+def is_gather(collective: ShapeNode) -> bool:
     return any(attribute.s == b"all_gather" for attribute in collective.proto.attribute)
 
 
-def _results(node: Node, shapes: Shapes) -> list[Shaped]:
+def _results(node: ShapeNode, shapes: Shapes) -> list[Shaped]:
     given = {name: shapes[name] for name in node.inputs if name}
     if node.kind == "Shape":
         shape = given[node.inputs[0]].shape
@@ -132,7 +132,7 @@ def _results(node: Node, shapes: Shapes) -> list[Shaped]:
     ]
 
 
-def _inferred(node: Node, given: Shapes, data: dict[str, onnx.TensorProto]) -> list[Shaped]:
+def _inferred(node: ShapeNode, given: Shapes, data: dict[str, onnx.TensorProto]) -> list[Shaped]:
     types = {
         name: helper.make_tensor_type_proto(DTYPES[value.dtype].onnx, value.shape)
         for name, value in given.items()
@@ -156,7 +156,7 @@ def _inferred(node: Node, given: Shapes, data: dict[str, onnx.TensorProto]) -> l
     ]
 
 
-def _unknown(node: Node, reason: str) -> TrtqError:
+def _unknown(node: ShapeNode, reason: str) -> TrtqError:
     return TrtqError(
         f"The cost of the node {node.name} cannot be modelled: {reason}. If a newer trtq built "
         "this bundle, inspect it with that release."

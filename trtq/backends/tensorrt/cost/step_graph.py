@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from trtq.backends.tensorrt.cost.shapes import Node, Propagator, Shaped, Shapes
+from trtq.backends.tensorrt.cost.shapes import Propagator, Shaped, ShapeNode, Shapes
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
     BY_CONTEXT,
@@ -59,7 +59,7 @@ class Load(NamedTuple):
         total = (rising * (rising + 1) - self.context * (self.context + 1)) // 2
         return self.rows * (total + (end - rising) * (window or 0))
 
-    def keys_seen_by(self, attention: Node) -> int:
+    def keys_seen_by(self, attention: ShapeNode) -> int:
         is_sparse = attention.kind.startswith("SparseAttention")
         window = attention.attribute("top_k" if is_sparse else "window")
         if not attention.attribute("chunked"):
@@ -68,11 +68,11 @@ class Load(NamedTuple):
         return self.rows * sum(position % window + 1 for position in positions)
 
 
-class Call(NamedTuple):
+class FusedCall(NamedTuple):
     """A fused op in a graph."""
 
     op: str
-    node: Node
+    node: ShapeNode
     roles: dict[str, str]  # the graph's name for each of the body's inputs
 
     def given(self, role: str, shapes: Shapes) -> Shaped:
@@ -111,9 +111,9 @@ class StepGraph:
         self.constants = self._propagator.constants.keys()
         roles = {body.name: list(body.input) for body in model.functions}
         self.calls = {
-            node.name: Call(
+            node.name: FusedCall(
                 node.op_type.partition("_")[0],
-                Node.of(node),
+                ShapeNode.of(node),
                 dict(zip(roles[node.op_type], node.input, strict=True)),
             )
             for node in model.graph.node
@@ -122,7 +122,7 @@ class StepGraph:
         self.weights = {weight.name: weight for weight in contract.weights}
         self.pools = {name: pool for pool in contract.pools for name in pool.inputs}
         self.producers = {name: node for node in self.nodes for name in node.outputs}
-        self.consumers: dict[str, list[Node]] = defaultdict(list)
+        self.consumers: dict[str, list[ShapeNode]] = defaultdict(list)
         for node in self.nodes:
             for name in node.inputs:
                 self.consumers[name].append(node)
@@ -140,17 +140,17 @@ class StepGraph:
     def shapes(self, lengths: Mapping[str, int]) -> Shapes:
         return self._propagator.shapes(lengths)
 
-    def call_of(self, node: str) -> Call | None:
+    def call_of(self, node: str) -> FusedCall | None:
         return self.calls.get(node.partition("/")[0])
 
-    def operation(self, node: Node) -> str:
+    def operation(self, node: ShapeNode) -> str:
         if node.kind == COLLECTIVE:
             return COLLECTIVES
         if call := self.call_of(node.name):
             return _OPERATIONS.get(call.op, call.op)
         return LINEAR if node.kind in PRODUCTS or self.is_summed_product(node) else OTHER
 
-    def is_summed_product(self, node: Node) -> bool:
+    def is_summed_product(self, node: ShapeNode) -> bool:
         """A sum over a product that broadcasts, which is a matrix product without tensor cores."""
         product = self.producers.get(node.inputs[0]) if node.kind == "ReduceSum" else None
         if product is None or product.kind != "Mul":
@@ -186,7 +186,7 @@ class StepGraph:
                     copies.add(node.outputs[0])
         return copies
 
-    def selections(self, tensor: str, covered: Collection[str]) -> list[Node]:
+    def selections(self, tensor: str, covered: Collection[str]) -> list[ShapeNode]:
         """The nodes that pick the parts of a tensor which a kernel reads. Empty if it reads all.
 
         `covered` names the kernel's nodes. A builder fuses a Gather with the unpacking before it.
@@ -195,7 +195,7 @@ class StepGraph:
         uses = [(node, name) for node, name in uses if node.name in covered] or uses
         return [node for node, _ in uses] if all(_selects(*use) for use in uses) else []
 
-    def _first_uses(self, tensor: str) -> Iterator[tuple[Node, str]]:
+    def _first_uses(self, tensor: str) -> Iterator[tuple[ShapeNode, str]]:
         """Each node that does more than unpack a tensor, and the form in which it takes it."""
         for node in self.consumers[tensor]:
             is_scaled = node.kind == "Mul" and node.outputs[0] in self._copies
@@ -205,12 +205,12 @@ class StepGraph:
                 yield node, tensor
 
 
-def _selects(node: Node, tensor: str) -> bool:
+def _selects(node: ShapeNode, tensor: str) -> bool:
     """A Gather on a later axis repeats a block's scale, and so reads each of them once."""
     return node.kind in _SELECTIONS and node.inputs[0] == tensor and node.attribute("axis") == 0
 
 
-def selected_share(selections: list[Node], shapes: Shapes) -> float:
+def selected_share(selections: list[ShapeNode], shapes: Shapes) -> float:
     """Above 1 where parts are picked several times, as an expert is for each of its tokens."""
     shares = (
         shapes[node.outputs[0]].elements / max(1, shapes[node.inputs[0]].elements)

@@ -1,0 +1,1 @@
+"""The GPU checks, kernel cases and synthetic models that scripts and tests share."""

@@ -1,0 +1,156 @@
+"""Small edits to checkpoints, and short ways to call trtq."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+import trtq
+from devtools.producers import logits
+from trtq.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+EXACT = {"dtype": "float32", "activations": "unquantized", "kv_cache": "unquantized"}
+SMALL = {"max_batch_size": 4, "max_seq_len": 256}
+PORTABLE = {"gpu": "sm_120", "kernels": "portable"}
+PATIENCE = 300  # seconds after which a wait is a hang, however busy the machine is
+
+
+@contextmanager
+def editing_json(path):
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
+@contextmanager
+def editing_tensors(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    path.unlink()
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+
+
+def build(model, output, until="package", **sections):
+    config = {"model": model, "output": output, "target": {"gpu": "sm_120"}, "limits": SMALL}
+    return trtq.build(config | sections, until=until)
+
+
+def on_cpu(model, output, precision=EXACT, **sections):
+    return trtq.load(build(model, output, "lower", precision=precision, **sections), "reference")
+
+
+def assert_parity(model, tokens, expected, chunks=(1, 7, None)):
+    for chunk in chunks:
+        actual = model.logits(tokens, chunk=chunk)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4, err_msg=f"chunk={chunk}")
+
+
+def assert_scores(request, model):
+    """A finished greedy request has transformers' tokens, and any scores of its prompt are too."""
+    prompt = request.prompt
+    logprobs = torch.tensor(logits(model, prompt + request.tokens)).log_softmax(-1)
+    assert request.tokens == logprobs[len(prompt) - 1 : -1].argmax(-1).tolist()
+    assert list(request.prompt_scores) == list(range(1, len(prompt) * request.scores_prompt))
+    for position, (own, likeliest) in request.prompt_scores.items():
+        row = logprobs[position - 1]
+        assert own == pytest.approx(row[prompt[position]].item(), abs=1e-4)
+        best = {row.argmax().item(): row.max().item()} if request.sampler.logprobs else {}
+        assert likeliest == pytest.approx(best, abs=1e-4)
+
+
+def cli(*arguments, status=0, stdin=None):
+    result = CliRunner().invoke(
+        app, [str(a) for a in arguments], input=stdin, catch_exceptions=False
+    )
+    assert result.exit_code == status, result.output
+    return result
+
+
+def cli_json(*arguments, status=0):
+    return json.loads(cli(*arguments, "--json", status=status).stdout)
+
+
+@contextmanager
+def started(*arguments, prepare=lambda: None):
+    """`trtq` as a process that takes Ctrl-C, and does not outlive the block."""
+
+    def in_child():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+        prepare()
+
+    command = [sys.executable, "-m", "trtq", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, preexec_fn=in_child, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition):
+    """Its first true result."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the wait never ended"
+        time.sleep(0.01)
+    return result
+
+
+def child_of(process, module):
+    """The first child that runs `python -m module`."""
+
+    def find():
+        assert process.poll() is None, process.stderr.read()
+        for child in psutil.Process(process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if module in child.cmdline():
+                    return child
+        return None
+
+    return wait_until(find)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def write_yaml(folder, **config):
+    path = folder / "build.yaml"
+    path.write_text(
+        json.dumps(
+            {"output": "bundle", "target": {"gpu": "sm_120"}, "limits": SMALL} | config, default=str
+        )
+    )
+    return path
+
+
+def findings(plan, severity):
+    """The messages of one severity, by code."""
+    found = {}
+    for finding in plan["findings"]:
+        if finding["severity"] == severity:
+            found[finding["code"]] = f"{found.get(finding['code'], '')}{finding['message']}\n"
+    return found
+
+
+def formats(plan):
+    return {module["name"]: module["weights"] for module in plan["modules"]}
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

@@ -1,0 +1,487 @@
+"""Random inputs for each fused op: awkward small ones, and those of the reference models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devtools.kernels.formulas import BY_TOKEN
+from trtq_plugins.ops import program_for
+from trtq_plugins.ops.pages import with_store
+from trtq_plugins.program import Buffer, Program
+from trtq_plugins.tiles import Tiles, tiles_for
+
+FP8, PAGE = torch.float8_e4m3fn, 32
+DTYPES = {
+    **{"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16},
+    **{"fp8": FP8, "fp4": torch.uint8, "uint8": torch.uint8, "int32": torch.int32},
+    "int64": torch.int64,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "uint8"}
+_BY_TOKEN = (*BY_TOKEN, "weights", "picked")
+_BY_ROW = (*_BY_TOKEN, "chosen", "shares", "slots", "lengths", "starts", "table")
+
+
+@dataclass
+class Case:
+    op: str
+    inputs: dict[str, Tensor]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    prefill: bool = False  # whether its inputs have an axis of tokens that varies
+
+    def typed(self, role: str) -> tuple[str, list[int | None]]:
+        """An input's type and shape in a graph, with None where a length varies."""
+        dtype = _NAMES[self.inputs[role].dtype]
+        shape: list[int | None] = list(self.inputs[role].shape)
+        if dtype == "fp4" and role.endswith("scales"):  # MXFP4's exponents are bytes too
+            dtype = "uint8"
+        if dtype == "fp4":
+            shape[-1] = self.inputs[role].shape[-1] * 2
+        if role in _BY_ROW or role.endswith("pool"):
+            shape[0] = None
+        if role == "table" or (self.prefill and role in _BY_TOKEN):
+            shape[1] = None
+        if role == "q_latent":
+            shape[1:3] = None, None
+        return dtype, shape
+
+    def program(self, tiles: Tiles | None = None, max_tokens: int = 0) -> Program:
+        """By default with an H100's tiles, for an engine whose largest step is this one."""
+        roles = [role for role in self.inputs if role != "slot_mapping"]
+        inputs = [Buffer.input(role, *self.typed(role)) for role in roles]
+        max_tokens = max_tokens or len(next(iter(self.inputs.values())))
+        program = program_for(self.op, inputs, self.attributes, max_tokens, tiles or tiles_for(90))
+        return with_store(program) if "slot_mapping" in self.inputs else program
+
+
+def _normal(dtype: torch.dtype, *shape: int, spread: float = 1.0) -> Tensor:
+    return (torch.randn(shape) * spread).clamp_(-448, 448).to(dtype)
+
+
+def _about(value: float, *shape: int) -> Tensor:
+    return (torch.rand(shape) + 0.5) * value
+
+
+def _ints(values: Any) -> Tensor:
+    return torch.as_tensor(values).to(torch.int32)
+
+
+def _weight(
+    kind: str, dtype: torch.dtype, *shape: int
+) -> tuple[Tensor, Tensor | None, float, tuple[int, int]]:
+    """Codes, block scales, a fitting global scale, and the block. `fp8 8x24` names a block."""
+    *bank, rows, columns = shape
+    spread = columns**-0.5
+    if kind == "nvfp4":
+        codes = torch.randint(256, (*bank, rows, columns // 2), dtype=torch.uint8)
+        return codes, _about(200, *bank, rows, columns // 16).to(FP8), spread / 600, (1, 16)
+    if kind == "mxfp4":
+        codes = torch.randint(256, (*bank, rows, columns // 2), dtype=torch.uint8)
+        exponents = torch.randint(118, 126, (*bank, rows, columns // 32), dtype=torch.uint8)
+        return codes, exponents, spread * 4, (1, 32)
+    if kind == "16-bit":
+        return _normal(dtype, *shape, spread=spread), None, 1.0, (0, 0)
+    codes = _normal(FP8, *shape, spread=100)
+    if kind == "fp8":
+        return codes, None, spread / 100, (0, 0)
+    high, wide = (1, columns) if kind == "fp8 rows" else map(int, kind.split()[1].split("x"))
+    scales = _about(spread / 100, *bank, -(-rows // high), -(-columns // wide))
+    return codes, scales, 1.0, (high, wide)
+
+
+def _present(**inputs: Tensor | None) -> dict[str, Tensor]:
+    return {role: tensor for role, tensor in inputs.items() if tensor is not None}
+
+
+def linear(
+    kind: str, tokens: int, rows: int, columns: int, *, dtype: torch.dtype, fp8_input: bool = False
+) -> Case:
+    codes, scales, scale, block = _weight(kind, dtype, rows, columns)
+    each = _about(scale, rows) if rows % 8 else _about(scale)  # as a stack of modules has
+    inputs = _present(x=_normal(dtype, tokens, columns), codes=codes, scale=each, scales=scales)
+    attributes = {"block_rows": block[0], "block_columns": block[1], "reduce": int(tokens <= 16)}
+    return Case("WeightOnlyLinear", inputs, attributes | ({"fp8_input": 1} if fp8_input else {}))
+
+
+def experts(
+    kinds: dict[str, str],
+    tokens: int,
+    count: int,
+    top_k: int,
+    width: int,
+    inner: int,
+    *,
+    dtype: torch.dtype,
+    activation: str = "silu",
+    fp8_input: str = "",  # static | dynamic
+    fp4_input: bool = False,
+    same_input: bool = False,  # the gate rounds its input as `up` does
+    crowded: bool = False,  # every token chooses the same experts
+) -> Case:
+    """With a gated activation and no `gate` among the `kinds`, `up` holds the gate's rows too."""
+    chosen = _ints(torch.rand(1 if crowded else tokens, count).topk(top_k).indices)
+    chosen = chosen.expand(tokens, top_k).contiguous()
+    inputs = {
+        "x": _normal(dtype, tokens, width),
+        "chosen": chosen,
+        "shares": _about(0.5, tokens, top_k),
+    }
+    attributes: dict[str, Any] = {"activation": activation}
+    for role, kind in kinds.items():
+        rows = inner * (2 if activation != "relu2" and "gate" not in kinds else 1)
+        shape = (width, inner) if role == "down" else (rows, width)
+        inputs[role], scales, scale, block = _weight(kind, dtype, count, *shape)
+        rounds = bool(fp8_input) and kind.startswith("fp8")
+        static = _about(0.02, count) if rounds and fp8_input == "static" else None
+        if fp4_input and kind == "nvfp4":
+            static, attributes[f"{role}_fp4_input"] = _about(0.004, count), 1
+        given = _present(
+            scales=scales,
+            scale=_about(scale, count) if kind != "16-bit" else torch.ones(count),
+            input_scale=static,
+        )
+        inputs |= {f"{role}_{name}": tensor for name, tensor in given.items()}
+        layout = {"block_rows": block[0], "block_columns": block[1], "fp8_input": int(rounds)}
+        attributes |= {f"{role}_{name}": value for name, value in layout.items()}
+    if activation == "clamped":
+        attributes |= {"alpha": 1.75, "limit": 1.25}
+        inputs["up_bias"] = _normal(dtype, count, 2 * inner)
+    if same_input:
+        attributes["same_input"] = 1
+        if "up_input_scale" in inputs:
+            inputs["gate_input_scale"] = inputs["up_input_scale"]
+    return Case("RoutedExperts", inputs, attributes)
+
+
+def attention(
+    starts: Sequence[int],
+    tokens: int,
+    heads: tuple[int, int],
+    widths: tuple[int, int],
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+    window: int = 0,
+    sinks: bool = False,
+    latent: bool = False,
+    chunked: bool = False,
+) -> Case:
+    batch, query = len(starts), sum(widths) if latent else widths[0]
+    pages = max(1, -(-min(max(starts), window - 1 if window else 2**30) // PAGE))
+    inputs = {"q": _normal(dtype, batch, tokens, heads[0], query, spread=2)}
+    for part, width in zip("kv", widths, strict=True):
+        inputs[part] = _normal(dtype, batch, tokens, heads[1], width)
+        shape = (batch * pages + 2, PAGE, heads[1], width)
+        inputs[f"{part}_pool"] = _normal(FP8, *shape, spread=60) if fp8 else _normal(dtype, *shape)
+        inputs |= _present(**{f"{part}_scale": _about(1 / 60) if fp8 else None})
+    table = _ints(torch.randperm(batch * pages).view(batch, pages) + 2)
+    inputs |= _present(
+        table=table, starts=_ints(starts), sinks=_about(3, heads[0]) if sinks else None
+    )
+    if latent and tokens > 1:
+        first, rotary = inputs["q"].split(widths[::-1], -1)
+        inputs |= {"q": rotary.contiguous(), "q_latent": first.permute(2, 0, 1, 3).contiguous()}
+    attributes = {
+        "scale": float(torch.tensor(query**-0.5, device="cpu")),
+        "window": window,
+        "latent": int(latent),
+    } | ({"chunked": 1} if chunked else {})
+    return Case("PagedAttention", inputs, attributes, prefill=tokens > 1)
+
+
+def indexer(
+    starts: Sequence[int],
+    tokens: int,
+    heads: int,
+    width: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+) -> Case:
+    dense = attention(starts, tokens, (heads, 1), (width, width), dtype=dtype, fp8=fp8).inputs
+    inputs = {role: tensor for role, tensor in dense.items() if not role.startswith("v")}
+    inputs["weights"] = torch.randn(len(starts), tokens, heads)
+    return Case("KeyIndexer", inputs, {"top_k": top_k}, prefill=tokens > 1)
+
+
+def sparse(
+    starts: Sequence[int],
+    tokens: int,
+    heads: int,
+    widths: tuple[int, int],
+    top_k: int,
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+) -> Case:
+    dense = attention(starts, tokens, (heads, 1), widths, dtype=dtype, fp8=fp8, latent=True)
+    position = (_ints(starts)[:, None] + torch.arange(tokens))[..., None]
+    keys = torch.arange(max(max(starts) + tokens, top_k))
+    scores = torch.rand(len(starts), tokens, len(keys)).masked_fill(keys > position, -1)
+    best, picked = scores.topk(top_k)
+    inputs = dense.inputs | {"picked": _ints(picked.masked_fill(best < 0, -1))}
+    attributes = {"scale": dense.attributes["scale"], "top_k": top_k}
+    return Case("SparseAttention", inputs, attributes, prefill=tokens > 1)
+
+
+def storing(make: Callable[..., Case], *sizes: Any, **options: Any) -> Case:
+    """The op also writes its rows, to slots that it may have read."""
+    case = make(*sizes, **options)
+    slots = torch.randperm(len(case.inputs["k_pool"]) * PAGE)
+    case.inputs["slot_mapping"] = slots[: case.inputs["k"].shape[:2].numel()].clone()
+    return case
+
+
+def _recurrent(
+    op: str, lengths: Sequence[int], state: Sequence[int], make: Callable[..., dict[str, Tensor]]
+) -> Case:
+    """`make` takes the leading axes. If every length is 1, it is a decode step."""
+    batch, tokens = len(lengths), max(lengths)
+    inputs = make(batch, tokens) if tokens > 1 else make(batch)
+    inputs |= _present(
+        pool=torch.randn(batch + 3, *state),
+        slots=_ints(torch.randperm(batch + 3)[:batch]),
+        lengths=_ints(lengths) if tokens > 1 else None,
+    )
+    levels = {"levels": (tokens - 1).bit_length()} if op == "GatedDeltaRule" and tokens > 1 else {}
+    return Case(op, inputs, levels, prefill=tokens > 1)
+
+
+def conv(
+    kind: str, lengths: Sequence[int], channels: int, taps: int, *, dtype: torch.dtype
+) -> Case:
+    shape = (channels * taps // 16, 16) if kind == "nvfp4" else (channels, taps)
+    codes, scales, scale, _ = _weight(kind, dtype, *shape)
+    fixed = _present(
+        codes=codes,
+        scales=scales,
+        scale=_about(scale) if kind == "nvfp4" else None,
+        bias=torch.randn(channels) if taps > 2 else None,
+    )
+    return _recurrent(
+        "CausalConv1d",
+        lengths,
+        (taps - 1, channels),
+        lambda *rows: {"x": _normal(dtype, *rows, channels)} | fixed,
+    )
+
+
+def scan(
+    lengths: Sequence[int], heads: int, groups: int, width: int, size: int, *, dtype: torch.dtype
+) -> Case:
+    def make(*rows: int) -> dict[str, Tensor]:
+        return {
+            "x": _normal(dtype, *rows, heads, width),
+            "dt": (torch.randn(*rows, heads) * 2 - 1).exp(),
+            **{name: _normal(dtype, *rows, groups, size) for name in "bc"},
+            "a": -(torch.randn(heads) * 2 - 2).exp(),
+        }
+
+    return _recurrent("Mamba2Scan", lengths, (heads, width, size), make)
+
+
+def delta(
+    lengths: Sequence[int], heads: int, groups: int, width: int, size: int, *, dtype: torch.dtype
+) -> Case:
+    def make(*rows: int) -> dict[str, Tensor]:
+        alike = torch.randn(*rows, groups, size) + 4 * torch.randn(size)
+        return {
+            "v": _normal(dtype, *rows, heads, width),
+            "q": torch.randn(*rows, groups, size) / size,
+            "k": torch.nn.functional.normalize(alike, dim=-1),
+            "g": -(torch.randn(*rows, heads) * 2 - 4).exp(),
+            "beta": (torch.randn(*rows, heads) + 2).sigmoid(),
+        }
+
+    return _recurrent("GatedDeltaRule", lengths, (heads, size, width), make)
+
+
+def every_fp4_product(*, dtype: torch.dtype) -> Case:
+    """Row r has scale code r and all 16 FP4 codes. An identity matrix reads them out."""
+    scales = torch.arange(256).to(torch.uint8)
+    scales = scales[scales % 128 != 127].view(FP8)[:, None]
+    codes = (torch.arange(0, 16, 2) + torch.arange(1, 16, 2) * 16).to(torch.uint8)
+    inputs = {"x": torch.eye(16).to(dtype), "codes": codes.repeat(len(scales), 1)}
+    inputs |= {"scale": torch.tensor(1.0), "scales": scales}
+    return Case("WeightOnlyLinear", inputs, {"block_rows": 1, "block_columns": 16, "reduce": 1})
+
+
+def _plain(kind: str) -> dict[str, str]:
+    return {"up": kind, "down": kind}
+
+
+def _gated(kind: str) -> dict[str, str]:
+    return {"gate": kind, "up": kind, "down": kind}
+
+
+Make = Callable[..., Case]  # takes `dtype`
+_RAGGED, _LONG, _ONES = (37, 1, 3, 4, 5), (150, 64), (1, 1, 1)
+_LINEAR = ("16-bit", "fp8", "fp8 rows", "fp8 32x64", "fp8 8x24", "nvfp4")
+_CONV = ("16-bit", "fp8 rows", "nvfp4")
+_RELU2: dict[str, Any] = {"activation": "relu2"}
+_CLAMPED: dict[str, Any] = {"activation": "clamped"}
+_DYNAMIC: dict[str, Any] = {"fp8_input": "dynamic", "same_input": True}
+_FP4: dict[str, Any] = {"fp4_input": True, "same_input": True}
+
+SMALL: dict[str, Make] = {
+    "linear, every FP4 code and scale": every_fp4_product,
+    **{f"linear {k}, 4 rows": partial(linear, k, 3, 4, 1856) for k in _LINEAR},
+    **{f"linear {k}, many tokens": partial(linear, k, 131, 72, 208) for k in _LINEAR},
+    **{f"linear nvfp4, {n} tokens, split": partial(linear, "nvfp4", n, 8, 1040) for n in (17, 70)},
+    "experts fp8 relu2, 1856 wide": partial(experts, _plain("fp8"), 2, 5, 2, 48, 1856, **_RELU2),
+    "experts nvfp4, 1856 wide": partial(experts, _gated("nvfp4"), 1, 3, 1, 32, 1856),
+    "experts nvfp4, many tokens": partial(experts, _gated("nvfp4"), 70, 3, 2, 80, 48),
+    "experts fp8 blocks, shared choices": partial(experts, _gated("fp8 32x32"), 4, 9, 2, 80, 48),
+    "experts 16-bit, gate and up as one": partial(experts, _plain("16-bit"), 19, 4, 3, 40, 24),
+    "experts fp8, gelu": partial(experts, _plain("fp8"), 3, 4, 2, 48, 32, activation="gelu"),
+    "experts mxfp4, clamped": partial(experts, _plain("mxfp4"), 3, 4, 2, 96, 160, **_CLAMPED),
+    "experts fp8 inputs in groups, clamped": partial(
+        experts, _plain("fp8 64x32"), 18, 2, 1, 64, 96, fp8_input="dynamic", **_CLAMPED
+    ),
+    "linear mxfp4": partial(linear, "mxfp4", 3, 8, 288),
+    "experts fp8 inputs, a 16-bit gate": partial(
+        experts, _gated("fp8") | {"gate": "16-bit"}, 21, 4, 2, 80, 48, fp8_input="static"
+    ),
+    "experts fp8 inputs, each token's scale": partial(
+        experts, _gated("fp8 rows"), 3, 8, 2, 144, 48, fp8_input="dynamic"
+    ),
+    "experts fp8 inputs, all tokens on one expert": partial(
+        experts, _plain("fp8"), 150, 5, 1, 48, 32, crowded=True, fp8_input="static", **_RELU2
+    ),
+    "experts fp8 inputs, a gate with its own scales": partial(
+        experts, _gated("fp8"), 5, 3, 2, 48, 32, crowded=True, fp8_input="static"
+    ),
+    "experts fp4 inputs, a gate with its own scales": partial(
+        experts, _gated("nvfp4"), 2, 3, 2, 1040, 48, fp4_input=True
+    ),
+    "experts fp4 inputs, all tokens on one expert": partial(
+        experts, _gated("nvfp4"), 36, 3, 1, 48, 32, crowded=True, **_FP4
+    ),
+    "experts fp8 inputs in groups": partial(
+        experts, _gated("fp8 128x64"), 40, 2, 2, 144, 96, **_DYNAMIC
+    ),
+    "experts fp8 inputs in groups, gate and up as one": partial(
+        experts, _plain("fp8 64x32"), 3, 3, 2, 80, 96, fp8_input="dynamic"
+    ),
+    "linear fp8 inputs in groups, split": partial(
+        linear, "fp8 128x128", 3, 4, 1104, fp8_input=True
+    ),
+    "linear fp8 inputs in groups, many tokens": partial(
+        linear, "fp8 32x96", 70, 72, 208, fp8_input=True
+    ),
+    "attention decode, split": partial(attention, (700, 0, 33), 1, (6, 2), (32, 32)),
+    "attention decode, 16-bit": partial(attention, (5, 32), 1, (40, 1), (24, 24), fp8=False),
+    "attention, one long row": partial(attention, (140,), 1, (20, 1), (8, 32), latent=True),
+    "attention, widest heads": partial(attention, (40,), 3, (8, 1), (512, 512)),
+    "attention prefill": partial(attention, (70, 0), 69, (3, 1), (64, 64)),
+    **{
+        f"attention {name}, {tokens} tokens": partial(attention, starts, tokens, *sizes, **options)
+        for tokens in (1, 50)
+        for name, starts, sizes, options in (
+            ("window and sinks", (300, 64, 7), ((4, 2), (48, 32)), {"window": 45, "sinks": True}),
+            ("long window", (1000, 130), ((2, 1), (192, 128)), {"window": 200, "sinks": True}),
+            ("chunks", (90, 100), ((2, 1), (16, 16)), {"window": 45, "chunked": True}),
+            ("chunks of pages", (64, 170), ((2, 1), (16, 16)), {"window": 64, "chunked": True}),
+            ("wide", (40,), ((2, 1), (136, 136)), {}),
+            ("latent", (150, 1), ((5, 1), (8, 96)), {"latent": True}),
+        )
+    },
+    "indexer, one token": partial(indexer, (300, 0, 39), 1, 24, 32, 40),
+    "indexer prefill, 16-bit": partial(indexer, (30, 0), 7, 20, 24, 4, fp8=False),
+    "sparse, one token": partial(sparse, (300, 0, 39), 1, 40, (8, 32), 70),
+    "sparse prefill": partial(sparse, (30, 0), 5, 3, (16, 48), 4),
+    "sparse prefill, 16-bit": partial(sparse, (3,), 4, 3, (8, 32), 20, fp8=False),
+    **{f"conv1d {k}, decode": partial(conv, k, _ONES, 1856, 4) for k in _CONV},
+    **{f"conv1d {k}, ragged": partial(conv, k, _RAGGED, 260, 4) for k in _CONV},
+    "conv1d, 3 taps": partial(conv, "fp8 rows", (9, 1), 35, 3),
+    "conv1d, 2 taps": partial(conv, "nvfp4", (2, 1), 24, 2),
+    "scan decode": partial(scan, _ONES, 6, 3, 40, 24),
+    "scan ragged": partial(scan, _RAGGED, 4, 2, 40, 8),
+    "scan, several chunks": partial(scan, _LONG, 2, 1, 72, 40),
+    "delta decode": partial(delta, _ONES, 6, 2, 40, 24),
+    "delta ragged, keys alike": partial(delta, _RAGGED, 4, 2, 40, 24),
+    "delta, several chunks": partial(delta, _LONG, 2, 1, 40, 40),
+}
+
+STORES: dict[str, Make] = {
+    "store after attention, decode": partial(storing, attention, (40, 0), 1, (6, 2), (48, 32)),
+    "store after attention, a ring": partial(
+        storing, attention, (70, 3), 9, (2, 1), (24, 24), window=20, fp8=False
+    ),
+    "store after attention, long rows": partial(storing, attention, (5,), 2, (5, 5), (256, 136)),
+    "store after the indexer": partial(storing, indexer, (30, 0), 3, 4, 24, 4),
+    "store after sparse attention": partial(storing, sparse, (30, 0), 1, 3, (16, 48), 4),
+}
+
+_STATIC: dict[str, Any] = {"fp8_input": "static"}
+_PROMPT, _FULL = (2048,), (1,) * 64
+# Each with its target on an H100: a share of the copy bandwidth, and a speed-up over PyTorch.
+REFERENCE: dict[str, tuple[Make, float, float]] = {
+    "Qwen3.5 gate and up, nvfp4, 1 token": (partial(linear, "nvfp4", 1, 18432, 2560), 0, 2.5),
+    "Qwen3.5 down, nvfp4, 16 tokens": (partial(linear, "nvfp4", 16, 2560, 9216), 0, 2.5),
+    "Qwen3.5 down, nvfp4, 64 tokens": (partial(linear, "nvfp4", 64, 2560, 9216), 0, 0),
+    "Qwen3.5 down, nvfp4, prefill": (partial(linear, "nvfp4", 2048, 2560, 9216), 0, 0),
+    **{f"Super latent, {k}": (partial(linear, k, 8, 1024, 4096), 0, 0) for k in _CONV},
+    "block FP8 linear, prefill": (partial(linear, "fp8 128x128", 2048, 4096, 4096), 0, 0),
+    **{
+        f"block FP8 linear, FP8 inputs, {phase}": (
+            partial(linear, "fp8 128x128", tokens, 4096, 4096, fp8_input=True),
+            0,
+            0,
+        )
+        for phase, tokens in (("decode", 8), ("prefill", 2048))
+    },
+    **{
+        f"{name} experts, {phase}": (partial(experts, kinds, tokens, *sizes, **options), share, 0)
+        for phase, tokens, share in (("decode", 8, 0.8), ("prefill", 2048, 0))
+        for name, kinds, sizes, options in (
+            ("Nano", _plain("fp8"), (128, 6, 2688, 1856), _RELU2 | _STATIC),
+            ("Super", _plain("fp8"), (512, 22, 1024, 2688), _RELU2 | _STATIC),
+            ("GLM", _gated("fp8"), (64, 4, 2048, 1536), _STATIC | {"same_input": True}),
+            ("MiMo", _gated("nvfp4"), (384, 8, 6144, 2048), {}),
+            ("MiMo W4A4", _gated("nvfp4"), (384, 8, 6144, 2048), _FP4),
+            ("gpt-oss", _plain("mxfp4"), (32, 4, 2880, 2880), _CLAMPED),
+            ("block FP8", _gated("fp8 128x128"), (128, 8, 2048, 768), _DYNAMIC),
+        )
+    },
+    **{
+        f"{name} attention, {phase}": (
+            partial(attention, step[0], step[1], sizes[0], sizes[1], **options),
+            targets[0] * full,
+            targets[1] * full,
+        )
+        for phase, step, targets in (
+            ("decode", ((8192,) * 32, 1), (0.8, 1.5)),
+            ("prefill", ((2048,), 2048), (0, 0)),
+        )
+        for name, sizes, options, full in (
+            ("Nemotron", ((32, 2), (128, 128)), {}, True),
+            ("Qwen3.5", ((16, 4), (256, 256)), {}, True),
+            ("Gemma global", ((32, 4), (512, 512)), {}, False),
+            ("Gemma sliding", ((32, 16), (256, 256)), {"window": 1024}, False),
+            ("Llama 4", ((40, 8), (128, 128)), {"window": 8192, "chunked": True}, False),
+            ("GLM", ((20, 1), (64, 512)), {"latent": True}, True),
+            ("MiMo", ((128, 8), (192, 128)), {}, True),
+            ("MiMo sliding", ((128, 8), (192, 128)), {"window": 128, "sinks": True}, False),
+        )
+    },
+    **{
+        f"GLM-5 {name}, {phase}": (partial(make, starts, tokens, *sizes), 0, 0)
+        for phase, starts, tokens in (("decode", (8192,) * 32, 1), ("prefill", (4096,), 512))
+        for name, make, sizes in (
+            ("indexer", indexer, (32, 128, 2048)),
+            ("sparse attention", sparse, (8, (64, 512), 2048)),
+        )
+    },
+    **{f"Super conv1d {k}, decode": (partial(conv, k, _FULL, 10240, 4), 0, 2) for k in _CONV},
+    **{f"Super conv1d {k}, prefill": (partial(conv, k, _PROMPT, 10240, 4), 0, 2) for k in _CONV},
+    "Super scan, decode": (partial(scan, _FULL, 128, 8, 64, 128), 0.8, 0),
+    "Nano scan, prefill": (partial(scan, _PROMPT, 64, 8, 64, 128), 0, 0),
+    "Super scan, prefill": (partial(scan, _PROMPT, 128, 8, 64, 128), 0, 0),
+    "Qwen3.5 delta rule, decode": (partial(delta, _FULL, 32, 16, 128, 128), 0.8, 0),
+    "Qwen3.5 delta rule, prefill": (partial(delta, _PROMPT, 32, 16, 128, 128), 0, 0),
+}

@@ -1,0 +1,185 @@
+"""Which pages and state slots belong to which sequence. It holds no tensors."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtq.core.contract import BLANK, DISCARD, RESERVED, Contract, Pool
+from trtq.errors import TrtqError
+from trtq.runtime.kv_cache.prefixes import Match, PrefixCache, PrefixNode
+from trtq.runtime.model_input import Change, Entries, Restore, Save, SetTables, Zero
+
+NO_MATCH = Match()
+
+
+@dataclass(eq=False, slots=True)
+class SequenceBlocks:
+    """One sequence's share of the pools."""
+
+    req_index: int  # its row in what is kept for each running sequence
+    entries: Entries  # its pages in order, or its one slot
+    capacity: int = 0  # tokens
+    shared: list[PrefixNode] = field(default_factory=list)  # its first pages, in the prefix cache
+
+
+def _needs(contract: Contract, tokens: int) -> Mapping[str, int]:
+    return {pool.table: contract.entries(pool, tokens) for pool in contract.pools}
+
+
+class Allocator:
+    """A page is free, or held by sequences, or idle in the prefix cache until it is needed."""
+
+    def __init__(
+        self, contract: Contract, sizes: dict[str, int], prefixes: PrefixCache | None = None
+    ) -> None:
+        self.contract, self.sizes, self.prefixes = contract, sizes, prefixes
+        self.tables: dict[str, Pool] = {pool.table: pool for pool in contract.pools}
+        self._needs = functools.lru_cache(4096)(functools.partial(_needs, contract))
+        self._growing = next((table for table, pool in self.tables.items() if pool.grows), None)
+        # The entry that was freed last is taken first, so an idle pool's memory is never touched.
+        self._free = {t: list(range(RESERVED + n - 1, RESERVED - 1, -1)) for t, n in sizes.items()}
+        self._req_indices = list(reversed(range(contract.max_batch_size)))
+        # Each running sequence has a row of each table. One more is for the rows that pad a step.
+        self.padding_index = contract.max_batch_size
+        self.host_tables = {
+            table: np.full(
+                (self.padding_index + 1, contract.entries(pool, contract.max_seq_len)),
+                DISCARD if pool.role == "state" else BLANK,
+                np.int32,
+            )
+            for table, pool in self.tables.items()
+        }
+        self.paged = [table for table, pool in self.tables.items() if pool.role == "kv_cache"]
+        self._changed: set[int] = set()  # the rows of the block tables that are newer on the host
+        self.changes: list[Change] = []  # those that the tensors have yet to get
+        short = [n for t, n in sizes.items() if n < self._needs(contract.max_seq_len)[t]]
+        self.longest = min(short) * contract.page_size if short else contract.max_seq_len
+
+    def require_fit(self, prompt: int, spare: int) -> None:
+        if prompt + spare > self.longest:
+            is_short = self.longest < self.contract.max_seq_len
+            raise TrtqError(
+                f"The prompt has {prompt:,} tokens, and there is room for "
+                f"{self.longest - spare:,}. Shorten it, or "
+                + ("free more memory for the caches." if is_short else "raise limits.max_seq_len.")
+            )
+
+    def _available(self, table: str) -> int:
+        idle = len(self.prefixes.idle) if self.prefixes and table == self._growing else 0
+        return len(self._free[table]) + idle
+
+    def in_use(self) -> dict[str, int]:
+        return {table: size - self._available(table) for table, size in self.sizes.items()}
+
+    def has_pages(self, count: int) -> bool:
+        """Windows and state are set aside for each sequence, so only the other pages run out."""
+        return not self._growing or self._available(self._growing) >= count
+
+    def can_reserve(self, tokens: int, match: Match = NO_MATCH) -> bool:
+        needs = dict(self._needs(tokens))
+        if self._growing:
+            needs[self._growing] -= sum(node.users > 0 for node in match.nodes)
+        return bool(self._req_indices) and all(n <= self._available(t) for t, n in needs.items())
+
+    def reserve(self, tokens: int, match: Match = NO_MATCH) -> SequenceBlocks:
+        """The blocks hold so many tokens, of which those of `match` are in place already."""
+        if not self.can_reserve(tokens, match):
+            raise TrtqError("The caches are full. Let a running request finish first.")
+        blocks = SequenceBlocks(self._req_indices.pop(), {table: [] for table in self.tables})
+        blocks.shared = list(match.nodes)
+        if self.prefixes:
+            self.prefixes.hold(match)
+        if self._growing:
+            blocks.entries[self._growing] += (n.page for n in match.nodes if n.page is not None)
+        for table in self.paged:
+            self.host_tables[table][blocks.req_index] = BLANK
+            self._assigned(blocks, table, 0)
+        self.grow(blocks, tokens)
+        if match.snapshot is not None:
+            self.changes.append(Restore(match.snapshot, self._private(blocks, match.length)))
+        return blocks
+
+    def grow(self, blocks: SequenceBlocks, tokens: int) -> bool:
+        """The blocks grow to so many tokens in all, if there are pages enough."""
+        lacking = []
+        for table, needed in self._needs(tokens).items():
+            if (count := needed - len(blocks.entries[table])) > 0:
+                if count > self._available(table):
+                    return False
+                lacking.append((table, count))
+        for table, count in lacking:
+            new = [self._take(table) for _ in range(count)]
+            self._zero(table, new)
+            blocks.entries[table] += new
+            self._assigned(blocks, table, len(blocks.entries[table]) - count)
+        blocks.capacity = tokens
+        return True
+
+    def _zero(self, table: str, entries: list[int]) -> None:
+        """It joins the last change if that is of this kind, so that a batch costs one kernel."""
+        last = self.changes[-1] if self.changes else None
+        if not isinstance(last, Zero):
+            self.changes.append(last := Zero({}))
+        last.entries.setdefault(table, []).extend(entries)
+
+    def _take(self, table: str) -> int:
+        if self._free[table]:
+            return self._free[table].pop()
+        assert self.prefixes
+        return self.prefixes.evict()
+
+    def remember(
+        self, blocks: SequenceBlocks, salt: str, tokens: Sequence[int], *, snapshot: bool
+    ) -> None:
+        """The prefix cache gets a sequence. `tokens` are those after its shared pages."""
+        assert self.prefixes
+        size, table = self.contract.page_size, self._growing
+        whole, computed = len(tokens) - len(tokens) % size, len(blocks.shared) * size + len(tokens)
+        for start in range(0, whole, size):
+            index = len(blocks.shared)
+            page = blocks.entries[table][index] if table else None
+            parent = blocks.shared[-1] if blocks.shared else salt
+            blocks.shared.append(
+                node := self.prefixes.add(parent, tokens[start : start + size], page)
+            )
+            if table and node.page is not None and node.page != page:  # another computed it first
+                self._free[table].append(blocks.entries[table][index])
+                blocks.entries[table][index] = node.page
+                self._assigned(blocks, table, index)
+        if snapshot and self.prefixes.takes_snapshots and blocks.shared:
+            place = self.prefixes.add_snapshot(blocks.shared[-1], tokens[whole:])
+            if place is not None:
+                self.changes.append(Save(place, self._private(blocks, computed)))
+
+    def _private(self, blocks: SequenceBlocks, computed: int) -> Entries:
+        """The result holds what a sequence has written, but for its shared pages."""
+        written = {t: blocks.entries[t][:n] for t, n in self._needs(computed).items()}
+        if self._growing:
+            del written[self._growing][: len(blocks.shared)]
+        return written
+
+    def release(self, blocks: SequenceBlocks) -> None:
+        if self._growing:
+            del blocks.entries[self._growing][: len(blocks.shared)]
+        for table, entries in blocks.entries.items():
+            self._free[table] += reversed(entries)
+        if self.prefixes:
+            self.prefixes.release(blocks.shared)
+        self._req_indices.append(blocks.req_index)
+        blocks.entries, blocks.shared = {}, []
+
+    def _assigned(self, blocks: SequenceBlocks, table: str, first: int) -> None:
+        """A sequence's entries have changed from the `first` on."""
+        entries = blocks.entries[table][first:]
+        self.host_tables[table][blocks.req_index, first : first + len(entries)] = entries
+        self._changed.add(blocks.req_index)
+
+    def take_changes(self) -> list[Change]:
+        """No tensor changes until the pools apply these."""
+        if changed := list(self._changed):
+            rows = {table: self.host_tables[table][changed] for table in self.paged}
+            self.changes.append(SetTables(changed, rows))
+        changes, self.changes, self._changed = self.changes, [], set()
+        return changes

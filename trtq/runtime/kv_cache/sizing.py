@@ -1,0 +1,68 @@
+"""How the memory for caches is shared out between running sequences and cached prefixes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from trtq.core.contract import RESERVED, Contract, Pool, room_for
+from trtq.errors import NoRoomError
+
+# own: prefixes stay in the pages that no sequence needs. spare: they also get memory beyond that.
+Prefixes = Literal["off", "own", "spare"]
+_SNAPSHOTS_A_SEQUENCE = 4  # a turn leaves two, and those of the turn before may still be wanted
+_SNAPSHOTS_SHARE = 8  # when memory is short, they take at most one part in so many
+
+
+class Sizes(NamedTuple):
+    entries: dict[str, int]  # the pages or slots of each table
+    snapshots: int = 0
+    caches: bool = False  # whether prefixes are kept
+
+
+def snapshot_entries(contract: Contract, pool: Pool) -> int:
+    """A snapshot has a sequence's state, its whole windows and its unfinished page."""
+    return 1 if pool.grows else contract.entries(pool, contract.max_seq_len)
+
+
+def sizes_for(
+    contract: Contract,
+    sequences: int,
+    budget: int,
+    max_entries: Callable[[str], int],
+    prefixes: Prefixes,
+) -> Sizes:
+    """Prefixes take half of any spare memory, which leaves room for another model on the GPU."""
+
+    def fitted(budget: int) -> dict[str, int]:
+        sizes = room_for(contract, sequences, budget)
+        return {table: min(size, max_entries(table)) for table, size in sizes.items()}
+
+    entries, pools = fitted(budget), contract.pools
+    if prefixes == "off":
+        return Sizes(entries)
+    spare = budget - sum((RESERVED + entries[p.table]) * contract.entry_bytes(p) for p in pools)
+    extra = spare // 2 if prefixes == "spare" else 0
+    growing = [pool for pool in pools if pool.grows]
+    snapshot = sum(snapshot_entries(contract, p) * contract.entry_bytes(p) for p in pools)
+    needs_snapshots, snapshots = len(growing) < len(pools), 0
+    if needs_snapshots:
+        room = max(spare, budget // _SNAPSHOTS_SHARE)
+        snapshots = min(_SNAPSHOTS_A_SEQUENCE * sequences, room // snapshot)
+        if snapshots * snapshot > spare:
+            # They are worth some of the batch, but the longest request must still fit.
+            with suppress(NoRoomError):
+                fewer = fitted(budget - snapshots * snapshot)
+                whole = {p.table: contract.entries(p, contract.max_seq_len) for p in pools}
+                if all(fewer[table] >= min(entries[table], whole[table]) for table in whole):
+                    return Sizes(fewer, snapshots, True)
+            snapshots = spare // snapshot
+    extra = max(0, extra - snapshots * snapshot)
+    if growing:
+        table, page = growing[0].table, sum(map(contract.entry_bytes, growing))
+        wanted = extra // (2 if needs_snapshots else 1) // page
+        more = min(wanted, max_entries(table) - entries[table])
+        entries[table] += more
+        extra -= more * page
+    if needs_snapshots:
+        snapshots += extra // snapshot
+    return Sizes(entries, snapshots, snapshots > 0 or not needs_snapshots)

@@ -1,0 +1,43 @@
+"""All that a step does to the device, as plain data: numbers, strings and numpy arrays.
+
+Runners with pools of equal sizes hold the same caches if they execute the same inputs.
+"""
+
+from typing import NamedTuple
+
+from trtq.core.dtypes import Array
+from trtq.core.shapes import Shape
+
+Entries = dict[str, list[int]]  # pages or slots, by table
+
+
+class Zero(NamedTuple):
+    """State starts at zero, and a NaN left in a page by another request would survive masking."""
+
+    entries: Entries
+
+
+class Save(NamedTuple):
+    snapshot: int
+    entries: Entries
+
+
+class Restore(NamedTuple):
+    snapshot: int
+    entries: Entries
+
+
+class SetTables(NamedTuple):
+    req_indices: list[int]
+    rows: dict[str, Array]  # of each block table, one for each of those
+
+
+Change = Zero | Save | Restore | SetTables
+
+
+class ModelInput(NamedTuple):
+    changes: list[Change]  # to the pools, made in this order before the step
+    shape: Shape
+    inputs: dict[str, Array]  # the graph's, but for its block tables
+    slot_mapping: dict[str, Array]  # by table, where each new row goes in its pool
+    req_indices: Array  # each row's

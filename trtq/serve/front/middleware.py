@@ -1,0 +1,167 @@
+"""What every request passes: who sent it, the limits on its body, hang-ups, errors and the log."""
+
+import asyncio
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NoReturn
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.routing import BaseRoute, Match, Route
+from starlette.types import Message, Receive, Scope, Send
+
+from trtq.serve.exchange import Exchange, own_fault
+from trtq.serve.front.access import Access
+from trtq.serve.protocol import MAX_BYTES, StatusError
+from trtq.util.connections import Connection, Crowded
+
+BODY_SECONDS = 60
+MAX_HELD = 32 * MAX_BYTES  # in the bodies of all open requests
+_SHORT = 2**16  # bytes of a body that is taken even then
+HEALTH, METRICS = "health", "metrics"  # the names of routes that are logged only if they fail
+CONNECTION = "connection"  # its key in the state of a request
+_RETRY = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+class AccessMiddleware:
+    """An ASGI app over routes, which are chosen by the port that a request came to."""
+
+    def __init__(self, access: Access | None, log: Callable[[str], None]) -> None:
+        self._access, self._log = access or Access(), log
+        self.routes: dict[int, list[Route]] = {}
+        self.refusal: StatusError | None = None  # of every new request but probes
+        self.open = self._held = 0
+        self.answered: Counter[tuple[str, int]] = Counter()  # by the route's name and the status
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, has_begun = time.perf_counter(), False
+        exchange = scope["exchange"] = Exchange(is_openai=not scope["path"].startswith("/v2"))
+        name = "unknown"
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                if not dict(message["headers"]).get(b"content-type", b"").startswith(b"text/event"):
+                    exchange.status = message["status"]
+            await send(message)
+
+        self.open += 1
+        try:
+            if isinstance(route := self._route(scope), Route):
+                name = route.name
+            async with exchange.closing:
+                await self._serve(route, name, Request(scope, receive), noting)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = self._as_refusal(error)
+            exchange.status = status = refusal.status
+            if not has_begun:
+                response = JSONResponse(exchange.error_body(refusal), status, _HEADERS.get(status))
+                await response(scope, receive, send)
+        finally:
+            self.open -= 1
+            self._held -= len(exchange.body)
+            exchange.body.clear()  # now, and not when a cycle is collected
+            self.answered[name, exchange.status] += 1
+            if name not in (HEALTH, METRICS) or exchange.status != 200:
+                self._log(_line(scope, exchange, time.perf_counter() - began))
+
+    def _route(self, scope: Scope) -> BaseRoute | StatusError:
+        matches = [(route, *route.matches(scope)) for route in self.routes[scope["server"][1]]]
+        for route, match, found in matches:
+            if match == Match.FULL:
+                scope.update(found)
+                return route
+        if any(match == Match.PARTIAL for _, match, _ in matches):
+            return StatusError(405, f"This route does not take {scope['method'][:16]}.")
+        return StatusError(
+            404,
+            "There is no such route. The main port has /v1/models, /v1/completions, "
+            "/v1/chat/completions, and Triton's inference, health, metadata and statistics in /v2.",
+        )
+
+    async def _serve(
+        self, route: BaseRoute | StatusError, name: str, request: Request, send: Send
+    ) -> None:
+        self._access.refuse_web_pages(request.headers)
+        if name != HEALTH:
+            self._access.require_key(request.headers.get("authorization", ""))
+        if isinstance(route, StatusError):
+            raise route
+        if self.refusal and name not in (HEALTH, METRICS):
+            raise StatusError(self.refusal.status, str(self.refusal))
+        connection: Connection | None = request.scope.get("state", {}).get(CONNECTION)
+        if connection:
+            connection.renew()
+        if request.method == "POST":
+            await self._read_body(request)
+        with connection.busy() if connection and name != HEALTH else nullcontext():
+            await self._answer(route, request, send)
+
+    async def _answer(self, route: BaseRoute, request: Request, send: Send) -> None:
+        work = asyncio.ensure_future(route.handle(request.scope, _nothing, send))
+        hang_up = asyncio.ensure_future(_hang_up(request.receive))
+        try:
+            await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            work.cancel()
+            await asyncio.wait((work, hang_up))
+        if not work.cancelled():
+            work.result()
+
+    async def _read_body(self, request: Request) -> None:
+        body, declared = Exchange.of(request).body, int(request.headers.get("content-length", 0))
+        too_long = f"The body has more than {MAX_BYTES:,} bytes. Shorten it."
+        if declared > MAX_BYTES:
+            raise StatusError(413, too_long)
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._held += len(chunk)
+                    if len(body) > MAX_BYTES:
+                        raise StatusError(413, too_long)
+                    if self._held > MAX_HELD and len(body) > _SHORT:
+                        raise StatusError(429, "Too many long requests are open. Try again later.")
+        except TimeoutError:
+            raise StatusError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+
+    def _as_refusal(self, error: Exception) -> StatusError:
+        if isinstance(error, StatusError):
+            return error
+        if isinstance(error, Crowded):
+            return StatusError(429, str(error))
+        if isinstance(error, HTTPException):
+            return StatusError(error.status_code, error.detail)
+        # Its message may quote the request.
+        self._log("".join([*traceback.format_tb(error.__traceback__), type(error).__name__]))
+        return own_fault()
+
+
+async def _hang_up(receive: Receive) -> None:
+    """It also returns once the response is whole."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _nothing() -> NoReturn:
+    """Routes read no messages, since the gate has the body and watches for a hang-up."""
+    await asyncio.Future()
+    raise AssertionError
+
+
+def _line(scope: Scope, exchange: Exchange, seconds: float) -> str:
+    path = scope["raw_path"][:200].decode("ascii", "replace")  # still escaped, with no query
+    notes = "".join(f" {key}={value}" for key, value in exchange.notes.items())
+    return (
+        f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {(scope['client'] or '-')[0]} "
+        f"{scope['method'][:16]} {path} {exchange.status} {seconds * 1000:.0f}ms{notes}"
+    )
