@@ -11,7 +11,7 @@ from devtools import families, producers
 from devtools.helpers import build, cli, cli_json, findings, write_yaml
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.core.contract import room_for
+from trtq.planning.memory import pool_sizes
 from trtq.runtime.kv_cache.allocator import Allocator
 
 LARGE = {"max_batch_size": 1024, "max_seq_len": 2**19}
@@ -129,7 +129,7 @@ def test_the_tokens_are_those_that_the_runtimes_allocator_admits(family, tmp_pat
             gpus.Gpu("h100", 90, memory["weights_bytes"] + memory["scratch_bytes"] + free),
         )
         try:
-            allocator = Allocator(contract, room_for(contract, 16, int(0.9 * free)))
+            allocator = Allocator(contract, pool_sizes(contract, 16, int(0.9 * free)))
         except trtq.TrtqError:
             allocator = None
         admitted = 0

@@ -21,8 +21,8 @@ from trtq.core.target import Kernels, Parallel, Target
 from trtq.formats.interface import Format
 from trtq.planning.backend import PlanningBackend
 from trtq.planning.convert import Conversion
+from trtq.planning.memory import KVCacheCapacity, capacity_beside
 from trtq.planning.plan import Plan
-from trtq.planning.room import KVCacheCapacity, room_beside
 from trtq.util.extras import installed
 from trtq.util.progress import Progress
 from trtq.util.stages import StageLog
@@ -162,11 +162,6 @@ class Backend(PlanningBackend):
         parallel = Parallel(section.tensor_parallel, 1, section.pipeline_parallel)
         return Target(gpu, self.name, self.kernels, parallel=parallel)
 
-    def chosen_for(self, gpu: Gpu, section: TargetSection) -> PlanningBackend:
-        from trtq.backends.registry import backend_for  # it imports every backend, and so this file
-
-        return backend_for(gpu, section) if section.backend == "auto" else self
-
     def why_unsupported(self, gpu: Gpu, formats: Collection[Format]) -> str | None:
         if gpu.sm not in self.sms:
             supported = ", ".join(f"sm_{sm}" for sm in self.sms)
@@ -214,14 +209,14 @@ class Backend(PlanningBackend):
     def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
         """Labelled lines for the summary of a bundle."""
 
-    def room_of(self, bundle: Bundle) -> KVCacheCapacity | None:
+    def capacity_of(self, bundle: Bundle) -> KVCacheCapacity | None:
         """The cache that fits beside its weights and scratch. None if that cannot be told."""
         manifest = bundle.manifest
         taken = manifest.memory.total - manifest.memory.cache_bytes
         if not manifest.engines:
             taken += stored_plan(bundle).memory.scratch_bytes or 0
         stages = manifest.contract.pipeline_parallel
-        return room_beside([taken] * stages, manifest.contract, gpu_named(manifest.target.gpu))
+        return capacity_beside([taken] * stages, manifest.contract, gpu_named(manifest.target.gpu))
 
     def commands(self, bundle: Bundle) -> dict[str, str]:
         """Shell commands that finish or serve the bundle without trtq, each under its purpose."""

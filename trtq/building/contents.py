@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from trtq import __version__
 from trtq.backends.interface import BackendOutput, BuildJob
 from trtq.backends.registry import backend_of
 from trtq.building.lower import Lowered
@@ -19,7 +18,8 @@ from trtq.config import BuildConfig, PrecisionSection
 from trtq.core.contract import Contract
 from trtq.core.gpus import CARDS
 from trtq.core.target import Target
-from trtq.planning.memory import Memory, Rank
+from trtq.core.version import __version__
+from trtq.planning.plan import Memory, Rank
 from trtq.util.cache import key_of
 
 

@@ -8,8 +8,7 @@ from trtq.checkpoint.scheme import Scheme
 from trtq.core.findings import Finding
 from trtq.core.names import split_layer
 from trtq.core.schema import Schema
-from trtq.planning.memory import Memory
-from trtq.planning.plan import KvPlan, Plan
+from trtq.planning.plan import KvPlan, Memory, Plan
 from trtq.util.messages import spans
 
 

@@ -5,7 +5,6 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from trtq import __version__
 from trtq.backends.interface import BackendOutput, BuildJob
 from trtq.building.quantizing.samples import CALIBRATION_TEXT
 from trtq.building.quantizing.stage import TOOLS
@@ -14,6 +13,7 @@ from trtq.bundle.manifest import Provenance
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.folder import Checkpoint
 from trtq.config import BuildConfig, QuantizeSection
+from trtq.core.version import __version__
 from trtq.util.files import digest
 
 _GRAPH_WRITERS = ("onnx", "numpy")

@@ -9,8 +9,9 @@ from trtq.bundle.manifest import Provenance
 from trtq.bundle.store import Bundle
 from trtq.core.findings import Finding
 from trtq.core.gpus import gpu_named
-from trtq.planning.memory import Memory, Rank, card_for, shortfall
-from trtq.planning.room import describe_limited, why_no_room
+from trtq.planning.fit import describe_limited, shortfall, why_no_caches
+from trtq.planning.memory import card_for
+from trtq.planning.plan import Memory, Rank
 from trtq.util.messages import human_bytes, spans
 
 Facts = list[tuple[str, str]]  # labelled lines
@@ -32,14 +33,18 @@ class BuiltMemory(NamedTuple):
 
 def built_memory(bundle: Bundle) -> BuiltMemory:
     manifest, backend = bundle.manifest, backend_of(bundle)
-    memory, gpu, room = manifest.memory, gpu_named(manifest.target.gpu), backend.room_of(bundle)
+    memory, gpu, capacity = (
+        manifest.memory,
+        gpu_named(manifest.target.gpu),
+        backend.capacity_of(bundle),
+    )
     caveat = None
-    if room is None:
+    if capacity is None:
         caveat = shortfall(memory.total, gpu, "With whole caches, it")
-    elif not room.tokens:
-        caveat = why_no_room(memory.total - memory.cache_bytes, gpu, "it")
-    elif not room.is_whole:
-        caveat = describe_limited(room, gpu)
+    elif not capacity.tokens:
+        caveat = why_no_caches(memory.total - memory.cache_bytes, gpu, "it")
+    elif not capacity.is_whole:
+        caveat = describe_limited(capacity, gpu)
     is_by_rank = backend.has_own_runtime or manifest.contract.parallel.gpus > 1
     return BuiltMemory(
         title="fullest rank" if is_by_rank else "GPU memory",
@@ -50,14 +55,14 @@ def built_memory(bundle: Bundle) -> BuiltMemory:
         ],
         total_bytes=memory.total,
         card=card_for(gpu).name,
-        cache_tokens=room.tokens if room else None,
+        cache_tokens=capacity.tokens if capacity else None,
         max_batch_size=manifest.contract.max_batch_size,
         max_seq_len=manifest.contract.max_seq_len,
         caveat=caveat,
     )
 
 
-def room_facts(memory: Memory | BuiltMemory) -> Facts:
+def capacity_facts(memory: Memory | BuiltMemory) -> Facts:
     if memory.cache_tokens is None:
         return []
     wanted = memory.max_batch_size * memory.max_seq_len

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from trtq.backends.interface import DecodeStep, Prefill
 from trtq.backends.registry import backend_of
 from trtq.building.pipeline import Outcome
-from trtq.building.summary import built_memory, provenance_facts, room_facts
+from trtq.building.summary import built_memory, capacity_facts, provenance_facts
 from trtq.bundle.audit_results import audit_by_role
 from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.manifest import Check
@@ -87,7 +87,7 @@ def show_bundle(bundle: Bundle) -> None:
             *backend.engine_facts(bundle),
             ("audit", _AUDITS[bundle.audit_status]),
             (memory.title, f"{human_bytes(memory.total_bytes)}: {parts}"),
-            *room_facts(memory),
+            *capacity_facts(memory),
             ("run on a GPU", f"{check.status}: {check.detail}"),
         ]
     )

@@ -4,12 +4,12 @@ import platform
 import shutil
 from typing import NamedTuple
 
-from trtq import __version__
 from trtq.backends.interface import NEEDS_A_GPU, Ability
 from trtq.backends.registry import BACKENDS, why_no_backend_runs
 from trtq.cli import fronting
 from trtq.cli.output import print_json, say, table
 from trtq.core.gpus import Gpu, local_gpu
+from trtq.core.version import __version__
 from trtq.errors import TrtqError
 from trtq.runtime.executors.availability import why_no_cuda
 from trtq.serve.triton.server import find_server

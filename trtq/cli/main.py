@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from trtq import __version__
+from trtq.core.version import __version__
 from trtq.errors import TrtqError
 from trtq.util.privacy import hide_argument
 from trtq.util.signals import stop_signals

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from trtq.building.overview import fold, fold_rules
-from trtq.building.summary import fit_facts, room_facts
+from trtq.building.summary import capacity_facts, fit_facts
 from trtq.checkpoint.tensors import Tensors
 from trtq.cli.output import MAX_ROWS, clipped_table, print_findings, say, table
 from trtq.core.names import split_layer
@@ -49,7 +49,7 @@ def show_plan(plan: Plan) -> None:
         facts += [
             ("memory", ", ".join(sizes)),
             ("total", f"{human_bytes(memory.total_bytes)}{load}, without the engines' scratch"),
-            *room_facts(memory),
+            *capacity_facts(memory),
             *fit_facts(memory, plan.findings),
         ]
     table(facts)

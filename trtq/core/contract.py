@@ -5,8 +5,7 @@ docs/architecture.md describes the step.
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from trtq.core.declarations import Interleaved
@@ -24,8 +23,6 @@ from trtq.core.step_inputs import (
     width_axis,
 )
 from trtq.core.target import Kernels, Parallel
-from trtq.errors import NoRoomError
-from trtq.util.messages import human_bytes
 
 # Each phase has a graph. Only bundles of format 2 have `batch_decode`, which takes the decode steps
 # of more than `Contract.batch_decode_above` sequences.
@@ -239,6 +236,10 @@ class Contract(Schema):
         """How many pages or slots of a pool a sequence of this length takes."""
         return 1 if pool.role == "state" else pages_for(tokens, pool.window, self.page_size)
 
+    def whole_sizes(self, sequences: int) -> dict[str, int]:
+        """Give each table the pages or slots of so many of the longest sequences."""
+        return {pool.table: sequences * self.entries(pool, self.max_seq_len) for pool in self.pools}
+
     def entry_bytes(self, pool: Pool) -> int:
         """Of one page or slot, in all of a pool's caches."""
         rows = self.page_size if pool.role == "kv_cache" else 1
@@ -283,74 +284,27 @@ class Contract(Schema):
         """The runtime copies a step's logits, so that the next step can start."""
         return 4 * self.max_logit_rows * self.vocab_size if self.gives_logits else 0
 
-    def ranges(self, phase: Phase, budget: float = math.inf) -> dict[str, tuple[int, int, int]]:
-        """Each named axis of the graph: its least, its usual and its greatest length.
+    def ranges(
+        self, phase: Phase, sizes: Mapping[str, int] | None = None
+    ) -> dict[str, tuple[int, int, int]]:
+        """Each named axis of the graph has a min, an opt and a max length.
 
-        A builder that times kernels allocates their inputs. So a pool usually holds one sequence,
-        and the greatest pools together take at most `budget` bytes.
+        A builder that times kernels allocates their inputs. So a pool's opt is one sequence, and
+        `sizes` may lower its max.
         """
         if phase == "prefill":
             batch = 1, 1, self.max_prefill_batch
             logits = 0 if self.may_skip_logits else 1, 1, max(batch[2], self.max_scored)
         elif phase == "decode":
-            most = self.batch_decode_above or self.max_batch_size
-            batch = logits = 1, most, most
+            max_rows = self.batch_decode_above or self.max_batch_size
+            batch = logits = 1, max_rows, max_rows
         else:
             assert self.batch_decode_above
             batch = logits = self.batch_decode_above + 1, self.max_batch_size, self.max_batch_size
         ranges = {"batch": batch, "tokens": (1, self.max_chunk, self.max_chunk), "logits": logits}
-        sizes = room_for(self, self.max_batch_size, budget)
+        sizes = sizes or self.whole_sizes(self.max_batch_size)
         for pool in self.pools:
-            usual, most = self.entries(pool, min(self.max_seq_len, 2048)), sizes[pool.table]
-            ranges[width_axis(pool.table)] = (1, usual, self.entries(pool, self.max_seq_len))
-            ranges[pool_axis(pool.table)] = (
-                RESERVED + 1,
-                RESERVED + min(usual, most),
-                RESERVED + most,
-            )
+            opt, size = self.entries(pool, min(self.max_seq_len, 2048)), sizes[pool.table]
+            ranges[width_axis(pool.table)] = 1, opt, self.entries(pool, self.max_seq_len)
+            ranges[pool_axis(pool.table)] = RESERVED + 1, RESERVED + min(opt, size), RESERVED + size
         return ranges
-
-
-def budget_of_stages(contract: Contract, budgets: Sequence[int]) -> int:
-    """What all the pools together may take, so that each stage's stay within its own budget."""
-    if len(budgets) == 1 or min(budgets) < 0:
-        return min(budgets)
-    whole, own = Counter[str](), Counter[tuple[int, str]]()
-    for pool in contract.pools:
-        size = byte_size(pool.dtype, [len(pool.inputs), *pool.row])
-        whole[pool.table] += size
-        own[pool.stage, pool.table] += size
-    limits = (budgets[stage] * whole[table] // size for (stage, table), size in own.items())
-    return min(limits, default=min(budgets))
-
-
-def room_for(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
-    """The pages or slots of each table: for so many of the longest sequences, within a budget.
-
-    State and sliding windows cost the same at any length. If memory is short they get up to half
-    of it, and the other pages the rest.
-    """
-    each, cost = {}, dict.fromkeys((pool.table for pool in contract.pools), 0)
-    for pool in contract.pools:
-        each[pool.table] = contract.entries(pool, contract.max_seq_len)
-        cost[pool.table] += contract.entry_bytes(pool)
-    left = budget - RESERVED * sum(cost.values())
-    if sequences * sum(each[table] * cost[table] for table in each) <= left:
-        return {table: sequences * count for table, count in each.items()}
-
-    growing = next((p.table for p in contract.pools if p.grows), "")
-    fixed = sum(each[table] * cost[table] for table in each if table != growing)
-    least = fixed + cost.get(growing, 0)
-    if left < least:
-        raise NoRoomError(
-            f"The caches need at least {human_bytes(int(least + budget - left))}, and "
-            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
-        )
-    if fixed:
-        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
-    sizes = {table: sequences * count for table, count in each.items()}
-    if growing:
-        sizes[growing] = max(
-            1, min(sizes[growing], int((left - sequences * fixed) // cost[growing]))
-        )
-    return sizes

@@ -61,14 +61,14 @@ class Declared(NamedTuple):
     transposed: bool = False  # that tensor is [experts, inputs, outputs], unlike `shape`
 
     @property
-    def cut_axis(self) -> int:
+    def shard_axis(self) -> int:
         if self.split.along == "inputs":
             return len(self.shape) - 1
         return 1 if self.kind == "expert" and self.expert is None else 0
 
     @property
     def runs(self) -> tuple[Run, ...]:
-        return self.split.runs or (Run(self.shape[self.cut_axis]),)
+        return self.split.runs or (Run(self.shape[self.shard_axis]),)
 
 
 class Interleaved(Schema):

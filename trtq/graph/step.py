@@ -37,8 +37,8 @@ from trtq.formats.stored import Stored
 from trtq.graph.collectives import all_reduce
 from trtq.graph.quantization import quantize
 from trtq.graph.tensor import Graph, Tensor, concat
-from trtq.planning.cuts import cut_of, narrowed
 from trtq.planning.plan import Plan
+from trtq.planning.sharding import narrowed, shard_spec_of
 
 # Up to this batch, a decode step multiplies by a packed weight and sums without tensor cores, which
 # expands no weight. Past it the arithmetic would dominate.
@@ -162,7 +162,7 @@ class Step(Graph):
         module, table = self.plan.modules[name], self.tensors.table
         stored = module.stored
         assert stored is not None
-        if cut := cut_of(module, self.ranks):
+        if cut := shard_spec_of(module, self.ranks):
             scales = table[stored.scales].shape if stored.scales else ()
             return narrowed(stored, cut, table[stored.weight].shape, scales)
         return stored

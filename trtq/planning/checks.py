@@ -65,11 +65,8 @@ def check_formats(
             f"trtq builds {', '.join(name.upper() for name in FORMATS)} and unquantized weights.",
         )
     used, sm = [format_ for name, format_ in FORMATS.items() if name in formats], gpu.sm
-    if why := backend.why_unsupported(gpu, used):
+    if why := backend.why_unsupported(gpu, used) or why_no_fp8(sm, formats, kv_dtype):
         findings.add("target-unsupported", why)
-    elif sm < FP8_SM and ("fp8" in formats or kv_dtype == "fp8"):
-        what = "weights" if "fp8" in formats else "KV cache (see precision.kv_cache)"
-        findings.add("target-unsupported", f"sm_{sm} has no FP8: FP8 {what} need sm_89 or later.")
     else:
         for format_ in used:
             # There is nothing to warn of if it is weight-only on the newest GPUs too.
@@ -78,6 +75,13 @@ def check_formats(
                     "weight-only-on-target",
                     f"{why}, so {format_.name.upper()} modules are built weight-only.",
                 )
+
+
+def why_no_fp8(sm: int, formats: set[str], kv_dtype: str) -> str | None:
+    if sm >= FP8_SM or "fp8" not in {*formats, kv_dtype}:
+        return None
+    what = "weights" if "fp8" in formats else "KV cache (see precision.kv_cache)"
+    return f"sm_{sm} has no FP8: FP8 {what} need sm_89 or later."
 
 
 def check_objections(

@@ -1,50 +1,151 @@
-"""How much GPU memory a plan needs, before the builder's scratch."""
+"""Counting GPU memory. The plan, the build and the runtime all size the caches here."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+from trtq.checkpoint.folder import Checkpoint
 from trtq.config import LimitsSection
-from trtq.core.contract import PAGE_SIZE, pages_for
-from trtq.core.declarations import Cache, Inventory
-from trtq.core.dtypes import byte_size
+from trtq.core.contract import PAGE_SIZE, RESERVED, Contract, Pool
+from trtq.core.declarations import Inventory
+from trtq.core.dtypes import DTYPES, UNQUANTIZED, byte_size
 from trtq.core.gpus import CARDS, Gpu
+from trtq.core.shard_spec import ShardSpec
+from trtq.core.step_inputs import SLOTS, page_table
+from trtq.errors import NoRoomError
+from trtq.planning.modules import LINEAR_KINDS
+from trtq.planning.plan import Memory, ModulePlan
 from trtq.util.messages import human_bytes
 
+# The rest is for CUDA, NCCL, sampling, execution contexts and CUDA graphs. TensorRT-LLM gives its
+# KV cache the same share.
+_USABLE_SHARE = 0.9
+_PARTS = dict.fromkeys(LINEAR_KINDS, "linear layers") | {
+    "expert": "experts",
+    "embedding": "embeddings",
+    "head": "embeddings",
+}
 
-@dataclass(frozen=True)
-class Rank:
-    rank: int
-    weights_bytes: int
-    cache_bytes: int
-    total_bytes: int
-    scratch_bytes: int | None = None  # an estimate, for trtq's own engines
 
-
-@dataclass(frozen=True)
-class Memory:
-    weights_bytes: int | None  # None if only a quantization config is at hand
-    weights_by_part: dict[str, int]
-    left_out_bytes: int
-    kv_bytes_per_token: int | None  # over all layers; None if the architecture is not supported
-    state_bytes_per_sequence: int | None
-    cache_bytes: int | None  # KV cache and state, with every sequence at the limits
-    total_bytes: int | None
+class KVCacheCapacity(NamedTuple):
+    tokens: int  # over all sequences, and at most what the limits ask for; 0 if nothing can run
+    sequences: int  # that can run at once
     max_batch_size: int
     max_seq_len: int
-    card: str  # the target, or the largest card of its compute capability
-    cache_tokens: int | None = None  # that fit on `card` beside the weights, up to the limits
-    scratch_bytes: int | None = None  # of one GPU, with its buffers; an estimate
-    fits: list[str] = field(default_factory=list)  # cards that take it, with its caches whole
-    ranks: list[Rank] = field(default_factory=list)  # empty for one GPU with own engines
-    suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not
+
+    @property
+    def is_whole(self) -> bool:
+        return self.tokens == self.max_batch_size * self.max_seq_len
 
 
-def token_bytes(cache: Cache, kv_dtype: str) -> int:
-    return byte_size(kv_dtype, [math.prod(cache.key) + math.prod(cache.value)])
+def card_for(gpu: Gpu) -> Gpu:
+    """A bare compute capability stands for its largest card."""
+    same_kind = [card for card in CARDS.values() if card.sm == gpu.sm] or list(CARDS.values())
+    return gpu if gpu.memory else max(same_kind, key=lambda card: card.memory or 0)
 
 
-def sequence_bytes(cache: Cache, kv_dtype: str, tokens: int) -> int:
-    return token_bytes(cache, kv_dtype) * PAGE_SIZE * pages_for(tokens, cache.window)
+def card_bytes(gpu: Gpu) -> int:
+    return card_for(gpu).memory or 0
+
+
+def usable_bytes(free: int) -> int:
+    return int(_USABLE_SHARE * free)
+
+
+def size_on_gpu(module: ModulePlan, wanted: str, dtype: str) -> int:
+    """`wanted` is `precision.dtype` as it was given, and `dtype` is what that came to."""
+    if wanted != "auto" and module.weights in UNQUANTIZED:
+        return module.size * DTYPES[dtype].bits // DTYPES[module.weights].bits
+    return module.size
+
+
+def weights_by_part(
+    used: Iterable[ModulePlan],
+    checkpoint: Checkpoint,
+    inventory: Inventory | None,
+    wanted: str,
+    dtype: str,
+) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    as_stored = 0
+    for module in used:
+        as_stored += module.size
+        sizes[_PARTS.get(module.declared.kind, "other")] += size_on_gpu(module, wanted, dtype)
+    if inventory:
+        for shape in inventory.parameters.values():
+            sizes["other"] += byte_size(dtype, shape)
+    elif checkpoint.tensors:
+        sizes["other"] += sum(info.size for info in checkpoint.tensors.table.values()) - as_stored
+    return {part: size for part, size in sizes.most_common() if size}
+
+
+def declared_pools(
+    inventory: Inventory,
+    kv_dtype: str,
+    limits: LimitsSection,
+    ranks: int = 1,
+    stages: Sequence[range] = (),
+) -> Contract:
+    """The part of a tensor rank's contract that sizes the pools. It needs no graph."""
+    stage_of: dict[int | None, int] = {
+        layer: stage for stage, layers in enumerate(stages) for layer in layers
+    }
+    pools = [
+        Pool(
+            name=cache.name,
+            role="kv_cache",
+            dtype=kv_dtype,
+            row=[max(1, heads // ranks), width],
+            table=page_table(cache.window).name,
+            window=cache.window,
+            inputs=[cache.name],
+            stage=stage_of.get(cache.layer, 0),
+        )
+        for cache in inventory.caches
+        for heads, width in (cache.key, cache.value)
+    ]
+    pools += [
+        Pool(
+            name=state.name,
+            role="state",
+            dtype="float32",
+            row=list(ShardSpec.of(state.runs, state.axis, ranks).shape(state.shape)),
+            table=SLOTS.name,
+            inputs=[state.name],
+            stage=stage_of.get(state.layer, 0),
+        )
+        for state in inventory.states
+    ]
+    return Contract.model_construct(
+        page_size=PAGE_SIZE,
+        max_batch_size=limits.max_batch_size,
+        max_seq_len=limits.max_seq_len,
+        pipeline_parallel=len(stages) or 1,
+        pools=pools,
+    )
+
+
+def cache_bytes(
+    contract: Contract,
+    sizes: Mapping[str, int] | None = None,
+    *,
+    stage: int | None = None,
+    role: str | None = None,
+) -> int:
+    """Sum the pools of a stage and a role, or all of them.
+
+    `sizes` has the pages or slots of each table, and by default those of a batch at the limits.
+    """
+    sizes = sizes or contract.whole_sizes(contract.max_batch_size)
+    pools = (p for p in contract.pools if stage in (None, p.stage) and role in (None, p.role))
+    return sum(sizes[pool.table] * contract.entry_bytes(pool) for pool in pools)
+
+
+def token_bytes(contract: Contract) -> int:
+    """A token takes this much of the KV cache, over all layers."""
+    one_page = {pool.table: 1 for pool in contract.pools}
+    return cache_bytes(contract, one_page, role="kv_cache") // contract.page_size
 
 
 def estimate(
@@ -55,41 +156,77 @@ def estimate(
     limits: LimitsSection,
     gpu: Gpu,
 ) -> Memory:
-    per_token = per_sequence = caches = None
+    weights, per_token, per_sequence, caches = sum(parts.values()) or None, None, None, None
     if inventory:
-        per_token = sum(token_bytes(cache, kv_dtype) for cache in inventory.caches)
-        per_sequence = sum(byte_size("float32", state.shape) for state in inventory.states)
-        paged = sum(sequence_bytes(c, kv_dtype, limits.max_seq_len) for c in inventory.caches)
-        caches = limits.max_batch_size * (paged + per_sequence)
-    weights = sum(parts.values()) if parts else None
-    total = weights + (caches or 0) if weights else None
+        pools = declared_pools(inventory, kv_dtype, limits)
+        per_token, caches = token_bytes(pools), cache_bytes(pools)
+        per_sequence = cache_bytes(pools, pools.whole_sizes(1), role="state")
     return Memory(
-        weights,
-        dict(sorted(parts.items(), key=lambda part: -part[1])),
-        left_out,
-        per_token,
-        per_sequence,
-        caches,
-        total,
-        limits.max_batch_size,
-        limits.max_seq_len,
-        card_for(gpu).name,
+        weights_bytes=weights,
+        weights_by_part=parts,
+        left_out_bytes=left_out,
+        kv_bytes_per_token=per_token,
+        state_bytes_per_sequence=per_sequence,
+        cache_bytes=caches,
+        total_bytes=weights and weights + (caches or 0),
+        max_batch_size=limits.max_batch_size,
+        max_seq_len=limits.max_seq_len,
+        card=card_for(gpu).name,
     )
 
 
-def card_for(gpu: Gpu) -> Gpu:
-    """For a bare compute capability, its largest card."""
-    same_kind = [card for card in CARDS.values() if card.sm == gpu.sm] or list(CARDS.values())
-    return gpu if gpu.memory else max(same_kind, key=lambda card: card.memory or 0)
+def budget_of_stages(contract: Contract, budgets: Sequence[int]) -> int:
+    """What all the pools together may take, so that each stage's stay within its own budget."""
+    if len(budgets) == 1 or min(budgets) < 0:
+        return min(budgets)
+    whole, own = Counter[str](), Counter[tuple[int, str]]()
+    for pool in contract.pools:
+        whole[pool.table] += contract.entry_bytes(pool)
+        own[pool.stage, pool.table] += contract.entry_bytes(pool)
+    limits = (budgets[stage] * whole[table] // size for (stage, table), size in own.items())
+    return min(limits, default=min(budgets))
 
 
-def shortfall(needed: int, gpu: Gpu, who: str = "It") -> str | None:
-    """Say so if one card of the target cannot hold `needed` bytes."""
-    card = card_for(gpu)
-    if needed <= (card.memory or 0):
-        return None
-    which = card.name if card is gpu else f"the largest {gpu.name} card, {card.name},"
-    return (
-        f"{who} needs {human_bytes(needed)} of GPU memory, which is more than one card has: "
-        f"{which} has {human_bytes(card.memory or 0)}."
-    )
+def pool_sizes(contract: Contract, sequences: int, budget: float = math.inf) -> dict[str, int]:
+    """Give each table the pages or slots of so many of the longest sequences, within a budget.
+
+    State and sliding windows cost the same at any length. If memory is short they get up to half
+    of it, and the other pages the rest.
+    """
+    each, cost = contract.whole_sizes(1), Counter[str]()
+    for pool in contract.pools:
+        cost[pool.table] += contract.entry_bytes(pool)
+    left = budget - RESERVED * cost.total()
+    if sequences * cache_bytes(contract, each) <= left:
+        return contract.whole_sizes(sequences)
+
+    growing = next((p.table for p in contract.pools if p.grows), "")
+    fixed = cache_bytes(contract, each | {growing: 0})
+    if left < (needed := fixed + cost[growing]):
+        raise NoRoomError(
+            f"The caches need at least {human_bytes(int(needed + budget - left))}, and "
+            f"{human_bytes(max(0, int(budget)))} are free. Free some memory, or use a larger GPU."
+        )
+    if fixed:
+        sequences = max(1, min(sequences, int(left / (2 if growing else 1) // fixed)))
+    sizes = contract.whole_sizes(sequences)
+    if growing:
+        pages = int((left - sequences * fixed) // cost[growing])
+        sizes[growing] = max(1, min(sizes[growing], pages))
+    return sizes
+
+
+def capacity_beside(taken: Sequence[int], contract: Contract, gpu: Gpu) -> KVCacheCapacity:
+    """`taken` is what the weights, and any scratch, take of a card in each pipeline stage."""
+    batch, longest = contract.max_batch_size, contract.max_seq_len
+    budget = budget_of_stages(contract, [usable_bytes(card_bytes(gpu) - size) for size in taken])
+    try:
+        sizes = pool_sizes(contract, batch, budget)
+    except NoRoomError:
+        return KVCacheCapacity(0, 0, batch, longest)
+    sequences, tokens = batch, batch * longest
+    for table, pool in {pool.table: pool for pool in contract.pools}.items():
+        whole, pages = divmod(sizes[table], contract.entries(pool, longest))
+        tokens = min(tokens, whole * longest + pages * contract.page_size)
+        sequences = min(sequences, sizes[table] if pool.grows else whole)
+    return KVCacheCapacity(tokens, sequences, batch, longest)

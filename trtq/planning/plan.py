@@ -1,17 +1,17 @@
 """The plan: each module's precision and the reason for it. Every later stage obeys it."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from trtq.checkpoint.scheme import Rule, Scheme
-from trtq.core.declarations import Declared, Interleaved, Kind
+from trtq.config import BuildConfig
+from trtq.core.declarations import Declared, Interleaved, Inventory, Kind
 from trtq.core.dtypes import UNQUANTIZED
 from trtq.core.findings import Finding
 from trtq.core.target import Target
 from trtq.errors import TrtqError
 from trtq.formats.stored import Stored
-from trtq.planning.memory import Memory
 
 
 class ModulePlan(NamedTuple):
@@ -118,6 +118,63 @@ class Intent:
     algorithm: str
     dtype: str  # of the original
     space: Space | None  # of a search, for whose choice `formats` only stand in
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    weights_bytes: int
+    cache_bytes: int
+    total_bytes: int
+    scratch_bytes: int | None = None  # an estimate, for trtq's own engines
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Only the caches can shrink."""
+        return self.total_bytes - self.cache_bytes
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights_bytes: int | None  # None if only a quantization config is at hand
+    weights_by_part: dict[str, int]
+    left_out_bytes: int
+    kv_bytes_per_token: int | None  # over all layers; None if the architecture is not supported
+    state_bytes_per_sequence: int | None
+    cache_bytes: int | None  # KV cache and state, with every sequence at the limits
+    total_bytes: int | None
+    max_batch_size: int
+    max_seq_len: int
+    card: str  # the target, or the largest card of its compute capability
+    cache_tokens: int | None = None  # that fit on `card` beside the weights, up to the limits
+    scratch_bytes: int | None = None  # of one GPU, with its buffers; an estimate
+    fits: list[str] = field(default_factory=list)  # cards that take it, with its caches whole
+    ranks: list[Rank] = field(default_factory=list)  # empty for one GPU with own engines
+    suggested_split: dict[str, int] | None = None  # the smallest that fits, if this one does not
+
+    @property
+    def fixed_bytes_by_rank(self) -> list[int]:
+        alone = (self.weights_bytes or 0) + (self.scratch_bytes or 0)
+        return [rank.fixed_bytes for rank in self.ranks] or [alone]
+
+
+@dataclass(frozen=True)
+class ProvisionalPlan:
+    """A plan before its backend has had a say."""
+
+    config: BuildConfig
+    target: Target
+    model_config: Mapping[str, Any]  # config.json
+    inventory: Inventory
+    modules: dict[str, ModulePlan]
+    kv_cache: KvPlan
+    dtype: str
+    dynamic: bool  # the config's FP8 activations are scaled token by token
+    fp8_block: tuple[int, int] | None  # the config's, if its FP8 weights have block scales
+
+    @property
+    def family(self) -> str:
+        return self.model_config["model_type"]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from trtq.checkpoint.folder import Checkpoint
@@ -18,9 +19,8 @@ from trtq.core.names import guess_declaration
 from trtq.core.target import Target
 from trtq.formats import FORMATS, is_buildable
 from trtq.formats.stored import Stored
-from trtq.planning.backend import PlanningBackend, ProvisionalPlan
+from trtq.planning.backend import PlanFor, PlanningBackend
 from trtq.planning.budget import formats_for
-from trtq.planning.cards import cards_that_fit
 from trtq.planning.checks import (
     add_unless_trusted,
     check_banks,
@@ -29,19 +29,20 @@ from trtq.planning.checks import (
     check_objections,
     note_entries_left_out,
     report_unmatched,
+    why_no_fp8,
     within_training,
 )
 from trtq.planning.coverage import check_coverage
+from trtq.planning.fit import fit
 from trtq.planning.intent import intent_of
 from trtq.planning.kv_cache import plan_kv_cache
 from trtq.planning.lost_scales import check_bare_codes, lost_pre_scales
-from trtq.planning.memory import estimate
+from trtq.planning.memory import estimate, weights_by_part
 from trtq.planning.modules import LINEAR_KINDS, Decider
 from trtq.planning.overrides import apply_overrides
-from trtq.planning.plan import LeftOut, ModulePlan, Plan
+from trtq.planning.plan import LeftOut, ModulePlan, Plan, ProvisionalPlan
 from trtq.planning.reconcile import reconcile
 from trtq.planning.row_order import interleaved_modules
-from trtq.planning.sizes import weights_by_part
 
 
 def make_plan(
@@ -59,7 +60,7 @@ def make_plan(
     findings = Findings()
     findings.extend(checkpoint.findings)
     add_unless_trusted(inventory.findings if inventory else (), config, findings)
-    add_unless_trusted(lost_pre_scales(checkpoint), config, findings)
+    add_unless_trusted([*lost_pre_scales(checkpoint), *backend.notes], config, findings)
     config = within_training(config, inventory, findings)
     tensors, interleaved = checkpoint.tensors, []
     block = next((scheme.fp8_block for scheme in checkpoint.schemes), Scheme.fp8_block)
@@ -101,17 +102,17 @@ def make_plan(
     kv_cache = plan_kv_cache(
         config.precision.kv_cache, dtype, scheme, inventory, tensors if stored else None, findings
     )
-    route, draft = None, None
+    route, provisional = None, None
     on_target = Findings()  # what another GPU may not find
     if inventory and checkpoint.config:
         usual = scheme and scheme.default
         dynamic = bool(usual and usual.dynamic and not usual.blocked)
         blocked = block if usual and usual.blocked else None
-        draft = ProvisionalPlan(
+        provisional = ProvisionalPlan(
             config, target, checkpoint.config, inventory, modules, kv_cache, dtype, dynamic, blocked
         )
         if not findings.failed:
-            route, modules = backend.adjust(draft, on_target)
+            route, modules = backend.adjust(provisional, on_target)
     used = [module for module in modules.values() if not module.left_out]
     formats = {module.weights for module in used}.difference(UNQUANTIZED)
     if scheme and not stored:
@@ -131,14 +132,18 @@ def make_plan(
     if inventory:
         check_banks(inventory, modules, dtype, findings)
     family = (checkpoint.config or {}).get("model_type")
-    builds_nowhere = findings.failed
+    builds_nowhere = findings.failed or on_target.has("format-unsupported")
     findings.extend(on_target)
-    memory = backend.fit(memory, target, draft and replace(draft, modules=modules), findings)
-    if draft and not builds_nowhere:
-        cards = cards_that_fit(
-            memory, draft, backend, scheme, formats, lambda gpu: decide(gpu, Findings())[1]
+    splitter = backend.splitter(replace(provisional, modules=modules)) if provisional else None
+    memory, cards = fit(memory, target, splitter, findings)
+    if provisional and not builds_nowhere:
+        sms = backend.buildable_sms(
+            {card.sm for card in cards if not why_no_fp8(card.sm, formats, kv_cache.dtype)},
+            [format_ for name, format_ in FORMATS.items() if name in formats],
+            config.target,
+            _for_other_gpus(provisional, lambda gpu: decide(gpu, Findings())[1]),
         )
-        memory = replace(memory, fits=cards)
+        memory = replace(memory, fits=[card.name for card in cards if card.sm in sms])
     if tensors is None:
         source = "its configs" if checkpoint.config else "a quantization config"
         findings.add(
@@ -167,6 +172,25 @@ def make_plan(
         interleaved,
         config.limits.max_seq_len,
     )
+
+
+def _for_other_gpus(
+    provisional: ProvisionalPlan, decide: Callable[[Gpu], dict[str, ModulePlan]]
+) -> PlanFor:
+    """Deciding is slow, and takes nothing from a GPU but which formats are weight-only on it."""
+
+    def weight_only(gpu: Gpu) -> frozenset[str]:
+        return frozenset(name for name, each in FORMATS.items() if each.why_weight_only(gpu.sm))
+
+    decided = {weight_only(provisional.target.gpu): provisional.modules}
+
+    def plan_for(gpu: Gpu) -> ProvisionalPlan:
+        if (kind := weight_only(gpu)) not in decided:
+            decided[kind] = decide(gpu)
+        target = replace(provisional.target, gpu=gpu)
+        return replace(provisional, target=target, modules=decided[kind])
+
+    return plan_for
 
 
 def _decide(

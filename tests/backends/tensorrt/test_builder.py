@@ -10,6 +10,7 @@ from trtq.backends.tensorrt.builder import EngineJob, cache_budget
 from trtq.bundle.store import Bundle
 from trtq.core.gpus import Gpu
 from trtq.errors import NoRoomError
+from trtq.planning.memory import pool_sizes
 
 
 @pytest.fixture
@@ -26,13 +27,8 @@ def llama_70b(portable_bundle):
 
 def test_the_greatest_pools_leave_room_for_the_builder_and_the_outputs(llama_70b):
     def pools(card):
-        return (
-            llama_70b.ranges("decode", cache_budget(llama_70b, card))["page_table_pool"][2]
-            * 160
-            * 32
-            * 8
-            * 128
-        )
+        sizes = pool_sizes(llama_70b, 64, cache_budget(llama_70b, card))
+        return llama_70b.ranges("decode", sizes)["page_table_pool"][2] * 160 * 32 * 8 * 128
 
     outputs = 8192 * 160 * 8 * 128 + 512 * 128256 * 4
     assert 85e9 - 72.7e9 - outputs - pools(85 * 10**9) == pytest.approx(3e9, rel=0.01)

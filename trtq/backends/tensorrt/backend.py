@@ -1,7 +1,7 @@
 """The two backends that build trtq's own graphs. Their builders and runtimes have one API."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -14,20 +14,21 @@ from trtq.backends.interface import (
     CostModel,
     release_of,
 )
-from trtq.backends.tensorrt.fit import fit, room_for_plan
+from trtq.backends.tensorrt.splitting import EngineSplitter
 from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
+from trtq.config import TargetSection
 from trtq.core import gpus
 from trtq.core.contract import Phase
-from trtq.core.findings import Findings
-from trtq.core.gpus import FP4_SM, FP8_SM, SMS, Gpu
+from trtq.core.findings import Finding, Findings
+from trtq.core.gpus import FP4_SM, FP8_SM, SMS, Gpu, gpu_named
 from trtq.core.target import Kernels, Target
 from trtq.errors import TrtqError
 from trtq.formats import FORMATS
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.memory import Memory
-from trtq.planning.plan import ModulePlan, Route
-from trtq.planning.room import KVCacheCapacity
+from trtq.formats.interface import Format
+from trtq.planning.backend import PlanFor
+from trtq.planning.plan import ModulePlan, ProvisionalPlan, Route
+from trtq.planning.splitter import Splitter
 from trtq.util.extras import install_command, installed, versions
 from trtq.util.messages import human_bytes, spans
 from trtq.util.progress import Progress
@@ -35,6 +36,12 @@ from trtq_plugins.tiles import tiles_for
 
 if TYPE_CHECKING:
     from trtq.backends.tensorrt.engines import Builder
+
+_SLOWER = Finding(
+    "faster-backend",
+    "With `target.kernels: portable`, every step copies the caches that it reads, and may unpack "
+    "weights to 16 bits. trtq's own kernels do neither.",
+)
 
 
 class GraphBackend(Backend):
@@ -51,6 +58,7 @@ class GraphBackend(Backend):
         self.kernels, self._has_kernels = kernels, kernels != "portable"
         self.has_block_fp8_gemm = self._has_kernels
         self.first_fp4_sm = FP8_SM if self._has_kernels else FP4_SM
+        self.notes = () if self._has_kernels else (_SLOWER,)
 
     def with_kernels(self, kernels: Kernels | None) -> Backend:
         if kernels and kernels not in self.kinds:
@@ -68,18 +76,18 @@ class GraphBackend(Backend):
         return ("fp8", "nvfp4") if has_fp4 else ("fp8",)
 
     def adjust(
-        self, draft: ProvisionalPlan, findings: Findings
+        self, plan: ProvisionalPlan, findings: Findings
     ) -> tuple[Route | None, dict[str, ModulePlan]]:
-        if draft.target.parallel.tensor == 1 or not self._has_kernels:
-            return None, draft.modules
+        if plan.target.parallel.tensor == 1 or not self._has_kernels:
+            return None, plan.modules
         why = "weight-only, because ranks cannot agree on a token's scale inside the plugin"
-        return None, draft.modules | {
-            name: module._replace(activations=draft.dtype, reason=f"{module.reason}; {why}")
-            for name, module in draft.modules.items()
+        return None, plan.modules | {
+            name: module._replace(activations=plan.dtype, reason=f"{module.reason}; {why}")
+            for name, module in plan.modules.items()
             if (module.kind, module.activations) == ("expert", "fp8")
             and module.declared.split.along == "inputs"
             and not module.blocked
-            and (module.stored.input_scale is None if module.stored else draft.dynamic)
+            and (module.stored.input_scale is None if module.stored else plan.dynamic)
         }
 
     def why_unquantized(self, module: ModulePlan, gpu: Gpu) -> str | None:
@@ -89,19 +97,15 @@ class GraphBackend(Backend):
             return f"no plugin reads it, and sm_{gpu.sm} has no FP4"
         return None
 
-    def room(self, memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
-        return room_for_plan(memory, draft, gpu)
+    def splitter(self, plan: ProvisionalPlan) -> Splitter:
+        return EngineSplitter(plan)
 
-    def fit(
-        self, memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
-    ) -> Memory:
-        if not self._has_kernels:
-            findings.add(
-                "faster-backend",
-                "With `target.kernels: portable`, every step copies the caches that it reads, and "
-                "may unpack weights to 16 bits. trtq's own kernels do neither.",
-            )
-        return fit(memory, target, draft, findings)
+    def buildable_sms(
+        self, sms: set[int], formats: Collection[Format], section: TargetSection, plan_for: PlanFor
+    ) -> set[int]:
+        # `auto` takes `tensorrt` wherever `tensorrt-rtx` lacks the GPU.
+        widest = TensorRt(self.kernels) if section.backend == "auto" else self
+        return {sm for sm in sms if not widest.why_unsupported(gpu_named(f"sm_{sm}"), formats)}
 
     def why_unusable(self, tensor_ranks: int = 1) -> str | None:
         version = self.installed_version()

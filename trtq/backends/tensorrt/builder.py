@@ -14,6 +14,7 @@ from trtq.core.contract import Contract, Phase
 from trtq.core.gpus import local_gpu
 from trtq.errors import NoRoomError
 from trtq.graph.inline import inline_bodies
+from trtq.planning.memory import pool_sizes
 from trtq.util import child
 from trtq_plugins.registry import register
 
@@ -47,7 +48,8 @@ class EngineJob(child.ChildJob):
         budget = cache_budget(contract, gpu.memory) if gpu and gpu.memory else math.inf
         child.report("optimizing")
         for share in _SHARES_OF_THE_BUDGET:
-            ranges = contract.ranges(phase, share * budget)
+            sizes = pool_sizes(contract, contract.max_batch_size, share * budget)
+            ranges = contract.ranges(phase, sizes)
             try:
                 return build_engine(trt, model, embedded, ranges, Path(self.out), sm=self.sm)
             except NoRoomError:

@@ -7,23 +7,22 @@ compares the guess with builds.
 import math
 
 from trtq.core.dtypes import DTYPES, UNQUANTIZED
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.cuts import cut_of
-from trtq.planning.memory import token_bytes
-from trtq.planning.plan import ModulePlan
+from trtq.planning.memory import declared_pools, token_bytes
+from trtq.planning.plan import ModulePlan, ProvisionalPlan
+from trtq.planning.sharding import shard_spec_of
 from trtq.planning.steps import MAX_LOGITS, prefill_size, values_a_token
 
 _STATES_A_TOKEN = 0.1  # a recurrence keeps about six copies of its state for every 64 tokens
 
 
-def estimated_scratch(draft: ProvisionalPlan, ranks: int) -> int:
-    inventory, limits, plugins = draft.inventory, draft.config.limits, draft.target.has_kernels
-    rows, chunk = prefill_size(inventory, draft.target, limits)
-    tokens, each = rows * chunk, DTYPES[draft.dtype].bits // 8
+def estimated_scratch(plan: ProvisionalPlan, ranks: int) -> int:
+    inventory, limits, plugins = (plan.inventory, plan.config.limits, plan.target.has_kernels)
+    rows, chunk = prefill_size(inventory, plan.target, limits)
+    tokens, each = rows * chunk, DTYPES[plan.dtype].bits // 8
     logits = 4 * max(min(chunk, MAX_LOGITS), limits.max_batch_size) * inventory.vocab_size
     needs: list[float] = [logits]
 
-    kinds = {m.declared.role: m for m in draft.modules.values() if not m.left_out}
+    kinds = {m.declared.role: m for m in plan.modules.values() if not m.left_out}
     widths = [_own_shape(module, ranks) for module in kinds.values() if module.kind == "linear"]
     needs += [4 * each * tokens * (outputs + inputs) for outputs, inputs in widths]
     for module in (module for module in kinds.values() if module.kind == "expert"):
@@ -46,17 +45,17 @@ def estimated_scratch(draft: ProvisionalPlan, ranks: int) -> int:
         needs += [2 * each * limits.max_batch_size * keys * row, 6 * tokens * (keys + chunk)]
     if any(cache.picked for cache in inventory.caches):
         copies = 1 if plugins else 3
-        values = values_a_token(inventory, draft.target, limits.max_seq_len)
+        values = values_a_token(inventory, plan.target, limits.max_seq_len)
         needs.append(copies * each * tokens * values)
     # A step's outputs have their memory for good, and the runtime keeps a copy of the logits.
-    if draft.target.kernels == "segments":
+    if plan.target.kernels == "segments":
         widest = max((outputs + inputs for outputs, inputs in widths), default=0)
         return round(max(needs)) + max(logits, each * tokens * widest // 2) + logits
-    rows = sum(token_bytes(cache, draft.kv_cache.dtype) for cache in inventory.caches)
+    rows = token_bytes(declared_pools(inventory, plan.kv_cache.dtype, limits))
     new_states = 0 if plugins else limits.max_batch_size * sum(states)
     return round(max(needs) + tokens * rows / ranks + new_states) + 2 * logits
 
 
 def _own_shape(module: ModulePlan, ranks: int) -> tuple[int, ...]:
-    cut = cut_of(module, ranks)
-    return cut.shape(module.declared.shape) if cut else module.declared.shape
+    spec = shard_spec_of(module, ranks)
+    return spec.shape(module.declared.shape) if spec else module.declared.shape

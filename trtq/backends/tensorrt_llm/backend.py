@@ -1,24 +1,27 @@
 """The tensorrt-llm backend. It writes an export, which TensorRT-LLM's own tools build and serve."""
 
 import functools
+from collections.abc import Collection
 from pathlib import Path
 
 from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob, release_of
 from trtq.backends.tensorrt_llm.commands import in_container
-from trtq.backends.tensorrt_llm.fit import fit_ranks, room_of_export, room_on_ranks
 from trtq.backends.tensorrt_llm.routing import choose_route
+from trtq.backends.tensorrt_llm.splitting import ExportSplitter
 from trtq.bundle.layout import MANIFEST
 from trtq.bundle.manifest import Check, Export
 from trtq.bundle.store import Bundle
+from trtq.bundle.stored_plan import stored_plan
 from trtq.config import TargetSection
 from trtq.core.findings import Findings
-from trtq.core.gpus import Gpu
+from trtq.core.gpus import Gpu, gpu_named
 from trtq.core.target import Parallel, Target
 from trtq.errors import TrtqError
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.memory import Memory
-from trtq.planning.plan import ModulePlan, Route
-from trtq.planning.room import KVCacheCapacity
+from trtq.formats.interface import Format
+from trtq.planning.backend import PlanFor
+from trtq.planning.memory import KVCacheCapacity, card_bytes, usable_bytes
+from trtq.planning.plan import ModulePlan, ProvisionalPlan, Route
+from trtq.planning.splitter import Splitter
 from trtq.util.environments import find_script, version_beside
 from trtq.util.messages import human_bytes
 
@@ -33,7 +36,6 @@ _PURPOSES = {
 class TensorRtLlm(Backend):
     name, module = "tensorrt-llm", "tensorrt_llm"
     sms = (80, 86, 89, 90, 100, 103, 120, 121)
-    has_routes = True
     target_keys = ("version", "tensor_parallel", "expert_parallel", "pipeline_parallel")
     has_own_runtime = True
 
@@ -44,20 +46,27 @@ class TensorRtLlm(Backend):
         return Target(gpu, self.name, None, version, Parallel(*sizes))
 
     def adjust(
-        self, draft: ProvisionalPlan, findings: Findings
+        self, plan: ProvisionalPlan, findings: Findings
     ) -> tuple[Route | None, dict[str, ModulePlan]]:
-        return choose_route(draft, findings)
+        return choose_route(plan, findings)
 
-    def fit(
-        self, memory: Memory, target: Target, draft: ProvisionalPlan | None, findings: Findings
-    ) -> Memory:
-        return fit_ranks(memory, target, draft, findings)
+    def splitter(self, plan: ProvisionalPlan) -> Splitter:
+        return ExportSplitter(plan)
 
-    def room(self, memory: Memory, draft: ProvisionalPlan, gpu: Gpu) -> KVCacheCapacity | None:
-        return room_on_ranks(memory, draft, gpu)
+    def buildable_sms(
+        self, sms: set[int], formats: Collection[Format], section: TargetSection, plan_for: PlanFor
+    ) -> set[int]:
+        gpus = (gpu_named(f"sm_{sm}") for sm in sms)
+        supported = (gpu for gpu in gpus if not self.why_unsupported(gpu, formats))
+        return {gpu.sm for gpu in supported if choose_route(plan_for(gpu), Findings())[0]}
 
-    def room_of(self, bundle: Bundle) -> KVCacheCapacity | None:
-        return room_of_export(bundle)
+    def capacity_of(self, bundle: Bundle) -> KVCacheCapacity | None:
+        """The manifest has only the fullest rank, so the figure for a tight fit is the plan's."""
+        manifest = bundle.manifest
+        batch, longest = manifest.contract.max_batch_size, manifest.contract.max_seq_len
+        fits = manifest.memory.total <= usable_bytes(card_bytes(gpu_named(manifest.target.gpu)))
+        tokens = batch * longest if fits else stored_plan(bundle).memory.cache_tokens
+        return None if tokens is None else KVCacheCapacity(tokens, batch, batch, longest)
 
     def installed_version(self) -> str | None:
         """That of its scripts on PATH, which may have a Python environment of their own."""

@@ -12,8 +12,7 @@ import numpy as np
 from trtq.backends.tensorrt_llm import releases
 from trtq.backends.tensorrt_llm.route import ExportRoute
 from trtq.formats.fp8 import FP8_MAX
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.plan import ModulePlan
+from trtq.planning.plan import ModulePlan, ProvisionalPlan
 
 _SMALLEST_FP8 = 2.0**-9
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
@@ -27,7 +26,7 @@ _WITHOUT_FP8_CACHE = "set precision.kv_cache: unquantized"
 
 @dataclass(frozen=True)
 class Changes:
-    draft: ProvisionalPlan
+    plan: ProvisionalPlan
     route: ExportRoute
     modules: dict[str, ModulePlan]  # as TensorRT-LLM will hold them
     widened: list[str]
@@ -52,8 +51,8 @@ class Changes:
             yield from self._engine_obstacles()
 
     def _kv_obstacles(self) -> Iterator[str]:
-        for cache in self.draft.inventory.caches:
-            k, v = self.draft.kv_cache.scales.get(cache.name, (1, 1))
+        for cache in self.plan.inventory.caches:
+            k, v = self.plan.kv_cache.scales.get(cache.name, (1, 1))
             if cache.latent and v < 1:
                 v *= _LATENT_PEAK / FP8_MAX
             used, least, most = max(k, v) if self.is_engines else 1, min(k, v), max(k, v)
@@ -65,19 +64,19 @@ class Changes:
                 yield f"{what} {least * FP8_MAX:.2g} {lost}; {_WITHOUT_FP8_CACHE}"
 
     def _engine_obstacles(self) -> Iterator[str]:
-        if self.draft.family == "qwen3" and self._epsilon > 2 * _ENGINE_EPSILON:
+        if self.plan.family == "qwen3" and self._epsilon > 2 * _ENGINE_EPSILON:
             yield f"Qwen3 with rms_norm_eps {self._epsilon:g}, which its q and k norms would ignore"
         half = np.finfo(np.float16)
         least, most = float(half.smallest_normal) / 8, float(half.max)  # bfloat16's rounding
         for name, algorithm in self.route.algorithms.items():
             if algorithm == "FP8" and (stored := self.modules[name].stored):
                 scales = stored.weight_scale, stored.input_scale or 1
-                if self.draft.dtype == "float16" and not all(least <= s <= most for s in scales):
+                if self.plan.dtype == "float16" and not all(least <= s <= most for s in scales):
                     yield f"the scales of {name}, which it would round to float16"
 
     @property
     def _epsilon(self) -> float:
-        return float(self.draft.model_config.get("rms_norm_eps") or 1e-6)
+        return float(self.plan.model_config.get("rms_norm_eps") or 1e-6)
 
     def _largest_input_ratio(self) -> tuple[float, str]:
         """Of the input scale that a module is given to its own, and that module."""
@@ -96,7 +95,7 @@ class Changes:
         return max(ratios, default=(1, ""))
 
     def _weight_changes(self) -> Iterator[str]:
-        dtype, sm = self.draft.dtype, self.draft.target.gpu.sm
+        dtype, sm = self.plan.dtype, self.plan.target.gpu.sm
         if self.widened:
             name = min(self.widened)
             yield (
@@ -137,13 +136,13 @@ class Changes:
                 f"It takes the largest, up to {ratio:.4g} times a module's own, {_floor(ratio)}."
             )
         used = set(self.route.algorithms.values())
-        by_row = "FP8_PER_CHANNEL_PER_TOKEN" in used and not self.draft.dynamic
+        by_row = "FP8_PER_CHANNEL_PER_TOKEN" in used and not self.plan.dynamic
         if "FP8_BLOCK_SCALES" in used or by_row:
             yield (
                 "TensorRT-LLM finds FP8 input scales as it runs for weights that are scaled by "
                 "block or by row, and rounds each input by about 2.7%."
             )
-        if self.is_engines and self.draft.family == "qwen3" and self._epsilon != _ENGINE_EPSILON:
+        if self.is_engines and self.plan.family == "qwen3" and self._epsilon != _ENGINE_EPSILON:
             yield (
                 "An engine's q and k norms use epsilon 1e-5, whatever config.json says. That "
                 "scales a head by up to 5e-6 over its mean square."
@@ -152,7 +151,7 @@ class Changes:
             yield change
 
     def _kv_change(self) -> str | None:
-        pairs = list(self.draft.kv_cache.scales.values())
+        pairs = list(self.plan.kv_cache.scales.values())
         if self.is_engines:
             ratio = max((max(pair) / min(pair) for pair in pairs), default=1)
             if ratio == 1:

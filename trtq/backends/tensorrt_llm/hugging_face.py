@@ -189,6 +189,6 @@ def model_config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
         result |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         # The names of layer types differ between releases of transformers, and the letters do not.
         if names := result.pop("mtp_layers_block_type", None):
-            draft = nemotron_h.NemotronHConfig.read(dict(config) | {"layers_block_type": names})
-            result["mtp_hybrid_override_pattern"] = "".join(draft.pattern())
+            mtp = nemotron_h.NemotronHConfig.read(dict(config) | {"layers_block_type": names})
+            result["mtp_hybrid_override_pattern"] = "".join(mtp.pattern())
     return result

@@ -24,8 +24,7 @@ from trtq.core.findings import Findings
 from trtq.core.gpus import FP4_SM
 from trtq.formats import FORMATS
 from trtq.formats.stored import Stored
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.plan import ModulePlan
+from trtq.planning.plan import ModulePlan, ProvisionalPlan
 
 DEFAULT_VERSIONS = ("1.2.1", "1.3.0")  # tried in turn, if none is configured or installed
 _BLOCK = 128  # the rows and the columns under one scale of block FP8
@@ -35,28 +34,28 @@ _MIXED = {"nemotron_h": releases.MIXED_NEMOTRON, "deepseek_v3": releases.MIXED_D
 
 
 def choose_route(
-    draft: ProvisionalPlan, findings: Findings
+    plan: ProvisionalPlan, findings: Findings
 ) -> tuple[ExportRoute | None, dict[str, ModulePlan]]:
     """Engines if they can be had, else the PyTorch runtime; and the modules as it holds them."""
-    family, target = draft.family, draft.target
+    family, target = plan.family, plan.target
     versions = (target.version,) if target.version else DEFAULT_VERSIONS
     if family not in ARCHITECTURES or not reaches(versions[-1], ARCHITECTURES[family][1]):
         findings.add("architecture-unsupported", _lacks(family, versions[-1]))
-        return None, draft.modules
+        return None, plan.modules
 
     why = f"the engine path has no {family}" if family not in ENGINE_FAMILIES else ""
     for version in (v for v in versions if reaches(v, ARCHITECTURES[family][1])):
         if not why and reaches(version, releases.NO_ENGINES):
             why = f"{releases.NO_ENGINES} removed engines"
         for name in ("pytorch",) if why else ("engines", "pytorch"):
-            attempt = _Attempt(draft, ExportRoute(name, LIBRARY, version, why))
+            attempt = _Attempt(plan, ExportRoute(name, LIBRARY, version, why))
             if not (obstacle := next(attempt.obstacles(), None)):
                 attempt.report(findings)
                 return attempt.route, attempt.modules
             why = why or f"the engine path cannot take {obstacle}"
     which = " or ".join(versions)
     findings.add("option-unsupported", f"TensorRT-LLM {which} cannot take {obstacle}.")
-    return None, draft.modules
+    return None, plan.modules
 
 
 def _lacks(family: str, version: str) -> str:
@@ -70,13 +69,13 @@ def _lacks(family: str, version: str) -> str:
 
 @dataclass
 class _Attempt:
-    draft: ProvisionalPlan
+    plan: ProvisionalPlan
     route: ExportRoute
     widened: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.modules, self.family = dict(self.draft.modules), self.draft.family
-        self.config, self.target = self.draft.config, self.draft.target
+        self.modules, self.family = dict(self.plan.modules), self.plan.family
+        self.config, self.target = self.plan.config, self.plan.target
         self.is_engines = self.route.name == "engines"
         self._has_blocks = any(
             stored.block == (_BLOCK, _BLOCK) or stored.parts[-1].endswith(".weight_scale_inv")
@@ -110,7 +109,7 @@ class _Attempt:
     def _algorithm(self, module: ModulePlan) -> str:
         """ModelOpt's name for how a module is quantized, which is TensorRT-LLM's too."""
         stored, wanted = module.stored, self.config.precision.activations == "auto"
-        scaled = stored.input_scale is not None if stored else not self.draft.dynamic
+        scaled = stored.input_scale is not None if stored else not self.plan.dynamic
         if module.weights == "nvfp4":
             # Without FP4 tensor cores, its Marlin kernels read the same checkpoint.
             by_gpu = wanted and scaled and self.target.gpu.sm < FP4_SM
@@ -129,7 +128,7 @@ class _Attempt:
 
     def _cuts_a_block(self, group: list[str]) -> bool:
         """The loader stacks the parts' scales, so each part but the last must fill its blocks."""
-        declared = self.draft.inventory.modules
+        declared = self.plan.inventory.modules
         return (
             all(self.route.algorithms.get(name) == "FP8_BLOCK_SCALES" for name in group)
             and self.modules[group[0]].kind != "expert"
@@ -171,8 +170,8 @@ class _Attempt:
                     yield group
 
     def _widen(self, name: str, why: str) -> None:
-        module, dtype = self.modules[name], self.draft.dtype
-        shape = module.stored.shape if module.stored else self.draft.inventory.modules[name].shape
+        module, dtype = self.modules[name], self.plan.dtype
+        shape = module.stored.shape if module.stored else self.plan.inventory.modules[name].shape
         self.modules[name] = module.converted(dtype, dtype, byte_size(dtype, shape), why)
         del self.route.algorithms[name]
         self.widened.append(name)
@@ -210,13 +209,13 @@ class _Attempt:
         yield from self._changes().obstacles()
 
     def _changes(self) -> Changes:
-        return Changes(self.draft, self.route, self.modules, self.widened)
+        return Changes(self.plan, self.route, self.modules, self.widened)
 
     def _has(self, feature: str) -> bool:
         return reaches(self.route.version, feature)
 
     def _nvfp4_obstacles(self, used: set[str]) -> Iterator[str]:
-        sm, dtype = self.target.gpu.sm, self.draft.dtype
+        sm, dtype = self.target.gpu.sm, self.plan.dtype
         if sm < FP4_SM:
             if sm not in _MARLIN:
                 yield f"NVFP4 on sm_{sm}; it needs sm_89 or later"
@@ -230,7 +229,7 @@ class _Attempt:
             yield f"Qwen3.5 in NVFP4; {releases.QWEN3_5_NVFP4} takes it"
 
     def _block_fp8_obstacles(self) -> Iterator[str]:
-        sm, dtype = self.target.gpu.sm, self.draft.dtype
+        sm, dtype = self.target.gpu.sm, self.plan.dtype
         if dtype != "bfloat16":
             yield f"block FP8 with {dtype}; set precision.dtype: bfloat16"
         has_experts = any(
@@ -244,13 +243,13 @@ class _Attempt:
 
     def _rope_obstacles(self, **also: object) -> Iterator[str]:
         """Keys that it does not read, unless they have the value that it assumes."""
-        config = self.draft.model_config.get("text_config") or self.draft.model_config
+        config = self.plan.model_config.get("text_config") or self.plan.model_config
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         assumed = {"attention_factor": None, "attn_factor": 1, "truncate": True, **also}
         yield from (f"RoPE's `{k}`" for k, usual in assumed.items() if rope.get(k, usual) != usual)
 
     def _engine_obstacles(self, used: set[str]) -> Iterator[str]:
-        config, inventory = self.draft.model_config, self.draft.inventory
+        config, inventory = self.plan.model_config, self.plan.inventory
         yield from (f"{algorithm} weights" for algorithm in sorted(used - {"FP8", "NVFP4"}))
         if self.family == "qwen3" and inventory.caches[0].key[0] == config["num_attention_heads"]:
             yield "Qwen3 without grouped heads, whose q and k norms it gets wrong"
@@ -271,13 +270,13 @@ class _Attempt:
                         yield f"pipeline stages whose formats differ, as at {name}"
 
     def _runtime_obstacles(self, used: set[str]) -> Iterator[str]:
-        inventory, family = self.draft.inventory, self.family
+        inventory, family = self.plan.inventory, self.family
         if len(used) > 1 and family in _MIXED and not self._has(_MIXED[family]):
             yield f"{family} in mixed formats; {_MIXED[family]} takes it"
         if "FP8_BLOCK_SCALES" in used:
             yield from self._block_fp8_obstacles()
         for key, (default, assumed) in ASSUMED.get(family, {}).items():
-            value = self.draft.model_config.get(key, default)
+            value = self.plan.model_config.get(key, default)
             if (value or False) != assumed:
                 yield f"{family} with `{key}` {value}, which it would ignore"
         yield from self._rope_obstacles()
@@ -329,8 +328,8 @@ class _Attempt:
                 f"TensorRT-LLM {self.route.version} runs this on its PyTorch runtime, which makes "
                 f"no engine file, because {self.route.reason}.",
             )
-        draft, sm, longest = self.draft, self.target.gpu.sm, self.config.limits.max_seq_len
-        why = why_unchunked(self.route, self.family, sm, self.modules, draft.kv_cache.dtype)
+        plan, sm, longest = (self.plan, self.target.gpu.sm, self.config.limits.max_seq_len)
+        why = why_unchunked(self.route, self.family, sm, self.modules, plan.kv_cache.dtype)
         if why and longest > STEP_TOKENS:
             findings.add(
                 "prefill-unchunked",

@@ -1,24 +1,23 @@
 """Splitting a model over GPUs as TensorRT-LLM does: which splits work, and what each rank holds."""
 
 import itertools
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from trtq.core.dtypes import UNQUANTIZED, byte_size
+from trtq.core.contract import PAGE_SIZE
+from trtq.core.dtypes import UNQUANTIZED
+from trtq.core.gpus import Gpu
 from trtq.core.target import Parallel
 from trtq.formats.nvfp4 import NVFP4_BLOCK
-from trtq.planning.backend import ProvisionalPlan
-from trtq.planning.memory import Rank, sequence_bytes
-from trtq.planning.plan import ModulePlan
+from trtq.planning.memory import KVCacheCapacity, cache_bytes, card_bytes, usable_bytes
+from trtq.planning.plan import Memory, ModulePlan, ProvisionalPlan, Rank
+from trtq.planning.splitter import Splitter
 
-_MAX_GPUS = 64
-_USABLE = 0.9  # of a card, in a suggestion; the rest is for scratch and communication
 _HEADS = ("num_attention_heads", "mamba_num_heads", "linear_num_key_heads")
 
 
-class _Cut(NamedTuple):
+class _ShardedAxis(NamedTuple):
     """A length that the ranks share out."""
 
     label: str
@@ -35,16 +34,16 @@ def stages(layers: int, count: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-class Splitter:
-    def __init__(self, draft: ProvisionalPlan) -> None:
-        config, inventory, modules = draft.model_config, draft.inventory, draft.modules
-        self._inventory, self._limits = inventory, draft.config.limits
-        self._kv_dtype = draft.kv_cache.dtype
+class ExportSplitter(Splitter):
+    def __init__(self, plan: ProvisionalPlan) -> None:
+        super().__init__(plan)
+        config, inventory, modules = (plan.model_config, plan.inventory, plan.modules)
+        self._inventory, self.other_settings = inventory, f"backend: {plan.target.backend}, "
         self._is_nemotron = config.get("model_type") == "nemotron_h"
         keys = (*_HEADS, "n_groups") if self._is_nemotron else _HEADS
         text = config.get("text_config") or config
-        cuts = [_Cut(f"`{k}`", text[k]) for k in keys if type(text.get(k)) is int]
-        cuts += [_Cut("the KV heads", c.key[0], repeats=True) for c in inventory.caches]
+        axes = [_ShardedAxis(f"`{k}`", text[k]) for k in keys if type(text.get(k)) is int]
+        axes += [_ShardedAxis("the KV heads", c.key[0], repeats=True) for c in inventory.caches]
         self._experts = 0
         # By layer, and by the most parts that they split into: 0 for any number.
         self._bytes: dict[int, Counter[int]] = defaultdict(Counter)
@@ -59,17 +58,17 @@ class Splitter:
                 continue
             if layer is None:
                 layer = 0 if kind == "embedding" else inventory.layers - 1
-            is_cut = split.along and kind != "norm"
-            self._bytes[layer][(split.heads or 0) if is_cut else 1] += module.size
+            is_sharded = split.along and kind != "norm"
+            self._bytes[layer][(split.heads or 0) if is_sharded else 1] += module.size
             if split.along == "inputs":
                 inputs[role, shape[-1], _block(module), kind == "expert"] = None
         for role, length, block, is_expert in inputs:
             label = "an expert's width" if is_expert else f"the input of {role.rpartition('.')[2]}"
-            cuts.append(_Cut(label, length, block, is_expert))
+            axes.append(_ShardedAxis(label, length, block, is_expert))
         if all(module.kind != "head" for module in modules.values()):  # a tied one is a copy
             tied = sum(m.size for m in modules.values() if m.kind == "embedding" and not m.left_out)
             self._bytes[inventory.layers - 1][0] += tied
-        self._cuts = list(dict.fromkeys(cuts))
+        self._axes = list(dict.fromkeys(axes))
 
     def obstacle(self, parallel: Parallel) -> str | None:
         tensor, expert, pipeline = parallel
@@ -83,66 +82,51 @@ class Splitter:
             return f"{self._experts} experts do not divide by {expert}"
         if self._is_nemotron and tensor not in (1, 2, 4, 8):
             return "TensorRT-LLM splits Nemotron-H only 1, 2, 4 or 8 ways"
-        for cut in self._cuts:
-            parts = tensor // expert if cut.of_expert else tensor
-            if parts == 1 or (cut.repeats and parts % cut.length == 0):
+        for axis in self._axes:
+            parts = tensor // expert if axis.of_expert else tensor
+            if parts == 1 or (axis.repeats and parts % axis.length == 0):
                 continue
-            if cut.length % parts:
-                return f"{cut.label}, {cut.length:,}, does not divide by {parts}"
-            if cut.length // parts % cut.block:
+            if axis.length % parts:
+                return f"{axis.label}, {axis.length:,}, does not divide by {parts}"
+            if (each := axis.length // parts) % axis.block:
                 return (
-                    f"{cut.label}, {cut.length:,}, split {parts} ways is {cut.length // parts:,}, "
-                    f"which cuts a block of {cut.block} values"
+                    f"{axis.label}, {axis.length:,}, split {parts} ways is {each:,}, "
+                    f"which cuts a block of {axis.block} values"
                 )
         return None
 
-    def _working(self, gpus: int) -> Iterator[Parallel]:
-        """Tensor parallelism up to a node's 8 GPUs first, and whole experts before cut ones."""
-        divisors = [n for n in range(gpus, 0, -1) if gpus % n == 0]
-        for tensor in sorted(divisors, key=lambda n: n > 8):
-            for expert in divisors:
-                if not self.obstacle(parallel := Parallel(tensor, expert, gpus // tensor)):
-                    yield parallel
+    def stages(self, count: int) -> list[range]:
+        return stages(self._inventory.layers, count)
 
-    def alternatives(self, parallel: Parallel) -> str:
-        sizes = [
-            str(n)
-            for n in range(1, _MAX_GPUS + 1)
-            if not self.obstacle(Parallel(n, math.gcd(n, parallel.expert), 1))
-        ]
-        same = next(self._working(parallel.gpus), None)
-        return f"tensor_parallel can be {', '.join(sizes)}." + (
-            f" On {parallel.gpus} GPUs, {same} works." if same and parallel.gpus > 1 else ""
-        )
-
-    def smallest(self, card_bytes: int) -> Parallel | None:
-        for gpus in (n for n in range(2, _MAX_GPUS + 1) if n in (2, 4) or n % 8 == 0):
-            for parallel in self._working(gpus):
-                if max(rank.total_bytes for rank in self.ranks(parallel)) <= _USABLE * card_bytes:
-                    return parallel
-        return None
-
-    def ranks(self, parallel: Parallel) -> list[Rank]:
-        inventory, limits, tensor = self._inventory, self._limits, parallel.tensor
-        each: Counter[int | None] = Counter()  # by layer: a sequence's caches on one rank
-        for cache in inventory.caches:
-            whole = sequence_bytes(cache, self._kv_dtype, limits.max_seq_len)
-            each[cache.layer] += whole // min(tensor, cache.key[0])
-        for state in inventory.states:
-            each[state.layer] += byte_size("float32", state.shape) // tensor
-
-        ranks: list[Rank] = []
-        for stage in stages(inventory.layers, parallel.pipeline):
+    def placed(self, memory: Memory, parallel: Parallel) -> Memory:
+        tensor, ranks = parallel.tensor, list[Rank]()
+        for stage, layers in enumerate(self.stages(parallel.pipeline)):
             weights = sum(
                 size // min(tensor, parts or tensor)
-                for layer in stage
+                for layer in layers
                 for parts, size in self._bytes[layer].items()
             )
-            caches = limits.max_batch_size * sum(each[layer] for layer in stage)
+            caches = cache_bytes(self.pools(parallel), stage=stage)
             ranks += [
                 Rank(len(ranks) + n, weights, caches, weights + caches) for n in range(tensor)
             ]
-        return ranks
+        return replace(memory, ranks=ranks)
+
+    def capacity(self, placed: Memory, parallel: Parallel, gpu: Gpu) -> KVCacheCapacity:
+        """It keeps state for a full batch, and gives the KV cache a share of what is left."""
+        batch, longest = placed.max_batch_size, placed.max_seq_len
+        tokens = batch * longest
+        for stage, rank in enumerate(placed.ranks[:: parallel.tensor]):
+            state = cache_bytes(self.pools(parallel), stage=stage, role="state")
+            budget = usable_bytes(card_bytes(gpu) - rank.weights_bytes - state)
+            if budget < 0:
+                tokens = 0
+            elif budget < (paged := rank.cache_bytes - state):
+                tokens = min(tokens, batch * longest * budget // paged // PAGE_SIZE * PAGE_SIZE)
+        return KVCacheCapacity(tokens, batch, batch, longest)
+
+    def needed_bytes(self, rank: Rank) -> int:
+        return rank.total_bytes  # its scratch is not known, and must fit the rest of the card
 
 
 def _block(module: ModulePlan) -> int:

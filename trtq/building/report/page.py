@@ -9,7 +9,7 @@ import jinja2
 from trtq.building.overview import Fold, Overview
 from trtq.building.report.chart import chart
 from trtq.building.report.precision_map import most_sensitive, rows_by_block
-from trtq.building.summary import built_memory, fit_facts, provenance_facts, room_facts
+from trtq.building.summary import built_memory, capacity_facts, fit_facts, provenance_facts
 from trtq.bundle.audit_results import audit_by_role
 from trtq.bundle.store import Bundle
 from trtq.core.dtypes import UNQUANTIZED
@@ -43,8 +43,9 @@ def render(overview: Overview, bundle: Bundle | None = None) -> bytes:
         outside=[fold for fold in folds if not fold.layers],
         legend={_swatch(fold): fold for fold in folds},
         built=built,
-        built_facts=built and room_facts(built),
-        planned_facts=room_facts(overview.memory) + fit_facts(overview.memory, overview.findings),
+        built_facts=built and capacity_facts(built),
+        planned_facts=capacity_facts(overview.memory)
+        + fit_facts(overview.memory, overview.findings),
         provenance=bundle and provenance_facts(bundle.manifest.provenance),
         manifest=bundle and bundle.manifest,
         audit=audit_by_role(bundle.manifest) if bundle and bundle.manifest.engines else [],

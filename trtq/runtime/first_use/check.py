@@ -11,9 +11,9 @@ import torch
 from trtq.backends.registry import backend_of
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
-from trtq.core.contract import room_for
 from trtq.core.schema import Schema
 from trtq.errors import KernelsError, NoRoomError, TrtqError, lacks_memory
+from trtq.planning.memory import pool_sizes
 from trtq.runtime.distributed.hosts import identity
 from trtq.runtime.executors import engine
 from trtq.runtime.executors.engine import EngineExecutor, Ranks, Replay
@@ -151,7 +151,7 @@ def _sequences(executor: EngineExecutor) -> int:
     contract = executor.bundle.manifest.contract
     most = min(MAX_SEQUENCES, contract.max_batch_size)
     short = FirstUseProbe.of(contract, most).contract
-    sizes = room_for(short, most, executor.memory_for_caches())
+    sizes = pool_sizes(short, most, executor.memory_for_caches())
     fitting = [
         min(sizes[pool.table], executor.max_entries(pool.table))
         // short.entries(pool, short.max_seq_len)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Contract, room_for
+from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Contract
 from trtq.core.dtypes import Array
 from trtq.core.graph_spec import graph_specs
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
@@ -58,7 +58,7 @@ class FirstUseProbe(NamedTuple):
         return self._replace(rounds=[[sum(fed)] for fed in self.rounds])
 
     def sizes(self) -> Sizes:
-        return Sizes(room_for(self.contract, self.together))
+        return Sizes(self.contract.whole_sizes(self.together))
 
     def steps(self, sequences: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
         """Each row's sequence, and how many tokens it has."""

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from trtq.core.contract import RESERVED, Contract, Pool, room_for
+from trtq.core.contract import RESERVED, Contract, Pool
 from trtq.errors import NoRoomError
+from trtq.planning.memory import cache_bytes, pool_sizes
 
 # own: prefixes stay in the pages that no sequence needs. spare: they also get memory beyond that.
 Prefixes = Literal["off", "own", "spare"]
@@ -34,25 +35,25 @@ def sizes_for(
     """Prefixes take half of any spare memory, which leaves room for another model on the GPU."""
 
     def fitted(budget: int) -> dict[str, int]:
-        sizes = room_for(contract, sequences, budget)
+        sizes = pool_sizes(contract, sequences, budget)
         return {table: min(size, max_entries(table)) for table, size in sizes.items()}
 
     entries, pools = fitted(budget), contract.pools
     if prefixes == "off":
         return Sizes(entries)
-    spare = budget - sum((RESERVED + entries[p.table]) * contract.entry_bytes(p) for p in pools)
+    spare = budget - cache_bytes(contract, {table: RESERVED + n for table, n in entries.items()})
     extra = spare // 2 if prefixes == "spare" else 0
     growing = [pool for pool in pools if pool.grows]
     snapshot = sum(snapshot_entries(contract, p) * contract.entry_bytes(p) for p in pools)
     needs_snapshots, snapshots = len(growing) < len(pools), 0
     if needs_snapshots:
-        room = max(spare, budget // _SNAPSHOTS_SHARE)
-        snapshots = min(_SNAPSHOTS_A_SEQUENCE * sequences, room // snapshot)
+        allowed = max(spare, budget // _SNAPSHOTS_SHARE)
+        snapshots = min(_SNAPSHOTS_A_SEQUENCE * sequences, allowed // snapshot)
         if snapshots * snapshot > spare:
             # They are worth some of the batch, but the longest request must still fit.
             with suppress(NoRoomError):
                 fewer = fitted(budget - snapshots * snapshot)
-                whole = {p.table: contract.entries(p, contract.max_seq_len) for p in pools}
+                whole = contract.whole_sizes(1)
                 if all(fewer[table] >= min(entries[table], whole[table]) for table in whole):
                     return Sizes(fewer, snapshots, True)
             snapshots = spare // snapshot

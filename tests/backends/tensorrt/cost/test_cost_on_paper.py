@@ -9,11 +9,12 @@ from trtq.backends.tensorrt.cost.reported import ReportedStep
 from trtq.backends.tensorrt.cost.step_graph import Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import Tally
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor, parse_report
-from trtq.core.contract import Contract, Gemm, Pool, Weight, room_for
+from trtq.core.contract import Contract, Gemm, Pool, Weight
 from trtq.errors import TrtqError
 from trtq.formats.fp8 import dequantize
 from trtq.graph.quantization import quantize
 from trtq.graph.tensor import Graph
+from trtq.planning.memory import pool_sizes
 from trtq.runtime.kv_cache.allocator import Allocator
 from trtq.runtime.scheduler import Job, Scheduler
 
@@ -178,7 +179,7 @@ def test_a_chunk_that_wants_no_logits_reads_no_head():
 
 @pytest.mark.parametrize(("tokens", "padded"), [(1, 1), (40, 40), (41, 41), (100, 112)])
 def test_a_prompt_takes_the_steps_that_the_scheduler_gives_it(tokens, padded):
-    scheduler = Scheduler(Allocator(CONTRACT, room_for(CONTRACT, 1)), max_queue=1)
+    scheduler = Scheduler(Allocator(CONTRACT, pool_sizes(CONTRACT, 1)), max_queue=1)
     scheduler.add(job := Job([0] * tokens, max_tokens=1))
     steps = 0
     while job.lease.position < tokens:

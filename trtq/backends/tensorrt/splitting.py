@@ -1,0 +1,74 @@
+"""Splitting a model over GPUs for trtq's own engines: which splits work, and what a rank holds."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+from trtq.backends.tensorrt.scratch import estimated_scratch
+from trtq.core.gpus import Gpu
+from trtq.core.target import Parallel
+from trtq.planning.memory import KVCacheCapacity, cache_bytes, capacity_beside, size_on_gpu
+from trtq.planning.plan import Memory, ModulePlan, ProvisionalPlan, Rank
+from trtq.planning.sharding import shard_spec_of, why_unshardable
+from trtq.planning.splitter import Splitter
+from trtq.planning.stages import layer_of, layers_by_stage
+
+
+class EngineSplitter(Splitter):
+    def __init__(self, plan: ProvisionalPlan) -> None:
+        super().__init__(plan)
+        inventory, dtypes = (plan.inventory, (plan.config.precision.dtype, plan.dtype))
+        modules = [module for module in plan.modules.values() if not module.left_out]
+        # Tens of thousands of modules are of a few kinds, each of which is sharded in one way.
+        self._kinds: dict[object, ModulePlan] = {}
+        self._bytes: Counter[tuple[int, object]] = Counter()  # by layer and kind
+        for module in modules:
+            declared, stored = module.declared, module.stored
+            kind = declared.role, declared.shape, module.weights, stored and stored.block
+            self._kinds.setdefault(kind, module)
+            self._bytes[layer_of(module, inventory.layers), kind] += size_on_gpu(module, *dtypes)
+        kinds = {module.kind: module for module in self._kinds.values()}
+        tied = None if "head" in kinds else kinds.get("embedding")
+        self._tied_bytes = size_on_gpu(tied, *dtypes) if tied else 0
+        self.max_stages = inventory.layers - len(inventory.joined)
+        self._stages = functools.cache(functools.partial(layers_by_stage, modules, inventory))
+        self._scratch = functools.cache(functools.partial(estimated_scratch, plan))
+
+    def obstacle(self, parallel: Parallel) -> str | None:
+        if parallel.expert > 1:
+            return "every rank holds a part of each expert"
+        if parallel.pipeline > self.max_stages:
+            joined = self.plan.inventory.joined
+            own = " that share no indexer with the one before" if joined else ""
+            return f"the model has only {self.max_stages} layers{own}"
+        modules = (module for module in self._kinds.values() if module.kind != "head")
+        reasons = (why_unshardable(m, parallel.tensor, self.plan.fp8_block) for m in modules)
+        return next(filter(None, reasons), None)
+
+    def stages(self, count: int) -> list[range]:
+        return self._stages(count)
+
+    def placed(self, memory: Memory, parallel: Parallel) -> Memory:
+        scratch = self._scratch(parallel.tensor)
+        if parallel.gpus == 1:
+            return replace(memory, scratch_bytes=scratch)
+        block = self.plan.fp8_block
+        specs = {kind: shard_spec_of(m, parallel.tensor, block) for kind, m in self._kinds.items()}
+        by_layer = Counter[int]()
+        for (layer, kind), size in self._bytes.items():
+            spec = specs[kind]
+            by_layer[layer] += size * sum(spec.widths) // spec.whole if spec else size
+        if parallel.pipeline > 1:
+            by_layer[self.plan.inventory.layers - 1] += self._tied_bytes
+
+        ranks = []
+        for stage, layers in enumerate(self.stages(parallel.pipeline)):
+            weights = sum(by_layer[layer] for layer in layers)
+            caches = cache_bytes(self.pools(parallel), stage=stage)
+            total = weights + caches + scratch
+            ranks += [Rank(n, weights, caches, total, scratch) for n in parallel.ranks_of(stage)]
+        return replace(memory, scratch_bytes=scratch, ranks=sorted(ranks, key=lambda r: r.rank))
+
+    def capacity(self, placed: Memory, parallel: Parallel, gpu: Gpu) -> KVCacheCapacity:
+        by_stage = placed.fixed_bytes_by_rank[:: -parallel.tensor]  # rank 0 is in the last stage
+        return capacity_beside(by_stage, self.pools(parallel), gpu)
