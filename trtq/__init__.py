@@ -4,7 +4,7 @@ The names in `__all__` are the whole public API. Every submodule is private and 
 """
 
 from trtq.api import Model, build, load, plan
+from trtq.core.version import __version__ as __version__
 from trtq.errors import TrtqError
 
 __all__ = ["Model", "TrtqError", "build", "load", "plan"]
-__version__ = "0.2.0"

@@ -14,7 +14,8 @@ from devtools.families import FAMILIES
 from devtools.helpers import EXACT, build
 from devtools.idle_runtime import IdleExecutor, finish, request
 from trtq.bundle.store import Bundle
-from trtq.core.contract import RESERVED, room_for
+from trtq.core.contract import RESERVED
+from trtq.planning.memory import pool_sizes
 from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.kv_cache import pools
@@ -158,7 +159,7 @@ def test_changes_that_a_failed_step_did_not_make_are_made_by_the_next(built, mon
 def idle(contract, share=None, **limits):
     """With memory for a `share` of the pools that the whole batch needs at its longest."""
     contract = contract.model_copy(update=limits)
-    executor, full = IdleExecutor(contract), room_for(contract, contract.max_batch_size)
+    executor, full = IdleExecutor(contract), pool_sizes(contract, contract.max_batch_size)
     if share:
         size = sum(full[pool.table] * contract.entry_bytes(pool) for pool in contract.pools)
         executor.memory_for_caches = lambda: int(share * size)

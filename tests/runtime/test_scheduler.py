@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import trtq
 from trtq import TrtqError
-from trtq.core.contract import RESERVED, Contract, Pool, room_for
+from trtq.core.contract import RESERVED, Contract, Pool
+from trtq.planning.memory import pool_sizes
 from trtq.runtime.kv_cache import allocator
 from trtq.runtime.kv_cache.allocator import Allocator
 from trtq.runtime.kv_cache.prefixes import PrefixCache
@@ -48,7 +49,7 @@ class Memory(Allocator):
 
     def __init__(self, kind="all", pages=52, snapshots=4, *, caches=True):
         contract = CONTRACT.model_copy(update={"pools": KINDS[kind]})
-        sizes = room_for(contract, 4)
+        sizes = pool_sizes(contract, 4)
         sizes = {t: n if t == "slots" else min(n, pages) for t, n in sizes.items()}
         prefixes = PrefixCache(PAGE, 0 if kind == "attention" else snapshots) if caches else None
         super().__init__(contract, sizes, prefixes)
@@ -421,21 +422,21 @@ def test_the_pools_fit_their_budget_and_prefixes_never_shorten_a_request(budget,
         return
     sizes, plain = (
         sizes_for(CONTRACT, 4, budget, lambda t: 99, prefixes),
-        room_for(CONTRACT, 4, budget),
+        pool_sizes(CONTRACT, 4, budget),
     )
     assert used_by(sizes.entries, sizes.snapshots) <= budget
-    assert all(0 < plain[table] <= most for table, most in room_for(CONTRACT, 4).items())
+    assert all(0 < plain[table] <= most for table, most in pool_sizes(CONTRACT, 4).items())
     assert Allocator(CONTRACT, sizes.entries).longest >= Allocator(CONTRACT, plain).longest
     assert sizes.caches == bool(sizes.snapshots) and max(sizes.entries.values()) <= 99
     assert sizes.caches == (prefixes != "off") or budget < 8000
 
 
 def test_half_of_the_spare_memory_holds_prefixes():
-    whole = used_by(room_for(CONTRACT, 4))
+    whole = used_by(pool_sizes(CONTRACT, 4))
     sizes = sizes_for(CONTRACT, 4, whole + 10**6, lambda table: 10**9, "spare")
     assert 0.499 < (used_by(sizes.entries, sizes.snapshots) - whole) / 10**6 <= 0.5
     assert sizes.entries["page_table"] > 1000 and sizes.snapshots > 500
-    assert sizes_for(CONTRACT, 4, whole + 10**6, lambda table: 10**9, "own").entries == room_for(
+    assert sizes_for(CONTRACT, 4, whole + 10**6, lambda table: 10**9, "own").entries == pool_sizes(
         CONTRACT, 4
     )
 
@@ -444,7 +445,7 @@ def test_half_of_the_spare_memory_holds_prefixes():
 def test_long_prompts_share_a_step_with_fewer_others(tokens, rows):
     limits = {"max_seq_len": 5000, "max_chunk": 4096, "max_prefill_batch": 4, "pools": POOLS[:1]}
     contract = CONTRACT.model_copy(update=limits)
-    scheduler = Scheduler(Allocator(contract, room_for(contract, 4), None), 4)
+    scheduler = Scheduler(Allocator(contract, pool_sizes(contract, 4), None), 4)
     for _ in range(4):
         scheduler.add(Sequence([1] * tokens, 1))
     assert [len(chunk) for _, _, chunk, _ in scheduler.schedule().rows] == [tokens] * rows

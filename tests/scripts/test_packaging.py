@@ -27,8 +27,8 @@ BINDINGS = re.compile(r"-cu\d+(-bindings)?$")
 @pytest.fixture
 def project(tmp_path):
     """A copy of what the resolver reads."""
-    for name in ("pyproject.toml", "constraints.txt", "README.md", "trtq/__init__.py"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    for name in ("pyproject.toml", "constraints.txt", "README.md", "trtq/core/version.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(ROOT / name, tmp_path / name)
     return tmp_path
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 from trtq.bundle.store import Bundle
-from trtq.core.contract import STAGE_INPUT, STAGE_OUTPUT, Phase, budget_of_stages
+from trtq.core.contract import STAGE_INPUT, STAGE_OUTPUT, Phase
 from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
 from trtq.core.step_inputs import IDS
 from trtq.graph.stream import Tap
+from trtq.planning.memory import budget_of_stages
 from trtq.runtime.distributed.heartbeat import Heartbeat
 from trtq.runtime.distributed.process_groups import ProcessGroup, ProcessGroups
 from trtq.runtime.distributed.rendezvous import RankSettings

@@ -17,6 +17,7 @@ from trtq.core.contract import LOGITS, Phase, Weight
 from trtq.core.shapes import Shape, Shapes
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.errors import NoRoomError, TrtqError
+from trtq.planning.memory import usable_bytes
 from trtq.runtime.executors.collectives import Gather, alone
 from trtq.runtime.executors.contexts import KernelLaunch
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
@@ -137,12 +138,11 @@ class EngineExecutor(Executor):
         self._weights[weight.name].view(TORCH_DTYPES[weight.dtype]).mul_(factor)
 
     def memory_for_caches(self) -> int:
-        """A tenth is left for sampling, execution contexts and CUDA graphs."""
         manifest = self.bundle.manifest
         # Before format 3, an engine could allocate more than it reserves.
         scratch = max(engine.scratch_bytes for engine in manifest.engines)
         later = manifest.contract.kept_logits_bytes + max(0, scratch - self.steps.engines.reserved)
-        return int(0.9 * (free_memory(self.device) - later))
+        return usable_bytes(free_memory(self.device) - later)
 
     def max_entries(self, table: str) -> int:
         return self.steps.max_entries(table)
