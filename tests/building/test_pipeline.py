@@ -46,7 +46,8 @@ def previous(fp8_llama, tmp_path, empty_cache):
     before = contents(bundle.parent)
 
     def assert_intact(*beside):
-        assert contents(bundle.parent) == before | dict.fromkeys(beside, b"")
+        """`beside` is an empty file, and then empty folders."""
+        assert contents(bundle.parent) == before | dict.fromkeys(beside[:1], b"")
         assert {path.name for path in bundle.parent.iterdir()} == {"bundle", *beside}
 
     return write_yaml(tmp_path, model=fp8_llama, output=bundle), assert_intact
@@ -171,8 +172,8 @@ def test_a_killed_build_stops_its_builder_and_its_finished_stages_are_reused(
         assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
     wait_until(lambda: has_ended(builder))
     assert not list(empty_cache.glob("build/*/layers.txt"))
-    # Nothing can remove its lock after a hard kill, and the next build does.
-    assert_intact(*[".bundle.trtq-lock"] if number == signal.SIGKILL else [])
+    # Nothing can clean up after a hard kill, and the next build does.
+    assert_intact(*[".bundle.trtq-lock", ".bundle.trtq-copies"] if number == signal.SIGKILL else [])
     assert statuses(config, "--until", "compile")["lower"] == "reused"
     assert_intact()
 

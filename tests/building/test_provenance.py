@@ -98,7 +98,8 @@ def test_quantizing_is_recorded_without_a_path_and_outlives_a_rebuild(
 
 SIDE_FILES = {
     "adapter-unmerged": {"adapter_config.json": "{}", "adapter_model.safetensors": ""},
-    "file-ignored": {"rotation.safetensors": ""},
+    "file-untrusted": {"rotation.safetensors": ""},
+    "file-ignored": {"kv_scales.safetensors": ""},
     "text-unavailable": {"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"},
 }
 

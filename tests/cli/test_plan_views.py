@@ -20,6 +20,7 @@ def large(tmp_path):
         "model_type": "qwen3_moe",
         "num_hidden_layers": 88,
         "num_experts": 256,
+        "max_position_embeddings": 32768,
     }
     config |= {"hidden_size": 2048, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
     excluded = ["lm_head", *(f"model.layers.{n}.self_attn*" for n in (0, 1, 2, 87))]

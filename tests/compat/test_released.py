@@ -15,6 +15,7 @@ import trtq
 from devtools.helpers import cli, cli_json, contents, editing_json
 from devtools.serving import http, post, served, tritonserver
 from trtq.bundle.store import Bundle
+from trtq.core.shapes import Shapes
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.model_runner import ModelRunner
 from trtq_plugins import registry
@@ -96,11 +97,11 @@ def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
 def test_a_stored_bundle_decodes_a_large_batch_with_its_third_graph(stored):
     bundle, tokens = Bundle.open(stored / "bundles" / "large-batch"), record.TOKENS
     contract = bundle.manifest.contract
-    assert contract.decode_phase(20) == "batch_decode"
+    assert Shapes(contract).exact(20, 1, 0, 20).phase == "batch_decode"
     runner = ModelRunner(contract, reference_executor(bundle), 20)
-    leases = [runner.allocator.reserve(3) for _ in range(20)]
+    reserved = [runner.allocator.reserve(3) for _ in range(20)]
     for start, logits in enumerate(np.load(stored / "expected/large-batch.npy")[:3]):
-        actual = runner.step([(lease, start, [tokens[start]], 1) for lease in leases])
+        actual = runner.step([(blocks, start, [tokens[start]], 1) for blocks in reserved])
         np.testing.assert_allclose(actual, np.tile(logits, (20, 1)), atol=1e-4)
 
 

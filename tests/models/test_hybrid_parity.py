@@ -138,7 +138,6 @@ def as_xiaomi_spells_it(folder, model_type):
         config["sliding_window_size"] = config["sliding_window"]
 
 
-@pytest.mark.filterwarnings("ignore:key-disputed.*layernorm_epsilon")
 @pytest.mark.parametrize("model_type", ["mimo_v2", "mimo_v2_flash"])
 def test_mimo_in_xiaomis_spelling_matches_split_and_fused(model_type, tmp_path):
     model = families.model("mimo", torch.float32, rms_norm_eps=0.01)

@@ -113,7 +113,7 @@ def test_the_stand_in_refuses_what_tensorrt_would(bundles, stand_in):
     (graph := torch.cuda.CUDAGraph()).capture_begin("thread_local")
     try:
         with pytest.raises(trtq.TrtqError, match="could not run"):
-            context.enqueue(engine.Launch(0, "a graph", is_capturing=True))
+            context.enqueue(engine.Submission(0, "a graph", is_capturing=True))
     finally:
         graph.capture_end()
 
@@ -252,7 +252,7 @@ def read_too_early(monkeypatch):
 def test_the_gpu_check_of_the_runtime(bundles, fp8_bundle, monkeypatch, plant, expected):
     modes = []
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    monkeypatch.setattr(engine, "served_shapes", lambda *arguments: [])
+    monkeypatch.setattr(engine.Shapes, "served", lambda *arguments: [])
     plant(monkeypatch)
     assert [result.status for result in check_runtime(Device(120), fp8_bundle)] == expected
     assert modes == ["error", "default"]

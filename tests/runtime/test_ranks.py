@@ -68,9 +68,9 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
     session.warm_up()
     assert_parity(session, TOKENS, producers.logits(twin, TOKENS), [13])
 
-    generator, depth, start, finish = random.Random(0), [0], runner.start, runner.finish
-    runner.start = lambda *given: depth.append(depth[-1] + 1) or start(*given)
-    runner.finish = lambda *given: depth.append(depth[-1] - 1) or finish(*given)
+    generator, depth, prepare, run = random.Random(0), [0], runner.prepare, runner.run
+    runner.prepare = lambda *given: depth.append(depth[-1] + 1) or prepare(*given)
+    runner.run = lambda *given: depth.append(depth[-1] - 1) or run(*given)
     prompts = [TOKENS * 2 + generator.choices(range(3, 259), k=n) for n in (1, 9, 2, 30, 5, 12)]
     requests = [request(prompt, 6) for prompt in prompts]
     requests[3].scores_prompt = True

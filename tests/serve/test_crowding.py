@@ -30,7 +30,9 @@ CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 MORE_MEMORY = 512 * 2**20  # for each process
 HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # a greeting, and no settings
-MAX_LOGPROBS = {"n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+# 12 choices of 4,091 tokens with 21 logprobs each are 98% of the limit.
+ECHOES = {"prompt": [[7] * 4090] * 12, "echo": True, "logprobs": 20, "max_tokens": 1}
+TOO_MANY = {"n": 16, "logprobs": True, "top_logprobs": 20, "max_tokens": 4000}
 
 
 def slow_schema(factor):
@@ -41,9 +43,10 @@ def slow_schema(factor):
 # What runs beside the idle connections: a path, a body, and the statuses that it may get.
 COSTLY = [
     (COMPLETE, {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "logprobs": 5}, {200}),
-    (CHAT, HI | MAX_LOGPROBS | {"max_tokens": 12}, {200}),
-    (CHAT, HI | MAX_LOGPROBS | {"max_tokens": 4000}, {400}),
-    *((CHAT, HI | slow_schema(99999989 - 2 * n), {400, 429}) for n in range(6)),
+    (COMPLETE, ECHOES, {200}),
+    (CHAT, HI | TOO_MANY, {400}),
+    # The server remembers a schema's cost, so no other test has these.
+    *((CHAT, HI | slow_schema(89999999 - 2 * n), {400, 429}) for n in range(6)),
 ]
 
 
@@ -99,7 +102,7 @@ def test_with_1024_files_and_capped_memory_a_crowd_leaves_health_and_chat_answer
         costly = [pool.submit(post, front, path, body) for path, body, _ in COSTLY]
         assert_answers(front)
         for future, (*_, statuses) in zip(costly, COSTLY, strict=True):
-            assert future.result().status_code in statuses
+            assert (reply := future.result()).status_code in statuses, reply.text[:200]
         assert_answers(front)
     assert "Traceback" not in "".join(front.log)
     http.close()

@@ -5,7 +5,7 @@ import torch
 from support.published import shared
 
 from devtools import families, producers
-from devtools.helpers import cli_json, editing_json, editing_tensors
+from devtools.helpers import cli_json, editing_json, editing_tensors, findings
 from devtools.verifying import source_of
 from trtq.models.layers import basic, experts, rope
 from trtq.util.progress import Progress
@@ -62,7 +62,6 @@ def test_fused_projections_and_whole_banks_are_read(tmp_path, lowered):
     assert (check := checked(lowered(folder))).status == "passed", check.detail
 
 
-@pytest.mark.filterwarnings("ignore:key-disputed")
 def test_nemotrons_clamp_is_named_and_not_tolerated(tmp_path, lowered, monkeypatch):
     from trtq.verify.transformers_model import TransformersModel
 
@@ -79,15 +78,16 @@ def test_mistral_4_has_no_gain_on_its_scores_and_says_so(tmp_path, lowered, monk
 
     rope = families.FAMILIES["mistral4"][1]["rope_parameters"] | {"mscale_all_dim": 1.0}
     model = families.model("mistral4", num_hidden_layers=1, rope_parameters=rope)
-    with pytest.warns(UserWarning, match=r"key-disputed.*mscale_all_dim.*by 1\.3"):
-        bundle = lowered(producers.save(model, tmp_path / "model"))
+    folder = producers.save(model, tmp_path / "model")
+    note = findings(cli_json("plan", folder), "note")["key-disputed"]
+    assert "mscale_all_dim" in note and "by 1.3" in note
+    bundle = lowered(folder)
     check = checked(bundle)
     assert check.status == "passed" and "attention scores by 1.3," in check.detail
     monkeypatch.setattr(TransformersModel, "_lift_mistrals_gain", lambda self: None)
     assert checked(bundle).status == "failed"
 
 
-@pytest.mark.filterwarnings("ignore:key-disputed")
 def test_a_key_that_transformers_reads_otherwise_is_named(fp8_llama, copy_of, lowered):
     with editing_json((folder := copy_of(fp8_llama)) / "config.json") as config:
         config["rope_parameters"]["rope_theta"] = 500.0

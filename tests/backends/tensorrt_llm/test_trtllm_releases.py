@@ -219,7 +219,7 @@ def test_engines_are_served_by_the_image_that_built_them(written, tmp_path):
 
 
 def _opening(text):
-    return "{% if add_generation_prompt %}[assistant]" + text + "{% endif %}"
+    return "{{ messages }}{% if add_generation_prompt %}[assistant]" + text + "{% endif %}"
 
 
 _CLOSED = "<think>\\n\\n</think>"

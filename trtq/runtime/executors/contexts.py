@@ -23,7 +23,7 @@ def _logger(kind: Any) -> Any:
     return kind(kind.WARNING)
 
 
-class KernelLaunch(NamedTuple):
+class Submission(NamedTuple):
     stream: int
     graph: Hashable | None = None  # the CUDA graph that the step is for, if it is for one
     is_capturing: bool = False
@@ -113,7 +113,7 @@ class Context:
             require(self.handle.set_tensor_address(name, address), f"bind {name}")
             self._addresses[name] = address
 
-    def enqueue(self, launch: KernelLaunch) -> None:
+    def enqueue(self, launch: Submission) -> None:
         require(self._can_capture or not launch.is_capturing, f"capture {self._label}")
         require(self.handle.execute_async_v3(launch.stream), f"run {self._label}")
         # Only TensorRT-RTX can tell beforehand.

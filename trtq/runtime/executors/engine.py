@@ -18,7 +18,7 @@ from trtq.core.shapes import Shape, Shapes
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.errors import NoRoomError, TrtqError
 from trtq.runtime.executors.collectives import Gather, alone
-from trtq.runtime.executors.contexts import KernelLaunch
+from trtq.runtime.executors.contexts import Submission
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
 from trtq.runtime.executors.player import Peers
 from trtq.runtime.executors.steps import InstrumentedEngines, SegmentSteps, Steps, WholeSteps
@@ -178,7 +178,7 @@ class EngineExecutor(Executor):
         else:
             captures = self._shapes.graphs[phase].is_captured(len(ids), ids.shape[1], logits)
             captures &= self.replay != Replay.UNCAPTURED
-            launch = KernelLaunch(self._stream.cuda_stream, key if captures else None)
+            launch = Submission(self._stream.cuda_stream, key if captures else None)
             caller = torch.cuda.current_stream(self.device)
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream):
@@ -189,7 +189,7 @@ class EngineExecutor(Executor):
         return outputs | {LOGITS: outputs[LOGITS].clone()} if LOGITS in outputs else outputs
 
     def _capture(
-        self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: KernelLaunch
+        self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: Submission
     ) -> None:
         """It runs nothing, so the state that kernels update in place moves on only once."""
         self.mark()()

@@ -18,7 +18,7 @@ from trtq.core.calls import ALIGNMENT, Call, Operand, port_operand
 from trtq.core.contract import PHASES, RESERVED, Phase
 from trtq.core.dtypes import byte_size
 from trtq.errors import TrtqError
-from trtq.runtime.executors.contexts import Context, Engines, KernelLaunch
+from trtq.runtime.executors.contexts import Context, Engines, Submission
 from trtq.runtime.executors.interface import TORCH_DTYPES
 from trtq.runtime.executors.player import Frame, Peers, play
 from trtq_plugins.cubin import Cubin, KernelError
@@ -55,7 +55,7 @@ class Steps(ABC):
         return self.contexts[key]
 
     @abstractmethod
-    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: Submission) -> dict[str, torch.Tensor]:
         """The outputs last until the next step."""
 
     def max_entries(self, table: str) -> int:
@@ -101,7 +101,7 @@ class WholeSteps(Steps):
         profiles = (engine.get_tensor_profile_shape(self._pool_of[table], 0) for engine in engines)
         return int(min(greatest[0] for _, _, greatest in profiles)) - RESERVED
 
-    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: Submission) -> dict[str, torch.Tensor]:
         """Each CUDA graph has a context of its own, which it depends on."""
         path, known = self._paths[phase], len(self.contexts)
         context = self._context(path, launch.graph)
@@ -165,7 +165,7 @@ class SegmentSteps(Steps):
                 (bound.outputs if operand in call.outputs else bound.inputs).append((name, operand))
         return bound
 
-    def queue(self, phase: Phase, feeds: Feeds, launch: KernelLaunch) -> dict[str, torch.Tensor]:
+    def queue(self, phase: Phase, feeds: Feeds, launch: Submission) -> dict[str, torch.Tensor]:
         frame = Frame(self._lists[phase], self._memory, feeds)
 
         def compute(place: int, call: Call) -> None:
