@@ -2,11 +2,9 @@
 
 import ctypes
 import errno
-import functools
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import traceback
@@ -19,17 +17,26 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from trtq.errors import NoRoomError, TrtqError
+from trtq.util.processes import Process, die_with_parent, run_in_fork, start_module
 from trtq.util.progress import Update
 from trtq.util.threads import in_thread
 
 _PROGRESS, _ERROR = "@trtq-progress ", "@trtq-error "
-_PR_SET_PDEATHSIG = 1
+_KILLED = "it was killed, most often for lack of memory. Free some, or lower the limits."
 _QUERY_PERSONALITY, _ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x0040000
 # With malloc's caches off, an allocation that is soon freed leaves no trace in the heap's layout.
 _REPEATABLE = {
     "PYTHONHASHSEED": "0",
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
+
+
+class ChildCrashed(TrtqError):
+    """A signal ended the child, so it could not say why."""
+
+
+class _Killed(ChildCrashed, NoRoomError):
+    """The signal was SIGKILL."""
 
 
 @contextmanager
@@ -50,15 +57,14 @@ def _fixed_addresses() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ChildJob(ABC):
-    """Work for a child, which runs the module that defines the job. Its fields travel as JSON."""
+    """The child runs the module that defines its job, and gets the job's fields as JSON."""
 
     @abstractmethod
-    def run(self) -> None:
-        """Called in the child."""
+    def run(self) -> None: ...
 
 
 class Children:
-    """Runs children, from any thread. Leaving the block kills those that are still running."""
+    """Any thread may run a child. Leaving the block kills those that are still running."""
 
     def __init__(self, *, repeatable: bool = True, secrets: Mapping[str, str] = {}) -> None:
         """A `repeatable` child has the same heap each time, which makes it slower.
@@ -67,45 +73,34 @@ class Children:
         """
         self._repeatable, self._secrets = repeatable, dict(secrets)
         self._lock = threading.Lock()
-        self._started: list[subprocess.Popen[str]] | None = []
+        self._started: list[Process] | None = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def kill(self, *_: object) -> None:
         with self._lock:
             for process in self._started or ():
                 process.kill()
             self._started = None
 
-    def _start(self, job: ChildJob) -> subprocess.Popen[str]:
-        # The child imports exactly what this process does, whatever the working folder holds.
-        path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-        module, fields = type(job).__module__, json.dumps(asdict(job))
-        settings: dict[str, str] = _REPEATABLE if self._repeatable else {}
+    __exit__ = kill
+
+    def _start(self, job: ChildJob) -> Process:
+        arguments = type(job).__module__, json.dumps(asdict(job)), str(os.getpid())
+        env = _REPEATABLE | self._secrets if self._repeatable else self._secrets
         with self._lock, _fixed_addresses() if self._repeatable else nullcontext():
             if self._started is None:
                 raise TrtqError("The build was interrupted.")
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, fields, str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ | {"PYTHONPATH": path} | settings | self._secrets,
-                text=True,
-                errors="replace",
-            )
-            self._started.append(process)
+            self._started.append(process := start_module(*arguments, env=env))
             return process
 
     def run(self, job: ChildJob, what: str, log: Path, update: Update) -> None:
         """If the job fails, its output is kept in `log`, and the error begins with `what`."""
         in_thread(lambda: self._follow(self._start(job), what, log, update))
 
-    def _follow(
-        self, process: "subprocess.Popen[str]", what: str, log: Path, update: Update
-    ) -> None:
-        """Blocks on the child's output, so it is no work for the main thread."""
+    def _follow(self, process: Process, what: str, log: Path, update: Update) -> None:
+        """This blocks on the child's output, so it is no work for the main thread."""
         lines: deque[str] = deque(maxlen=2000)
         message, is_short = None, False
         assert process.stdout is not None
@@ -120,12 +115,11 @@ class Children:
         status = process.wait()
         if status == 0:
             return
+        kind = NoRoomError if is_short else TrtqError
         if status == -signal.SIGKILL:
-            message = (
-                "it was killed, most often for lack of memory. Free some, or lower the limits."
-            )
+            kind, message = _Killed, _KILLED
         elif status < 0:
-            message = f"it crashed with {signal.Signals(-status).name}."
+            kind, message = ChildCrashed, f"it crashed with {signal.Signals(-status).name}."
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.touch(0o600)
@@ -134,7 +128,6 @@ class Children:
             kept = f"\nIts output is in {log}"
         except OSError:
             kept = ""
-        kind = NoRoomError if is_short or status == -signal.SIGKILL else TrtqError
         raise kind(f"{what} failed: {message or f'it exited with {status}.'}{kept}")
 
 
@@ -142,14 +135,9 @@ def report(doing: str, done: int = 0, total: int = 0) -> None:
     print(f"\n{_PROGRESS}{json.dumps([doing, done, total])}", flush=True)
 
 
-def die_with_parent(number: int) -> Callable[[], object]:
-    """A call for a child to make, after which its parent's death sends it a signal."""
-    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(number))
-
-
 def serve(kind: type[ChildJob]) -> NoReturn:
-    """The child's side: run the job that it was given, and die if the parent does."""
-    die_with_parent(signal.SIGKILL)()
+    """Run the job that this child was given, and die if the parent does."""
+    die_with_parent()
     if os.getppid() != int(sys.argv[2]):
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -157,11 +145,8 @@ def serve(kind: type[ChildJob]) -> NoReturn:
 
 
 def in_fork(work: Callable[[], None]) -> None:
-    """In a child: do a part of its job, and keep nothing of it. A failure ends the whole child."""
-    if (fork := os.fork()) == 0:
-        die_with_parent(signal.SIGKILL)()
-        _end_after(work)
-    if (status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])) < 0:
+    """Do a part of a child's job, and keep none of its memory. A failure ends the whole child."""
+    if (status := run_in_fork(lambda: _end_after(work))) < 0:
         signal.raise_signal(-status)
     if status:
         os._exit(status)

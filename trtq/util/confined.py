@@ -7,20 +7,21 @@ module must call `answer` when it is run as a program. The children end when the
 import atexit
 import json
 import math
-import os
 import queue
 import resource
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from subprocess import DEVNULL, PIPE
 from typing import Any, NoReturn
 
 import psutil
+
+from trtq.util.processes import Process, run_in_fork, start_module
 
 SECONDS = 2  # of CPU time, so that a busy machine refuses nothing more
 MEMORY = 2**30
@@ -29,7 +30,6 @@ _TOO_SLOW = f"it ran for more than {SECONDS} s"
 _TOO_LARGE = "it is too large or too deeply nested"
 _MAX_CHILDREN = 4
 _PATIENCE_SECONDS = 0.25  # with the busy children, before another is started
-_Child = subprocess.Popen[bytes]
 
 
 class Refused(Exception):
@@ -51,22 +51,21 @@ class Confined:
         self, module: str, seconds: float = SECONDS, children: int = _MAX_CHILDREN
     ) -> None:
         self._module, self._seconds, self._children = module, seconds, children
-        self._idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
-        self._started: set[_Child] = set()
+        self._idle: queue.SimpleQueue[Process] = queue.SimpleQueue()
+        self._started: set[Process] = set()
         self._lock = threading.Lock()
         atexit.register(self._discard_idle)
 
     def __call__(self, *arguments: object) -> Any:
-        question = json.dumps([self._seconds, arguments], default=dict).encode()
-        child, line = self._take(), b""
+        question = json.dumps([self._seconds, arguments], default=dict)
+        child, line = self._take(), ""
         assert child.stdin and child.stdout
         try:
             with suppress(BrokenPipeError):
-                child.stdin.write(question + b"\n")
-                child.stdin.flush()
+                print(question, file=child.stdin, flush=True)
                 line = child.stdout.readline()
         finally:
-            if is_whole := line.endswith(b"\n"):
+            if is_whole := line.endswith("\n"):
                 self._idle.put(child)
             else:
                 self._discard(child)
@@ -81,7 +80,7 @@ class Confined:
             raise Refused(_TOO_LARGE)
         raise RuntimeError(f"The process for {self._module} ended with {child.returncode}.")
 
-    def _take(self) -> _Child:
+    def _take(self) -> Process:
         while True:
             with suppress(queue.Empty):
                 child = self._idle.get(timeout=_PATIENCE_SECONDS if self._started else 0)
@@ -93,19 +92,12 @@ class Confined:
                     self._started.add(child := self._start())
                     return child
 
-    def _start(self) -> _Child:
-        # The child imports exactly what this process does, whatever the working folder holds.
-        path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", self._module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            process_group=0,  # Ctrl-C is for the parent
-        )
+    def _start(self) -> Process:
+        # It outlives the thread that starts it, and ends with its input. Ctrl-C is for the parent.
+        env = {"OPENBLAS_NUM_THREADS": "1"}
+        return start_module(self._module, env=env, stdin=PIPE, stderr=DEVNULL, process_group=0)
 
-    def _discard(self, child: _Child) -> None:
+    def _discard(self, child: Process) -> None:
         with suppress(BrokenPipeError), child:
             child.kill()
         self._started.discard(child)
@@ -116,7 +108,7 @@ class Confined:
 
 
 class TwoLanes:
-    """As `Confined`, but a call that is not quick starts again in the one child for slow calls."""
+    """A call that is not quick starts again in the one child for slow calls."""
 
     def __init__(self, module: str, quick_seconds: float) -> None:
         self._quick, self._slow = Confined(module, quick_seconds), Confined(module, children=1)
@@ -138,7 +130,7 @@ class _OutOfTime(BaseException):
 
 
 def answer(function: Callable[..., object], *, forks: bool = False) -> None:
-    """The child's side: one call for each line of its input. Do slow imports before it.
+    """Make one call for each line of this child's input. Do slow imports first.
 
     Native code cannot be interrupted. If the child `forks` for each call, that fork is ended on
     time, and no new child has to start.
@@ -151,16 +143,13 @@ def answer(function: Callable[..., object], *, forks: bool = False) -> None:
     def reply(outcome: tuple[object, str | None]) -> None:
         print(json.dumps(outcome), file=answers, flush=True)
 
+    def call(line: str) -> None:
+        reply(_outcome(function, *json.loads(line)))
+
     for line in sys.stdin:
         if not forks:
-            reply(_outcome(function, *json.loads(line)))
-        elif not (fork := os.fork()):
-            try:
-                reply(_outcome(function, *json.loads(line)))
-                os._exit(0)
-            finally:
-                os._exit(1)
-        elif status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]):
+            call(line)
+        elif status := run_in_fork(partial(call, line)):
             reply((None, _TOO_SLOW if status == -signal.SIGPROF else _TOO_LARGE))
 
 

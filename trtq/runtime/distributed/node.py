@@ -57,7 +57,7 @@ class LocalWorkers:
 
     def kill(self) -> None:
         self._is_stopped = True
-        self._children.__exit__()
+        self._children.kill()
 
     def stop(self) -> None:
         """Once it returns, no rank of this node is left."""

@@ -98,8 +98,8 @@ def report_fault(store: Store, message: str) -> None:
 
 def report_kind(store: Store, error: Exception) -> None:
     """A build treats a fault in the kernels otherwise than a lack of memory, or a broken link."""
-    if type(error) in _KINDS:
-        store.set_once(_KIND, type(error).__name__)
+    if kind := next((kind for kind in _KINDS if isinstance(error, kind)), None):
+        store.set_once(_KIND, kind.__name__)
 
 
 def reported_kind(store: Store) -> type[TrtqError]:
