@@ -2,18 +2,18 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trtq.backends.tensorrt_llm.commands import build_command
 from trtq.bundle.manifest import Export
 from trtq.errors import TrtqError
-from trtq.util.child import die_with_parent
 from trtq.util.environments import find_script, script_environment
 from trtq.util.messages import brief
+from trtq.util.processes import Process, supervised
 from trtq.util.progress import Update
 
 LOG = "build.log"
@@ -29,24 +29,13 @@ def run_builder(export: Export, checkpoint: Path, out: Path, log: Path, update: 
     cache = ["--output_timing_cache", str(out / "timing.cache")]
     command = [*build_command(export, checkpoint.name, str(out)), *cache]
     log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("wb") as writer:
-        process = subprocess.Popen(
-            command,
-            executable=find_script(command[0]),  # PATH may be relative to the working folder
-            cwd=checkpoint.parent,
-            env=script_environment() | {"PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=writer,
-            stderr=subprocess.STDOUT,
-            process_group=0,
-            preexec_fn=die_with_parent(signal.SIGKILL),
-        )
-    try:
+    options: dict[str, Any] = {
+        "executable": find_script(command[0]),  # PATH may be relative to the working folder
+        "cwd": checkpoint.parent,
+        "env": script_environment() | {"PYTHONUNBUFFERED": "1"},
+    }
+    with log.open("wb") as writer, supervised(command, stdout=writer, **options) as process:
         failure = _follow(process, log, export.gpus, int(patience), update)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any workers of its own
-        process.wait()
 
     expected = ["config.json", *(f"rank{rank}.engine" for rank in range(export.gpus))]
     missing = [name for name in expected if not (out / name).is_file()]
@@ -57,9 +46,7 @@ def run_builder(export: Export, checkpoint: Path, out: Path, log: Path, update: 
     shutil.move(log, out / LOG)
 
 
-def _follow(
-    process: "subprocess.Popen[bytes]", log: Path, ranks: int, patience: int, update: Update
-) -> str | None:
+def _follow(process: Process, log: Path, ranks: int, patience: int, update: Update) -> str | None:
     """Wait for it, and say what went wrong."""
     done, last, heard = 0, "", time.monotonic()
     with log.open(errors="replace") as reader:

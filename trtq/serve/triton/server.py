@@ -23,9 +23,9 @@ import psutil
 
 from trtq.errors import TrtqError
 from trtq.serve.triton import draining
-from trtq.util.child import die_with_parent
 from trtq.util.extras import install_command
 from trtq.util.privacy import private_files
+from trtq.util.processes import Process, kill_group, start, supervised
 
 STOPPING = "trtq stops the server: "  # the model logs it, with the cause
 HEARTBEAT = "TRTQ_HEARTBEAT_FILE"  # the variable that names a file for the model to keep touching
@@ -108,7 +108,7 @@ def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
 
 @dataclass
 class Server:
-    process: "subprocess.Popen[str]"
+    process: Process
     model: str
     folder: Path  # which only this user can enter, by a path that is short enough for a socket
     _pythons: list[psutil.Process]
@@ -135,8 +135,7 @@ class Server:
     def fail(self, silence: str) -> None:
         """End a server that has frozen, so that nothing waits for it any longer."""
         self._silence = self.failure() or silence
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        kill_group(self.process.pid)
 
     def failure(self) -> str | None:
         """Triton itself lives on when the model's Python dies, and calls the model ready."""
@@ -209,11 +208,10 @@ def _remove_shared_memory(prefix: str) -> None:
 @contextmanager
 def _janitor(folder: Path, group: int) -> Iterator[None]:
     """If this process is killed, a shell ends all of Triton's processes and removes their files."""
-    with subprocess.Popen(
+    with start(
         ["/bin/sh", "-c", _JANITOR, "trtq-janitor", str(group), folder, f"/dev/shm/{folder.name}-"],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
         bufsize=0,
         process_group=0,
         preexec_fn=lambda: [signal.signal(number, signal.SIG_IGN) for number in _BLOCKED],
@@ -224,7 +222,7 @@ def _janitor(folder: Path, group: int) -> Iterator[None]:
             yield
         finally:
             with suppress(BrokenPipeError):
-                shell.stdin.write(b"\n")
+                shell.stdin.write("\n")
 
 
 def _has_ended(process: psutil.Process) -> bool:
@@ -241,28 +239,15 @@ def running(
     folder: Path,
     log: Callable[[str], None],
     guard: Callable[[int], AbstractContextManager[object]] = nullcontext,
-) -> Iterator["subprocess.Popen[str]"]:
+) -> Iterator[Process]:
     """`guard` gets the id of its process group, and lasts as long as that."""
     # Triton passes every prompt to the model through a file in /dev/shm, and gives that mode 0644.
-    keep_private, die_with_us = private_files(), die_with_parent(signal.SIGKILL)
+    keep_private = private_files()
 
     def prepare() -> None:
-        die_with_us()
         keep_private()
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
 
-    process = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        process_group=0,  # Ctrl-C reaches it once, from here
-        preexec_fn=prepare,
-    )
     lines: deque[str] = deque(maxlen=200)
     awaited, settled = set(_STARTED), threading.Event()
 
@@ -278,17 +263,15 @@ def running(
                     settled.set()
         settled.set()
 
-    def kill() -> None:
-        with suppress(ProcessLookupError):  # a Triton that stops waiting leaves its Python
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-    with guard(process.pid), ExitStack() as stack:
-        stack.callback(kill)  # also if a signal ends one of the waits
+    with (
+        ExitStack() as guarded,
+        supervised(command, prepare, cwd=folder, env=environment) as process,
+    ):
+        guarded.enter_context(guard(process.pid))
         threading.Thread(target=follow, daemon=True).start()
         while not settled.wait(1):
             if _has_lost_its_python(process.pid):  # Triton would wait for it for ever
-                os.killpg(process.pid, signal.SIGKILL)
+                kill_group(process.pid)
         if awaited:
             raise TrtqError(f"Triton did not start: {_reason(list(lines))}")
         try:
