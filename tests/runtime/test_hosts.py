@@ -82,7 +82,7 @@ def test_a_rank_does_not_join_a_holder_that_admits_anyone(monkeypatch):
         store.hold(Hosts(), PATIENCE)
 
 
-def test_silent_strangers_keep_no_rank_from_meeting():
+def test_silent_strangers_keep_no_rank_from_the_rendezvous():
     held = store.hold(Hosts(), PATIENCE)
     with connections(held.port, 1050, b"a") as crowd:
         rank = store.Store(Hosts(port=held.port), PATIENCE)

@@ -26,12 +26,13 @@ from trtq.runtime.distributed import heartbeat, messages, process_groups
 from trtq.runtime.distributed.hosts import Hosts, identity
 from trtq.runtime.distributed.rendezvous import (
     RankSettings,
-    await_followers,
+    await_workers,
     check_in,
     open_store,
     report_fault,
 )
 from trtq.runtime.distributed.worker_group import DistributedExecutor
+from trtq.runtime.kv_cache.sizing import Sizes
 from trtq.runtime.model_input import ModelInput, Restore, Save, SetTables, Zero
 from trtq.runtime.session import Session
 
@@ -43,21 +44,21 @@ TOKENS = producers.TOKENS[:40]
 def model(tmp_path_factory):
     """Its first stage has only state, and its second only a KV cache."""
     layers = ["linear_attention", "linear_attention", "full_attention", "mlp"]
-    twin = split.model("nemotron", torch.float32, layers_block_type=layers)
-    return producers.save(twin, tmp_path_factory.mktemp("ranks") / "model"), twin
+    theirs = split.model("nemotron", torch.float32, layers_block_type=layers)
+    return producers.save(theirs, tmp_path_factory.mktemp("ranks") / "model"), theirs
 
 
-def followers():
+def workers():
     children = psutil.Process().children()
     return [
-        c for c in children if not has_ended(c) and "trtq.runtime.distributed.worker" in c.cmdline()
+        c for c in children if not has_ended(c) and "trtq.runtime.distributed.node" in c.cmdline()
     ]
 
 
 def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
-    bundle, twin = split.lowered(model[0], tmp_path / "bundle", 2, 2), model[1]
+    bundle, theirs = split.lowered(model[0], tmp_path / "bundle", 2, 2), model[1]
     session = Session(bundle, "reference", batched=True)
-    ranks, runner, batcher = followers(), session.runner, session.batcher
+    ranks, runner, core = workers(), session.runner, session.batcher
     assert len(ranks) == 3
     for process in (psutil.Process(), *ranks):
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -66,7 +67,7 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
         with pytest.raises(TimeoutError):  # once the ranks are connected, nobody else is taken
             socket.create_connection(tuple(gloo), timeout=0.2)
     session.warm_up()
-    assert_parity(session, TOKENS, producers.logits(twin, TOKENS), [13])
+    assert_parity(session, TOKENS, producers.logits(theirs, TOKENS), [13])
 
     generator, depth, start, finish = random.Random(0), [0], runner.start, runner.finish
     runner.start = lambda *given: depth.append(depth[-1] + 1) or start(*given)
@@ -75,16 +76,16 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
     requests = [request(prompt, 6) for prompt in prompts]
     requests[3].scores_prompt = True
     for each in requests:
-        batcher.scheduler.add(each)
-    while not batcher.is_idle:
-        assert not any(event.error for event in batcher.step())
+        core.scheduler.add(each)
+    while not core.is_idle:
+        assert not any(event.error for event in core.step())
         if requests[1].tokens and requests[1].is_awaited:
-            batcher.scheduler.remove(requests[1])
+            core.scheduler.remove(requests[1])
     assert (max(depth), depth[-1]) == (2, 0)
     assert requests[-1].num_cached_tokens >= 64
     assert [len(each.tokens) == 6 for each in requests] == [True, False, *[True] * 4]
     for each in requests:
-        assert_scores(each, twin)
+        assert_scores(each, theirs)
 
     ranks[2].kill()
     with pytest.raises(TrtqError, match=r"of rank \d failed: it was killed.* All ranks have stop"):
@@ -99,32 +100,32 @@ def test_a_frozen_rank_fails_the_step_and_is_killed(model, tmp_path, monkeypatch
     with split.processes(split.lowered(model[0], tmp_path / "bundle", 2)) as loaded:
         # Only rank 0 samples, a step ahead, and the other rank must get those tokens.
         expected = model[1].generate(torch.tensor([[1, 75]]), max_new_tokens=6, do_sample=False)
-        batcher = loaded._session.batcher
-        batcher.scheduler.add(each := request([1, 75], 6))
-        while not batcher.is_idle:
-            batcher.step()
+        core = loaded._session.batcher
+        core.scheduler.add(each := request([1, 75], 6))
+        while not core.is_idle:
+            core.step()
         assert each.tokens == expected[0, 2:].tolist()
 
-        (rank,) = followers()
+        (rank,) = workers()
         rank.send_signal(signal.SIGSTOP)
         with pytest.raises(TrtqError, match=r"has not answered for 5 s|has stopped answering"):
             loaded.logits(TOKENS)
         wait_until(lambda: has_ended(rank))
 
 
-def test_each_stage_gives_its_blocks_for_verification_and_ends_with_its_leader(model, tmp_path):
+def test_each_stage_gives_its_blocks_for_verification_and_ends_with_rank_0(model, tmp_path):
     limits = {"max_batch_size": 2, "max_seq_len": 48}
     bundle = split.lowered(model[0], tmp_path / "bundle", 1, 2, limits=limits)
-    leader = DistributedExecutor(bundle, "reference", tapped=True)
-    (rank,) = followers()
-    tally = judged(bundle, leader)
+    executor = DistributedExecutor(bundle, "reference", tapped=True)
+    (rank,) = workers()
+    tally = judged(bundle, executor)
     assert (len(tally.verdicts), faults(tally)) == (6, {})
 
     # Its last step needs the other rank, and a traceback may keep its CUDA graphs from being freed.
-    kept, seen = leader._own.inner, []
+    kept, seen = executor._own.inner, []
     kept.mark = lambda: lambda: seen.append(("waited", has_ended(rank)))
     kept.close = lambda: seen.append(("closed", has_ended(rank)))
-    del leader
+    del executor
     assert seen == [("waited", False), ("closed", True)]
 
 
@@ -193,9 +194,9 @@ def test_a_step_that_never_ends_fails_though_its_rank_answers(monkeypatch):
 
     monkeypatch.setattr(heartbeat, "PATIENCE", 0.1)
     failures = []
-    watching = heartbeat.Heartbeat(0, 2, failures.append)
-    with watching.working():
-        watching.beat(Answering())
+    own = heartbeat.Heartbeat(0, 2, failures.append)
+    with own.working():
+        own.beat(Answering())
     assert failures == ["A step has taken over 0.2 s on rank 0."]
 
 
@@ -216,7 +217,7 @@ def test_ranks_that_do_not_belong_together_all_refuse(fault, words, fp8_bundle, 
     with pytest.raises(TrtqError, match=words):
         check_in(Hosts(3 if fault == "nodes" else 2, port=store.port), 1, theirs)
     with pytest.raises(TrtqError, match=f"Rank 1 .*{words}"):
-        await_followers(store, 3, 30, lambda: None)
+        await_workers(store, 3, 30, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -239,15 +240,18 @@ ENTRIES = st.dictionaries(st.sampled_from(["slots", "page_table"]), NUMBERS)
 
 
 @given(ENTRIES, NUMBERS, st.integers(0, 3))
-def test_orders_arrive_as_they_were_sent(entries, numbers, rows):
-    table, places = np.array([numbers] * rows, np.int32), np.array(numbers, np.int64) << 8
+def test_messages_arrive_as_they_were_sent(entries, numbers, rows):
+    table, slots = np.array([numbers] * rows, np.int32), np.array(numbers, np.int64) << 8
     changes = [
         Zero(entries),
         Save(1, entries),
         Restore(2, entries),
         SetTables(numbers, {"t": table}),
     ]
-    sent = ModelInput(changes, Shape("prefill", 1, 2, 3, 4), {"ids": table}, {"t": places}, places)
-    text, data = messages.encode(sent)
-    received = messages.decode(text, np.frombuffer(data, np.uint8))
-    assert repr(received) == repr(sent)
+    for sent in (
+        ModelInput(changes, Shape("prefill", 1, 2, 3, 4), {"ids": table}, {"t": slots}, slots),
+        messages.Allocate(Sizes({"slots": rows}, 2, True), 9),
+        messages.WarmUp(rows or None),
+        messages.ChangeWeights(list(entries), rows / 2 or None),
+    ):
+        assert repr(messages.decode(messages.encode(sent))) == repr(sent)

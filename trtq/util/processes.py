@@ -4,23 +4,23 @@ import ctypes
 import functools
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
-Process = subprocess.Popen[str]
+Process = Popen[str]
 _PR_SET_PDEATHSIG = 1
-_PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+_PIPES: dict[str, Any] = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}
 # A child calls this. The kernel then kills it when the thread that started it ends.
 die_with_parent = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def start(command: Sequence[str | Path], **options: Any) -> Process:
     """`options` are Popen's. By default the child reads nothing, and prints into one pipe."""
-    return subprocess.Popen(command, text=True, errors="replace", **_PIPES | options)
+    return Popen(command, text=True, errors="replace", **_PIPES | options)
 
 
 def start_module(module: str, *arguments: str, env: Mapping[str, str], **options: Any) -> Process:

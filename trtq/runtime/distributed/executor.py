@@ -3,13 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import torch
 
 from trtq.bundle.store import Bundle
 from trtq.core.contract import STAGE_INPUT, STAGE_OUTPUT, Phase, budget_of_stages
 from trtq.core.dtypes import Array
+from trtq.core.graph_spec import graph_specs
 from trtq.core.shapes import Shape
 from trtq.core.step_inputs import IDS
 from trtq.graph.stream import Tap
@@ -29,51 +29,51 @@ class RankExecutor(Executor):
     """Making one waits for every rank to load."""
 
     def __init__(
-        self, bundle: Bundle, settings: RankSettings, links: ProcessGroups, watch: Heartbeat
+        self, bundle: Bundle, settings: RankSettings, groups: ProcessGroups, heartbeat: Heartbeat
     ) -> None:
         contract = self._contract = bundle.manifest.contract
-        self._links, self._watch, self.stage = links, watch, links.stage
+        self._groups, self.stage = groups, groups.stage
+        self._graphs = graph_specs(contract, None)
         tapped = tapped_graphs(bundle) if settings.tapped else []
         self._taps: list[Sequence[Tap]] = [stage.taps for stage in tapped]
         self.inner: Executor
+        rank = groups.rank
         if settings.executor == "engine":
             each = contract.parallel.gpus // settings.nodes
-            torch.cuda.set_device(gpu := torch.device("cuda", links.rank % each))
-            links.connect(gpu)
-            twins = None
+            torch.cuda.set_device(gpu := torch.device("cuda", rank % each))
+            groups.connect(gpu)
+            engines = None
             if tapped:
-                files = {phase: Path(file) for phase, file in settings.twins[links.rank].items()}
-                twins = InstrumentedEngines(files, self._taps[self.stage])
-            communicator = links.communicator if links.peers else None
-            gather = functools.partial(_gather, links.peers_on_host)
-            ranks = Ranks(watch.check, links.peers, communicator, gather)
-            self.inner = checked_executor(bundle, settings.depth, twins, links.rank, gpu, ranks)
+                engines = InstrumentedEngines(settings.instrumented[rank], self._taps[self.stage])
+            communicator = groups.communicator if groups.peers else None
+            gather = functools.partial(_gather, groups.peers_on_host)
+            ranks = Ranks(heartbeat.check, groups.peers, communicator, gather)
+            self.inner = checked_executor(bundle, settings.depth, engines, rank, gpu, ranks)
         else:
-            links.connect(None)
+            groups.connect(None)
             self.inner = reference_executor(
-                bundle.of_rank(links.rank),
-                gather=functools.partial(_gather, links.peers),
+                bundle.of_rank(rank),
+                gather=functools.partial(_gather, groups.peers),
                 graphs=tapped[self.stage].graphs if tapped else None,
             )
         self.device, self.checked = self.inner.device, self.inner.checked
         # At one address, for CUDA graphs.
         self._received = torch.empty(
-            (contract.max_tokens if links.before else 0, contract.hidden_size or 0),
+            (contract.max_tokens if groups.previous_stage else 0, contract.hidden_size or 0),
             dtype=TORCH_DTYPES[contract.dtype],
             device=self.device,
         )
-        self._agree_on_room()
-        watch.is_loading = False
+        self._agree_on_capacity()
+        heartbeat.is_loading = False
 
-    def _agree_on_room(self) -> None:
+    def _agree_on_capacity(self) -> None:
         """Every rank has pools of the same sizes, so the tightest decides."""
-        contract, everyone = self._contract, self._links.everyone
+        contract, world = self._contract, self._groups.world
         tables = list(dict.fromkeys(pool.table for pool in contract.pools))
         own = {pool.table for pool in contract.pools if pool.stage == self.stage}
-        most = [self.inner.max_entries(table) if table in own else sys.maxsize for table in tables]
-        budgets, *limits = zip(
-            *everyone.numbers([self.inner.memory_for_caches(), *most]), strict=True
-        )
+        entries = [self.inner.max_entries(t) if t in own else sys.maxsize for t in tables]
+        by_rank = world.gather_ints([self.inner.memory_for_caches(), *entries])
+        budgets, *limits = zip(*by_rank, strict=True)
         stages = map(contract.parallel.ranks_of, range(contract.pipeline_parallel))
         self._budget = budget_of_stages(contract, [min(budgets[r.start : r.stop]) for r in stages])
         self._max_entries = dict(zip(tables, map(min, limits), strict=True))
@@ -100,18 +100,18 @@ class RankExecutor(Executor):
         return self.inner.mark()
 
     def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> Tensors:
-        links, ids = self._links, feeds[IDS.name]
-        if links.peers and phase != "prefill" and self._contract.pipeline_parallel == 1:
-            links.peers.broadcast(ids)  # only rank 0's device has the tokens that it just sampled
-        if links.before:
+        groups, ids = self._groups, feeds[IDS.name]
+        if groups.peers and self._graphs[phase].decodes and self._contract.pipeline_parallel == 1:
+            groups.peers.broadcast(ids)  # only rank 0's device has the tokens that it just sampled
+        if groups.previous_stage:
             hidden = self._received[: ids.numel()]
-            links.before.broadcast(part := self._own_part(hidden))
-            if links.peers and part.numel() < hidden.numel():
-                links.peers.all_gather(part.clone(), hidden)
+            groups.previous_stage.broadcast(part := self._own_part(hidden))
+            if groups.peers and part.numel() < hidden.numel():
+                groups.peers.all_gather(part.clone(), hidden)
             feeds = {**feeds, STAGE_INPUT: hidden.view(*ids.shape, -1)}
         outputs = self.inner.run(phase, feeds)
-        if links.after:
-            links.after.broadcast(self._own_part(outputs[STAGE_OUTPUT]))
+        if groups.next_stage:
+            groups.next_stage.broadcast(self._own_part(outputs[STAGE_OUTPUT]))
         return outputs | self._taps_of_earlier_stages(outputs, ids.numel())
 
     def _own_part(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -119,26 +119,26 @@ class RankExecutor(Executor):
         ranks = self._contract.tensor_parallel
         if hidden.numel() % ranks:
             return hidden
-        return hidden.view(ranks, -1)[self._links.rank % ranks]
+        return hidden.view(ranks, -1)[self._groups.rank % ranks]
 
     def _taps_of_earlier_stages(self, outputs: Tensors, tokens: int) -> Tensors:
         received = {}
         for stage, taps in enumerate(self._taps[:-1]):
             sender = self._contract.parallel.ranks_of(stage)[0]
             for tap in taps:
-                if self._links.rank == sender:
+                if self._groups.rank == sender:
                     values = outputs[tap.name].cpu()
                 else:
                     values = torch.empty(tokens, tap.width, dtype=TORCH_DTYPES[tap.dtype])
-                self._links.everyone.broadcast(values, sender)
+                self._groups.world.broadcast(values, sender)
                 received[tap.name] = values
         return received
 
     def change_weights(self, names: Sequence[str], factor: float | None) -> None:
-        """Those that this rank holds. A factor of None loads them again."""
+        """Scale those of the weights that this rank holds. A factor of None loads them again."""
         engines = self.inner
         assert isinstance(engines, EngineExecutor)
-        own = [w for w in self._contract.of_rank(self._links.rank).weights if w.name in names]
+        own = [w for w in self._contract.of_rank(self._groups.rank).weights if w.name in names]
         if factor is None:
             engines.load_weights(own)
         elif factor == 0:

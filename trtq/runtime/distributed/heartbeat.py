@@ -38,13 +38,13 @@ class Heartbeat:
         self._on_failure(message)
 
     def await_loaded(self) -> None:
-        """Until the heartbeat knows that every rank has loaded, and so keeps the short limit."""
+        """Wait until every rank is known to have loaded. From then on the short limit holds."""
         while not self._all_loaded.wait(_BEAT_SECONDS):
             self.check()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """For work that needs the other ranks, and must end."""
+        """The block needs the other ranks, and fails if it does not end in time."""
         self.check()
         outer, self._working_since = self._working_since, time.monotonic()
         try:
@@ -57,15 +57,15 @@ class Heartbeat:
         self._stopping.set()
 
     def beat(self, group: Any, on_beat: Callable[[int], None] = lambda limit: None) -> None:
-        """Until the ranks stop or fail. `on_beat` gets the seconds that the next beat may take."""
+        """Beat until the ranks stop or fail. `on_beat` gets the next beat's limit in seconds."""
         limit = PATIENCE * self._timeout
         while not self.failure:
             on_beat(limit)
             if self._rank == 0:  # the others wait for it in the all-reduce
                 self._stopping.wait(_BEAT_SECONDS)
-            since, most = self._working_since, PATIENCE * self._timeout
-            if since and time.monotonic() - since > most:
-                return self.fail(f"A step has taken over {most} s on rank {self._rank}.")
+            since, max_step = self._working_since, PATIENCE * self._timeout
+            if since and time.monotonic() - since > max_step:
+                return self.fail(f"A step has taken over {max_step} s on rank {self._rank}.")
             flags = torch.tensor([self._stopping.is_set(), self.is_loading], dtype=torch.int32)
             start = time.monotonic()
             try:

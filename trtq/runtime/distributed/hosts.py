@@ -16,10 +16,10 @@ from trtq.util.messages import brief
 LOOPBACK = "127.0.0.1"
 MAX_NODES = 256
 _TIMEOUT = 30  # seconds
-# How many times the timeout the ranks have for meeting, for loading, and for any one step.
+# How many times the timeout the ranks have for the rendezvous, for loading, and for any one step.
 PATIENCE = 20
 SECRET = "TRTQ_RANK_SECRET"
-_SHORTEST_SECRET = 16
+_MIN_SECRET_LENGTH = 16
 _OWN_SECRET = secrets.token_hex()  # for ranks that this process starts
 
 
@@ -59,7 +59,7 @@ class Hosts(NamedTuple):
 
 
 def rank_timeout() -> int:
-    """The seconds for which a rank may be silent."""
+    """A rank may be silent for so many seconds."""
     text = os.environ.get("TRTQ_RANK_TIMEOUT") or str(_TIMEOUT)
     if not (text.isdecimal() and len(text) < 6 and int(text) >= 2):
         raise TrtqError(f"TRTQ_RANK_TIMEOUT is {brief(text)}. Use 2 to 99999 seconds.")
@@ -67,8 +67,7 @@ def rank_timeout() -> int:
 
 
 def shared_secret(hosts: Hosts) -> str:
-    """What a rank must know to join the others."""
-    if (given := os.environ.get(SECRET, "").strip()) and len(given) >= _SHORTEST_SECRET:
+    if (given := os.environ.get(SECRET, "").strip()) and len(given) >= _MIN_SECRET_LENGTH:
         return given
     if hosts.nodes == 1:
         return _OWN_SECRET
@@ -76,7 +75,7 @@ def shared_secret(hosts: Hosts) -> str:
         return _secret_of_this_user()
     raise TrtqError(
         f"With {hosts.nodes} nodes, set {SECRET} to the same secret on each, of at least "
-        f"{_SHORTEST_SECRET} characters. `openssl rand -hex 16` makes one."
+        f"{_MIN_SECRET_LENGTH} characters. `openssl rand -hex 16` makes one."
     )
 
 
@@ -87,19 +86,19 @@ def _is_loopback(address: str) -> bool:
 
 
 def _secret_of_this_user() -> str:
-    """For nodes that are all on this host."""
+    """Nodes that are all on this host share a file."""
     path = cache_folder() / f"rank-secret-{os.geteuid()}"
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-        print(secrets.token_hex(), file=draft, flush=True)
-        os.link(draft.name, path)  # of nodes that start together, only one succeeds
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
+        print(secrets.token_hex(), file=new, flush=True)
+        os.link(new.name, path)  # of nodes that start together, only one succeeds
     if (found := path.lstat()).st_uid != os.geteuid() or found.st_mode & 0o077:
         raise TrtqError(f"{path} is not yours alone. Remove it, or set {SECRET}.")
     return path.read_text().strip()
 
 
 def identity(bundle: Bundle) -> str:
-    """Equal for two hosts only if their ranks compute the same model, with the same code."""
+    """Two hosts have one identity only if they compute the same model, with the same code."""
     manifest = bundle.manifest
     files = {n: f for n, f in manifest.files.items() if n not in (PLAN, REPORT, TRITON_CONFIG)}
     return key_of(source_key("trtq", "trtq_plugins"), manifest.contract, sorted(files.items()))

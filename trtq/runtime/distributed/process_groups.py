@@ -26,10 +26,14 @@ from trtq.util.privacy import take_no_more_connections
 from trtq.util.threads import in_thread
 
 dist: Any = torch.distributed  # which of its classes exist depends on torch's build
-# A follower may be idle for any time. It is the heartbeat that finds a rank that is gone.
+# A worker may be idle for any time. It is the heartbeat that finds a rank that is gone.
 _FOR_EVER = timedelta(days=3650)
 _POLL = timedelta(seconds=0.1)
 _ABORT_SECONDS = 2
+
+
+class PeerLost(torch.distributed.DistError):
+    """A connection of gloo's broke. The fault is another rank's, and the heartbeat will name it."""
 
 
 class ProcessGroup:
@@ -46,14 +50,13 @@ class ProcessGroup:
         self._wait(self.backend._allgather_base(_as_bytes(whole), _as_bytes(part)))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str) -> None:
-        """In place, and on the current stream."""
+        """It works in place, and on the current stream."""
         options = dist.AllreduceOptions()
         options.reduceOp, options.asyncOp = getattr(dist.ReduceOp, reduction.upper()), False
         if work := self.backend.allreduce([tensor], options):  # NCCL gives none
             self._wait(work)
 
-    def numbers(self, own: Sequence[int]) -> list[list[int]]:
-        """Those of each rank."""
+    def gather_ints(self, own: Sequence[int]) -> list[list[int]]:
         whole = torch.empty(self.backend.size(), len(own), dtype=torch.int64)
         self.all_gather(torch.tensor(own, dtype=torch.int64), whole)
         return whole.tolist()
@@ -64,37 +67,28 @@ class ProcessGroup:
             self._check()
             try:
                 work.wait(_POLL)
-            except RuntimeError:  # it timed out; or it failed, which the last line raises
+            except RuntimeError:  # it timed out; or it failed, which the next wait raises
                 continue
-        work.wait()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise error if self._on_gpu else PeerLost(str(error)) from None
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-class _Directory(dist.Store):  # type: ignore[misc]
-    """Rank 0's store, as gloo and NCCL take one for exchanging their addresses."""
+class _TorchStore(dist.Store):  # type: ignore[misc]
+    """gloo and NCCL exchange their addresses through it, and so through rank 0's store."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
-        self._store = store
-
-    def set(self, key: str, value: str | bytes) -> None:
-        self._store.set(key, value)
-
-    def get(self, key: str) -> bytes:
-        return self._store.get(key)
-
-    def add(self, key: str, value: int) -> int:
-        return self._store.add(key, value)
-
-    def check(self, keys: list[str]) -> bool:
-        return self._store.check(keys)
+        self.set, self.get, self.add, self.check = store.set, store.get, store.add, store.check
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._store.get(key)
+            self.get(key)
 
 
 def _listeners() -> set[int]:
@@ -120,25 +114,24 @@ class ProcessGroups:
         self._store, self._hosts, self._check = store, hosts, check
         self._patience = PATIENCE * timeout
         # A client does one thing at a time, and a group keeps it waiting until its members come.
-        self._directory = _Directory(Store(hosts, 2 * self._patience))  # `_group` gives up first
+        self._torch_store = _TorchStore(Store(hosts, 2 * self._patience))  # `_group` gives up first
         others = _listeners()
         self._interface = dist.ProcessGroupGloo.create_device(own_address(hosts), lazy_init=False)
         self._listeners = _listeners() - others
         self._groups: list[ProcessGroup] = []
         self._is_stopping, self._aborts = threading.Event(), list[threading.Thread]()
-        self.heartbeat, self.orders, self.everyone = (
+        self.heartbeat, self.messages, self.world = (
             self._group(name, range(parallel.gpus), None)
-            for name in ("heartbeat", "orders", "everyone")
+            for name in ("heartbeat", "messages", "world")
         )
         self.peers: ProcessGroup | None = None  # the ranks of its stage
         self.peers_on_host: ProcessGroup | None = None
-        self.before: ProcessGroup | None = (
-            None  # it and the same rank of the stage before, in that order
-        )
-        self.after: ProcessGroup | None = None
+        # Each is a pair of the same rank in two stages, with the sender first.
+        self.previous_stage: ProcessGroup | None = None
+        self.next_stage: ProcessGroup | None = None
 
     def connect(self, gpu: torch.device | None) -> None:
-        """The groups that carry a step's tensors."""
+        """Make the groups that carry a step's tensors."""
         tensor, own = self.parallel.tensor, self.rank
         if gpu and self._hosts.nodes == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -150,9 +143,9 @@ class ProcessGroups:
         if tensor > 1:
             self.peers = self._group("peers", self.parallel.ranks_of(self.stage), gpu)
         if self.stage:
-            self.before = self._group("pair", (own + tensor, own), gpu)
+            self.previous_stage = self._group("pair", (own + tensor, own), gpu)
         if self.stage < self.parallel.pipeline - 1:
-            self.after = self._group("pair", (own, own - tensor), gpu)
+            self.next_stage = self._group("pair", (own, own - tensor), gpu)
         # gloo would go on accepting anyone, and ends the process once that has no files left.
         for listener in self._listeners:
             take_no_more_connections(listener)
@@ -171,7 +164,7 @@ class ProcessGroups:
                     "Let the hosts reach each other on every port, and not only that of --master."
                 )
 
-        store = dist.PrefixStore(f"{name} {ranks[0]}", self._directory)
+        store = dist.PrefixStore(f"{name} {ranks[0]}", self._torch_store)
         make = functools.partial(self._new_nccl, gpu) if gpu else self._new_gloo
         try:
             backend = in_thread(lambda: make(store, ranks.index(self.rank), len(ranks)), check)
@@ -184,7 +177,10 @@ class ProcessGroups:
     def _new_gloo(self, *place: object) -> Any:
         options = dist.ProcessGroupGloo._Options()
         options._devices, options._timeout, options._threads = [self._interface], _FOR_EVER, 1
-        return dist.ProcessGroupGloo(*place, options)
+        try:
+            return dist.ProcessGroupGloo(*place, options)
+        except RuntimeError as error:
+            raise PeerLost(str(error)) from None
 
     def _new_nccl(self, gpu: torch.device, *place: object) -> Any:
         torch.cuda.set_device(gpu)
@@ -204,13 +200,13 @@ class ProcessGroups:
         return backend
 
     def communicator(self) -> object:
-        """That of its stage's GPUs, as the capsule that TensorRT takes.
+        """Wrap the NCCL communicator of this stage in the capsule that TensorRT takes.
 
         TensorRT holds the GIL until every peer has given it one. That would stop the heartbeat and
-        the orders, so the peers first wait for each other here.
+        the messages, so the peers first wait for each other here.
         """
         assert self.peers and self.peers_on_host
-        self.peers_on_host.numbers([0])
+        self.peers_on_host.gather_ints([0])
         arguments = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
         new = ctypes.PYFUNCTYPE(ctypes.py_object, *arguments)(("PyCapsule_New", ctypes.pythonapi))
         capsule: object = new(self.peers.backend._comm_ptr(), None, None)

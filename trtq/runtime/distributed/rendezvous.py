@@ -3,6 +3,7 @@
 import socket
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
@@ -19,7 +20,7 @@ _POLL_SECONDS = 0.02
 
 
 class RankSettings(Schema):
-    """What rank 0 decides for all."""
+    """Rank 0 decides these for all."""
 
     bundle: str  # its identity
     nodes: int
@@ -27,7 +28,7 @@ class RankSettings(Schema):
     timeout: int
     depth: Depth = "first use"  # of the engines' check
     tapped: bool = False  # for verification: each block's result goes to rank 0
-    twins: list[dict[Phase, str]] = []  # noqa: RUF012  # each rank's engines that give those
+    instrumented: list[dict[Phase, Path]] = []  # noqa: RUF012  # each rank's tapped engines
 
 
 def open_store(hosts: Hosts, settings: RankSettings) -> Store:
@@ -36,7 +37,7 @@ def open_store(hosts: Hosts, settings: RankSettings) -> Store:
     return store
 
 
-def await_followers(store: Store, gpus: int, timeout: int, check: Callable[[], None]) -> None:
+def await_workers(store: Store, gpus: int, timeout: int, check: Callable[[], None]) -> None:
     """`check` raises if there is no point in waiting."""
     absent = set(range(1, gpus))
 
@@ -54,7 +55,7 @@ def await_followers(store: Store, gpus: int, timeout: int, check: Callable[[], N
 
 
 def check_in(hosts: Hosts, rank: int, bundle: Bundle) -> tuple[Store, RankSettings]:
-    """It returns once every rank has come."""
+    """This returns once every rank has come."""
     seconds = PATIENCE * rank_timeout()
     try:
         store = Store(hosts, seconds)
@@ -112,7 +113,7 @@ def reported_fault(store: Store) -> str | None:
 
 
 def own_address(hosts: Hosts) -> str:
-    """That of the interface which reaches rank 0. Connecting a datagram socket sends nothing."""
+    """Find the interface that reaches rank 0. Connecting a datagram socket sends nothing."""
     family, kind, _, _, address = socket.getaddrinfo(hosts.address, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)

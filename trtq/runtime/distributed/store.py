@@ -1,4 +1,4 @@
-"""The keys and values through which ranks meet. Rank 0 holds them, for those who know the secret.
+"""The keys and values of the rendezvous. Rank 0 holds them, for those who know the secret.
 
 torch's TCPStore would let anyone read and write. Here each side first proves that it knows the
 secret, by an HMAC of both sides' random challenges. After that, each line is one call in JSON.
@@ -37,7 +37,7 @@ def _proof(secret: str, side: str, *challenges: bytes) -> bytes:
 
 
 class Store:
-    """A client, which makes one call at a time. `seconds` limits each, and the wait for rank 0."""
+    """A client makes one call at a time. `seconds` limits each, and the wait for rank 0."""
 
     def __init__(self, hosts: Hosts, seconds: float, *, waits: bool = True) -> None:
         self.port, self._where = hosts.port, f"{hosts.address}:{hosts.port}"
@@ -106,8 +106,8 @@ def _close(file: Any) -> None:
         file.close()
 
 
-class _Holder:
-    """The server. It has a thread of its own."""
+class _StoreServer:
+    """It runs on a thread of its own."""
 
     def __init__(self, secret: str) -> None:
         self._secret = secret
@@ -163,7 +163,7 @@ class _Holder:
 
 def hold(hosts: Hosts, seconds: float) -> Store:
     """Start the server, and return rank 0's own client. The server ends when that is freed."""
-    holder = _Holder(shared_secret(hosts))
+    server = _StoreServer(shared_secret(hosts))
     try:
         family, _, _, _, address = socket.getaddrinfo(hosts.address, hosts.port)[0]
         listener = socket.create_server((str(address[0]), hosts.port), family=family)
@@ -177,10 +177,10 @@ def hold(hosts: Hosts, seconds: float) -> Store:
 
     def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(holder.run(listener))
+            runner.run(server.run(listener))
 
     threading.Thread(target=run, name="trtq store", daemon=True).start()
     store = Store(hosts._replace(port=listener.getsockname()[1]), seconds)
-    store.held = holder.values
-    weakref.finalize(store, loop.call_soon_threadsafe, holder.closing.set).atexit = False
+    store.held = server.values
+    weakref.finalize(store, loop.call_soon_threadsafe, server.closing.set).atexit = False
     return store
