@@ -108,7 +108,7 @@ def test_a_snapshot_that_is_not_restored_is_noticed(name, built, monkeypatch):
 
     def forget(self, change):
         if isinstance(change, Restore):  # but for its unfinished page
-            change = change._replace(entries={"page_table": change.entries["page_table"]})
+            change = Restore(change.snapshot, {"page_table": change.entries["page_table"]})
         apply(self, change)
 
     monkeypatch.setattr(pools.Pools, "_apply", forget)

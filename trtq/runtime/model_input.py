@@ -3,7 +3,7 @@
 Runners with pools of equal sizes hold the same caches if they execute the same inputs.
 """
 
-from typing import NamedTuple
+import msgspec
 
 from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
@@ -11,23 +11,27 @@ from trtq.core.shapes import Shape
 Entries = dict[str, list[int]]  # pages or slots, by table
 
 
-class Zero(NamedTuple):
+class Tagged(msgspec.Struct, tag=True, array_like=True):
+    """A value of this kind carries its class's name when it is sent to a worker."""
+
+
+class Zero(Tagged):
     """State starts at zero, and a NaN left in a page by another request would survive masking."""
 
     entries: Entries
 
 
-class Save(NamedTuple):
+class Save(Tagged):
     snapshot: int
     entries: Entries
 
 
-class Restore(NamedTuple):
+class Restore(Tagged):
     snapshot: int
     entries: Entries
 
 
-class SetTables(NamedTuple):
+class SetTables(Tagged):
     req_indices: list[int]
     rows: dict[str, Array]  # of each block table, one for each of those
 
@@ -35,7 +39,7 @@ class SetTables(NamedTuple):
 Change = Zero | Save | Restore | SetTables
 
 
-class ModelInput(NamedTuple):
+class ModelInput(Tagged):
     changes: list[Change]  # to the pools, made in this order before the step
     shape: Shape
     inputs: dict[str, Array]  # the graph's, but for its block tables
