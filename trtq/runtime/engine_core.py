@@ -39,7 +39,7 @@ class EngineCore:
     """
 
     def __init__(self, runner: ModelRunner, max_queue: int) -> None:
-        self._runner, self._stages = runner, runner.executor.followers.stages
+        self._runner, self._stages = runner, runner.executor.workers.stages
         self._sampler = BatchSampler(runner.contract.max_batch_size, runner.executor.device)
         self._prepared: deque[tuple[SchedulerOutput[Request], PreparedStep]] = deque()
         self._in_flight: _InFlight | None = None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 
 from trtq.core.contract import DISCARD, LOGITS, Contract
 from trtq.core.dtypes import Array
@@ -55,7 +56,7 @@ class ModelRunner:
             budget = executor.memory_for_caches()
             sizes = sizes_for(contract, sequences, budget, executor.max_entries, prefixes)
         executor.forget_addresses()
-        executor.followers.allocate(sizes, contract.max_seq_len)
+        executor.workers.allocate(sizes, contract.max_seq_len)
         self.pools = Pools(contract, device, sizes, executor.stage)
         self.allocator, self._shapes = self.pools.allocator, Shapes(contract)
         tables = {name: (x, torch.empty_like(x)) for name, x in self.pools.block_tables.items()}
@@ -111,13 +112,13 @@ class ModelRunner:
                 slots[name] = _chunk_slots(table, page, req_index, first, new, shape.tokens)
         changes = allocator.take_changes()
         model_input = ModelInput(changes, shape, inputs, slots, req_index.astype(np.int64))
-        self.executor.followers.order(model_input)
+        self.executor.workers.send(model_input)
         return PreparedStep(model_input, counts)
 
     def run(self, step: PreparedStep, latest: torch.Tensor | None = None) -> torch.Tensor:
         """It returns the wanted logits, row after row, in float32 on the executor's device."""
         model_input, counts = step
-        with self.executor.followers.in_step():
+        with self.executor.workers.in_step():
             logits = self.commit(self.execute(model_input, latest))[LOGITS]
         if all(counts) or not self._shapes.graphs[model_input.shape.phase].decodes:
             return logits[: sum(counts)]
@@ -125,7 +126,7 @@ class ModelRunner:
 
     def execute(self, model_input: ModelInput, latest: torch.Tensor | None = None) -> ModelOutput:
         """A placeholder among the tokens stands for the one that `latest` has for its request."""
-        changes, shape, inputs, slots, req_indices = model_input
+        changes, shape, inputs, slots, req_indices = astuple(model_input)
         self.pools.apply(changes)
         requests, *tensors = self._inbox.upload([req_indices, *inputs.values(), *slots.values()])
         feeds = dict(zip(inputs, tensors, strict=False))

@@ -59,7 +59,9 @@ def check_on_gpu(
                 bundle, "none", InstrumentedEngines(files[0], tapped[0].taps) if twins else None
             )
         by_rank = [files[rank] for rank in sorted(files)]
-        return DistributedExecutor(bundle, "engine", depth="none", tapped=twins, twins=by_rank)
+        return DistributedExecutor(
+            bundle, "engine", depth="none", tapped=twins, instrumented=by_rank
+        )
 
     with progress.task("engine") as update:
         trace = trace_tapped(probe, contract, open_engines(True))

@@ -53,7 +53,7 @@ class _Recorder(Executor):
 
     def __init__(self, inner: Executor, dropped: Collection[str]) -> None:
         self._inner, self._dropped, self.device = inner, dropped, inner.device
-        self.stage, self.followers = inner.stage, inner.followers
+        self.stage, self.workers = inner.stage, inner.workers
         self.kept: dict[str, Steps] = {}
         self._width = 0  # of the step's longest row
 

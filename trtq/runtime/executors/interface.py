@@ -40,7 +40,7 @@ class RemoteWorkers:
     def allocate(self, sizes: Sizes, max_seq_len: int) -> None:
         pass
 
-    def order(self, orders: ModelInput) -> None:
+    def send(self, message: ModelInput) -> None:
         pass
 
     def in_step(self) -> AbstractContextManager[None]:
@@ -51,7 +51,7 @@ class RemoteWorkers:
 class Executor(ABC):
     device = torch.device("cpu")
     stage: int | None = None  # the pipeline stage whose pools it takes; None for all the pools
-    followers = RemoteWorkers()
+    workers = RemoteWorkers()
     checked: str | None = None  # what its first-use check found, if it has passed one
 
     @abstractmethod

@@ -109,10 +109,10 @@ class TritonPythonModel:
                     self._metrics.observe(histogram, value)
 
     def _stop_if_ranks_have(self) -> None:
-        followers = self._session.runner.executor.followers
-        if followers.failure:
-            self._stop(followers.failure)
-        elif isinstance(followers, WorkerGroup) and followers.is_leaving and not self._is_leaving:
+        workers = self._session.runner.executor.workers
+        if workers.failure:
+            self._stop(workers.failure)
+        elif isinstance(workers, WorkerGroup) and workers.is_leaving and not self._is_leaving:
             self._is_leaving = True
             if path := os.environ.get(draining.VARIABLE):
                 draining.ask(Path(path))
@@ -120,7 +120,7 @@ class TritonPythonModel:
                 self._stop(draining.ASKED)
 
     def _stop_if_steps_have(self) -> None:
-        has_ranks_failed = self._session.runner.executor.followers.failure  # which ends each step
+        has_ranks_failed = self._session.runner.executor.workers.failure  # which ends each step
         if not has_ranks_failed and (failure := self._worker.failure(self._step_seconds)):
             self._is_stuck = self._desk.is_closed = True
             self._desk.cut_off()
