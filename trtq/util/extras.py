@@ -3,6 +3,8 @@
 import importlib.metadata
 import importlib.util
 
+from packaging.version import InvalidVersion, Version
+
 from trtq.errors import TrtqError
 
 
@@ -24,6 +26,13 @@ def require(purpose: str, extra: str, *modules: str) -> None:
 def why_missing(extra: str, *modules: str) -> str | None:
     """What to run, if any of these modules of an extra is not installed."""
     return None if all(map(installed, modules)) else f"run {install_command(extra)}"
+
+
+def parse_version(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
 
 
 def versions(*distributions: str) -> str:
