@@ -1,7 +1,6 @@
 """What the rest of trtq asks of a backend, and the values that pass between them."""
 
 import importlib.metadata
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -243,8 +242,3 @@ class Backend(PlanningBackend):
     def costs(self, bundle: Bundle) -> CostModel:
         """It is called only where `why_no_costs` has no objection."""
         raise NotImplementedError
-
-
-def release_of(version: str) -> tuple[int, ...]:
-    """`1.3.0rc4` as (1, 3)."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -12,7 +12,6 @@ from trtq.backends.interface import (
     BackendOutput,
     BuildJob,
     CostModel,
-    release_of,
 )
 from trtq.backends.tensorrt.fit import fit, room_for_plan
 from trtq.bundle.manifest import Check
@@ -28,7 +27,7 @@ from trtq.planning.backend import ProvisionalPlan
 from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan, Route
 from trtq.planning.room import KVCacheCapacity
-from trtq.util.extras import install_command, installed, versions
+from trtq.util.extras import install_command, installed, parse_version, versions
 from trtq.util.messages import human_bytes, spans
 from trtq.util.progress import Progress
 from trtq_plugins.tiles import tiles_for
@@ -109,7 +108,7 @@ class GraphBackend(Backend):
             return f"{self.name} is not installed: run {self.upgrade}"
         has_collectives = tensor_ranks > 1 and self.kernels != "segments"
         needed = self.oldest_with_collectives if has_collectives else self.oldest
-        if () < release_of(version) < needed:
+        if (found := parse_version(version)) and found.release[:2] < needed:
             oldest = ".".join(map(str, needed))
             return f"{self.name} {version} is older than {oldest}: run {self.upgrade}"
         return None

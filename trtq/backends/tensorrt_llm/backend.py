@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob, release_of
+from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob
 from trtq.backends.tensorrt_llm.commands import in_container
 from trtq.backends.tensorrt_llm.fit import fit_ranks, room_of_export, room_on_ranks
 from trtq.backends.tensorrt_llm.routing import choose_route
@@ -20,6 +20,7 @@ from trtq.planning.memory import Memory
 from trtq.planning.plan import ModulePlan, Route
 from trtq.planning.room import KVCacheCapacity
 from trtq.util.environments import find_script, version_beside
+from trtq.util.extras import parse_version
 from trtq.util.messages import human_bytes
 
 _SCRIPTS = ("trtllm-build", "trtllm-serve")  # 1.3 has only the second
@@ -39,7 +40,7 @@ class TensorRtLlm(Backend):
 
     def target(self, gpu: Gpu, section: TargetSection) -> Target:
         found = self.installed_version() or ""
-        version = section.version or (found if release_of(found) else None)
+        version = section.version or (found if parse_version(found) else None)
         sizes = section.tensor_parallel, section.expert_parallel, section.pipeline_parallel
         return Target(gpu, self.name, None, version, Parallel(*sizes))
 

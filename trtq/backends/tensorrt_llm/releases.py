@@ -4,8 +4,9 @@ Release candidates count one by one, because those of 1.3 span more than half a 
 two numbers, such as 1.2, takes in that release's candidates.
 """
 
-import math
-import re
+from packaging.version import Version
+
+from trtq.util.extras import parse_version
 
 # From the release notes.
 MIXED_DEEPSEEK = "1.3.0rc7"
@@ -31,14 +32,9 @@ CHUNKED_MLA_BEYOND_SM100 = "1.3.0"
 CHUNKED_QWEN3_5 = "1.3.0"
 
 
-def _order(version: str) -> tuple[float, ...]:
-    found = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?(?:rc(\d+)|(\.?(?:dev|a|b)))?", version)
-    if not found:
-        return ()
-    major, minor, patch, candidate, earlier = found.groups()
-    is_final = patch is not None and not (candidate or earlier)
-    numbers = [int(number or 0) for number in (major, minor, patch)]
-    return (*numbers, math.inf if is_final else int(candidate or -1))
+def _order(version: str) -> Version:
+    earliest = f"{version}.dev0" if version.count(".") == 1 else version
+    return parse_version(earliest) or Version("0")
 
 
 def reaches(version: str, first: str) -> bool:
