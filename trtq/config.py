@@ -169,7 +169,7 @@ class BuildConfig(YamlSection):
         )
 
     def planning_settings(self) -> dict[str, Any]:
-        """What the user set of the keys that decide a plan, beside the model and the target."""
+        """The keys that the user set and that decide a plan, beside the model and the target."""
         keys = {"precision", "limits", "layout", "trust_keys"}
         return self.model_dump(include=keys, exclude_unset=True)
 
@@ -257,7 +257,7 @@ def _with_absolute_paths(config: BuildConfig, bases: dict[str, Path]) -> BuildCo
 
 
 def is_hub_id(model: str) -> bool:
-    """Whether it has the form `org/name`. A folder of that name still wins."""
+    """An id has the form `org/name`. A folder of that name still wins."""
     return model.count("/") == 1 and model[0] not in "./~" and model[-1] != "/"
 
 

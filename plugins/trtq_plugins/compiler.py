@@ -101,7 +101,7 @@ def _compile(kernel: Kernel, sm: int, warps: int, stages: int) -> Cubin:
 
 
 def _list(image: bytes) -> str:
-    """What NVIDIA's cuobjdump says of a cubin's resources and parameters."""
+    """NVIDIA's cuobjdump lists a cubin's resources and parameters."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(image)
@@ -110,7 +110,7 @@ def _list(image: bytes) -> str:
 
 
 def _narrowest_bulk_load(ptx: str) -> int | None:
-    """In bits, among the loads that PTX's line notes trace to a line marked `# bulk`."""
+    """It counts bits, among the loads that PTX's line notes trace to a line marked `# bulk`."""
     widths, is_bulk = [], False
     for line in ptx.splitlines():
         if line.lstrip().startswith(".loc\t"):

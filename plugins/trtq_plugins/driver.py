@@ -20,7 +20,7 @@ def _checked(action: str, result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _load(image: bytes, symbol: str, shared_bytes: int) -> Any:
-    """Once for all the layers that share a kernel, into the current context, and for good."""
+    """A kernel is loaded once for all its layers, into the current context, and for good."""
     module = _checked(f"load {symbol}", driver.cuModuleLoadData(image))
     function = _checked(f"find {symbol}", driver.cuModuleGetFunction(module, symbol.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -35,7 +35,7 @@ class Function:
         self._types = tuple(_TYPES[size] for size in cubin.parameter_bytes)
 
     def __call__(self, grid: Sequence[int], arguments: Mapping[str, int], stream: int) -> None:
-        """Only queues the kernel, so a CUDA graph can capture the call."""
+        """It only queues the kernel, so a CUDA graph can capture the call."""
         cubin = self._cubin
         values = (*(arguments[name] for name in cubin.parameters), 0, 0)
         result = driver.cuLaunchKernel(

@@ -32,7 +32,7 @@ class _Call(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """All that follows from the inputs' shapes."""
+    """All of this follows from the inputs' shapes."""
 
     calls: list[_Call]
     offsets: dict[str, int]  # of the scratch buffers
@@ -98,7 +98,7 @@ class Plugin:
         workspace: int,
         stream: int,
     ) -> None:
-        """`launch`, as TensorRT calls it. TensorRT turns an exception into a failed step."""
+        """TensorRT calls `launch` through this, and turns an exception into a failed step."""
         addresses = dict(zip(self._names, [*inputs, *outputs], strict=True))
         self.launch(self.shapes([desc.dims for desc in input_desc]), addresses, workspace, stream)
 

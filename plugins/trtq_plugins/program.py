@@ -46,7 +46,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def alignment(name: str) -> int:
-    """Of a buffer, in bytes. A builder may pack small constants, and kernels read them singly."""
+    """It is in bytes. A builder may pack small constants, and kernels read them singly."""
     return 2 if name.endswith("scale") or name in ("sinks", "a") else 16
 
 
@@ -66,7 +66,7 @@ class Size:
         return self._with(other, "*")
 
     def over(self, other: Size | int) -> Size:
-        """Divided, and rounded up."""
+        """The quotient is rounded up."""
         return self._with(other, "ceil")
 
     def at_most(self, other: Size | int) -> Size:

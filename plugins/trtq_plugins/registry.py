@@ -114,12 +114,12 @@ def _plugin_class(trt: Any) -> Any:
                 self.plugin.load()
 
         def set_tactic(self, tactic: int) -> None:
-            """There is one."""
+            """The plugin has only one tactic."""
 
         def attach_to_context(self, context: Any) -> Any:
-            twin = self.clone()
-            twin.on_shape_change((), ())
-            return twin
+            copy = self.clone()
+            copy.on_shape_change((), ())
+            return copy
 
         def enqueue(self, *arguments: Any) -> None:
             # A builder may time a layer on random inputs, which as page numbers would be fatal.

@@ -10,7 +10,7 @@ TABLE = Path(__file__).with_name("tiles.json")
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program of a kernel works on, in a 16-bit model. Each size is a power of two."""
+    """One program of a kernel works on a tile, in a 16-bit model. Each size is a power of two."""
 
     rows: int  # of a weight, of queries, or of a state
     warps: int
@@ -39,12 +39,12 @@ class Tiles:
 
     @property
     def min_fp4_rows(self) -> int:
-        """Of a tile that Triton puts on FP4 tensor cores. 0 where it puts none, as on sm_121."""
+        """Triton puts a tile of so many rows on FP4 tensor cores. It is 0 on sm_121, for none."""
         return 128 if self.has_tensor_memory else 16 if self.sm == 120 else 0
 
     @property
     def enough_programs(self) -> int:
-        """To fill the card. A few idle multiprocessors cost less than a second, thin wave."""
+        """So many fill the card. A few idle multiprocessors cost less than a second, thin wave."""
         return -(-self.multiprocessors * 9 // 10)
 
 
@@ -56,7 +56,7 @@ def read_table(path: Path = TABLE) -> dict[int, Tiles]:
 
 
 def write_table(table: Mapping[int, Tiles], path: Path = TABLE) -> None:
-    """With a line for each tile. A reader sees the old table or the new one, whole."""
+    """Each tile gets a line. A reader sees the old table or the new one, whole."""
     rows = []
     for sm, tiles in sorted(table.items()):
         lines = [

@@ -24,7 +24,7 @@ def banks_among(leaves: dict[str, str]) -> dict[str, dict[str, str]]:
 
 
 def upright(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
-    """[experts, rows, columns]. Axes after the third are blocks, and count as columns."""
+    """The result is [experts, rows, columns]. Axes after the third count as columns."""
     if transposed and len(shape) == 3:
         return shape[0], shape[2], shape[1]
     return (*shape[:2], math.prod(shape[2:])) if len(shape) > 3 else tuple(shape)

@@ -18,6 +18,6 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 def parse(template: str) -> set[str]:
-    """Its variables. Compiling would also compute its constant expressions."""
+    """Return the template's variables. Compiling would also compute its constant expressions."""
     tree = jinja2.Environment(extensions=[jinja2.ext.loopcontrols, _GenerationTag]).parse(template)
     return {node.name for node in tree.find_all(jinja2.nodes.Name)}

@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+SIDE_FILES = CONFIG_FILES + TOKENIZER_FILES
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Checkpoint:
     files: frozenset[str] = frozenset()  # all that it has, downloaded or not; none if a lone config
 
     def side_files(self) -> list[str]:
-        return [name for name in CONFIG_FILES + TOKENIZER_FILES if (self.folder / name).is_file()]
+        return [name for name in SIDE_FILES if (self.folder / name).is_file()]
 
 
 def read_configs(folder: Path, files: Collection[str] | None = None) -> Checkpoint:
@@ -46,9 +47,7 @@ def read_configs(folder: Path, files: Collection[str] | None = None) -> Checkpoi
         files = [path.name for path in folder.glob("*") if path.is_file()]
     checkpoint = Checkpoint(folder, files=frozenset(files))
     findings = checkpoint.findings
-    for name in (
-        CONFIG_FILES + TOKENIZER_FILES
-    ):  # as in a snapshot that was copied without its blobs
+    for name in SIDE_FILES:  # a snapshot may have been copied without its blobs
         if (folder / name).is_symlink() and not (folder / name).exists():
             findings.add("file-unreadable", f"{name} is a link to a file that is not there.")
     for name in QUANTIZATION_FILES:

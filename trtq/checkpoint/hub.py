@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 from pydantic import ValidationError
 
-from trtq.checkpoint.folder import CONFIG_FILES, TOKENIZER_FILES, Checkpoint, read_configs
+from trtq.checkpoint.folder import SIDE_FILES, Checkpoint, read_configs
 from trtq.checkpoint.tensors import MAX_HEADER_BYTES, list_shards, read_tensors
 from trtq.core.findings import Findings
 from trtq.core.schema import Schema
@@ -109,7 +109,7 @@ class Repository:
         self.folder = Path(config).parent
         self.commit = self.folder.name  # every later request names it, since a branch may move
         # The plan says whether the tokenizer loads, so it is fetched with the configs.
-        self._download(CONFIG_FILES + TOKENIZER_FILES, silent)
+        self._download(SIDE_FILES, silent)
 
     @property
     def files(self) -> list[str]:
@@ -130,7 +130,7 @@ class Repository:
                 return dict(cached)
 
     def _list_files(self, *, wait_for_network: bool) -> dict[str, int | None]:
-        """What `model_info` asks for, which that function never asks for twice."""
+        """`model_info` sends the same request, but never retries it."""
         options: dict[str, Any] = {} if wait_for_network else {"retry_on_exceptions": ()}
         response = utils.http_backoff(
             "GET",
@@ -176,7 +176,7 @@ class Repository:
         return self.folder
 
     def read_headers(self, update: Update = silent) -> Checkpoint:
-        """The configs, and each shard's header by range request."""
+        """Read the configs, and each shard's header by range request."""
         checkpoint = read_configs(self.folder, self.files)
         findings = checkpoint.findings
         with _explained(self.repo, self._revision), findings.catching():

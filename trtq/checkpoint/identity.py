@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from trtq.checkpoint.folder import CONFIG_FILES, TOKENIZER_FILES
+from trtq.checkpoint.folder import SIDE_FILES
 from trtq.checkpoint.tensors import Tensors, list_shards
 from trtq.core.findings import Findings
 from trtq.errors import TrtqError
@@ -14,8 +14,6 @@ from trtq.util.cache import key_of
 from trtq.util.digests import digest_of, full_digests, recall, remembered_digest
 from trtq.util.files import Stamp
 from trtq.util.progress import Update
-
-_SIDE_FILES = CONFIG_FILES + TOKENIZER_FILES
 
 
 def fingerprint(folder: Path) -> str:
@@ -50,7 +48,7 @@ class Pin:
         return all(name in self._stamps and recall(self._stamps[name]) for name in tensors.shards)
 
     def settle(self, tensors: Tensors, update: Update, read_shard: Callable[[Path], str]) -> bool:
-        """Take the files' digests. False if a file was touched since the pin was made."""
+        """Take the files' digests. It is False if a file was touched since the pin was made."""
 
         def read(path: Path) -> str:
             return read_shard(path) if path.name in tensors.shards else digest_of(path)
@@ -101,7 +99,7 @@ def _has_digest(expected: str, descriptor: int) -> bool:
 
 
 def _names(files: Collection[str], shards: Collection[str]) -> list[str]:
-    return sorted(name for name in {*_SIDE_FILES, *shards} if name in files)
+    return sorted(name for name in {*SIDE_FILES, *shards} if name in files)
 
 
 def _stamps(folder: Path) -> dict[str, Stamp]:
@@ -114,5 +112,5 @@ def _stamps(folder: Path) -> dict[str, Stamp]:
 
 
 def _listed_at(folder: Path) -> int | None:
-    """When a name in the folder was last added, removed or renamed."""
+    """A folder's mtime moves when a name in it is added, removed or renamed."""
     return folder.stat().st_mtime_ns if folder.is_dir() else None

@@ -16,7 +16,7 @@ Rows = list[tuple[str, range]]  # of stored tensors, laid end to end
 
 
 def stacked(tensors: Tensors, groups: Iterable[Interleaved]) -> Tensors:
-    """A group that they show stacked already stays as it is."""
+    """A group that the tensors show stacked already stays as it is."""
     new = [group for group in groups if group not in tensors.interleaved.values()]
     if not new:
         return tensors
@@ -61,7 +61,7 @@ def _block_scales(group: Interleaved, tensors: Tensors) -> list[str]:
 
 
 def _places(group: Interleaved) -> Iterator[tuple[int, int, range]]:
-    """In stacked order: a projection's number, a rank, and where that rank has its rows."""
+    """Yield a projection's number, a rank, and where that rank has its rows, in stacked order."""
     spans = itertools.pairwise(itertools.accumulate(group.rows, initial=0))
     for (number, span), rank in itertools.product(enumerate(spans), range(group.ranks)):
         yield number, rank, range(*span)

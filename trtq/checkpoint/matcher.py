@@ -27,7 +27,7 @@ _ROOT = re.compile(
 
 
 class Matcher:
-    """Finds the first rule that matches a name, and remembers which rules matched nothing.
+    """It finds the first rule that matches a name, and remembers which rules matched nothing.
 
     Names and prefixes are looked up, so that 22,000 rules cost no more than one.
     """
@@ -154,7 +154,7 @@ class Matcher:
         return self._rules[min(hits)]
 
     def forget(self, rules: Iterable[Rule]) -> None:
-        """These no longer count as unused."""
+        """These rules no longer count as unused."""
         given = set(rules)
         self._unused = {index for index in self._unused if self._rules[index] not in given}
 

@@ -43,7 +43,7 @@ class Rule(NamedTuple):
 
     @property
     def text(self) -> str:
-        """As the config spells it."""
+        """The pattern as the config spells it."""
         return f"re:{self.pattern}" if self.how == "match" else self.pattern
 
 

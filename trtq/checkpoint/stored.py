@@ -22,7 +22,7 @@ from trtq.formats.stored import (
 )
 
 _WEIGHT_LEAVES = frozenset(WEIGHT_LEAVES)
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126  # a normal float32, and so is its reciprocal
+_MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126  # a normal float32, and so is its reciprocal
 
 
 def read_modules(
@@ -140,7 +140,7 @@ def _other_format(module: ModuleReader, tensors: Tensors) -> str:
 
 
 def read_scale(tensors: Tensors, name: str, expert: int = 0, experts: int = 1) -> float:
-    """A tensor that must hold one positive, finite number, or one for each of the `experts`."""
+    """The tensor must hold one positive, finite number, or one for each of the `experts`."""
     info = tensors.table[name]
     is_exponent = info.dtype in EXPONENTS and name.rpartition(".")[2] in SCALE_LEAVES
     is_number = is_exponent or info.dtype in UNQUANTIZED
@@ -153,7 +153,7 @@ def read_scale(tensors: Tensors, name: str, expert: int = 0, experts: int = 1) -
         value = float(as_floats(tensors.array(name)).flat[expert % count])
     else:
         value = tensors.scalar(name)
-    if not _SMALLEST_SCALE <= value <= _LARGEST_SCALE:
+    if not _MIN_SCALE <= value <= _MAX_SCALE:
         raise Fault(
             "scale-invalid", f"{name} is {value:g}, but a scale must be positive and finite."
         )

@@ -76,7 +76,7 @@ class Tensors:
         self.interleaved: dict[str, Interleaved] = {}  # the modules that are shown stacked
 
     def with_arrays(self, arrays: Mapping[str, Array]) -> "Tensors":
-        """These tensors, and some more in float32."""
+        """The arrays are in float32."""
         tensors = copy.copy(self)
         added = {
             name: TensorInfo("float32", x.shape, "", 0, x.nbytes) for name, x in arrays.items()
@@ -85,7 +85,6 @@ class Tensors:
         return tensors
 
     def with_file(self, path: Path) -> "Tensors":
-        """These tensors, and those of a file that lies elsewhere."""
         files = dict(self.files)
         header = _read_header(str(path.absolute()), functools.partial(_read_start, Path(), files))
         tensors = copy.copy(self)
@@ -93,7 +92,7 @@ class Tensors:
         return tensors
 
     def with_rows(self, rows: Mapping[str, Sequence[tuple[str, range]]]) -> "Tensors":
-        """These tensors, of which some now hold the given rows of stored ones, end to end."""
+        """Each named tensor of the result holds the given rows of stored ones, end to end."""
 
         def piece(name: str, own: range) -> TensorInfo:
             info = self.table[name]
@@ -144,7 +143,7 @@ class Tensors:
 
 
 def _read_start(folder: Path, files: dict[str, Shard], shard: str, count: int) -> tuple[bytes, int]:
-    """Opens the shard into `files`, so that its tensors come from the file that gave its header."""
+    """Open the shard into `files`, so that its tensors come from the file that gave its header."""
     if shard not in files:
         try:
             files[shard] = Shard(folder / shard)

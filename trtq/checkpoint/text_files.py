@@ -18,7 +18,7 @@ _CONFLICT = re.compile(r"^<{7} ", re.M)
 
 
 def why_no_text(folder: Path, files: Collection[str] | None = None) -> str | None:
-    """Why a bundle of this checkpoint could not generate text, as a sentence. None if it could.
+    """Say in a sentence why a bundle of this checkpoint could not generate text, if it could not.
 
     `files` lists the checkpoint, if `folder` holds only a part of it. A file that is listed and is
     not at hand counts as sound.
@@ -42,7 +42,7 @@ def _other_vocabularies(files: Collection[str]) -> list[str]:
 
 
 def why_unreadable(folder: Path) -> str | None:
-    """What is wrong with the first of the files at hand that generation could not load."""
+    """Say what is wrong with the first of the files at hand that generation could not load."""
     for name in _NEEDED:
         try:
             if (folder / name).is_file() and (why := _why_broken(folder / name)):
@@ -68,10 +68,9 @@ def _why_broken(path: Path) -> str | None:
             is_token = key.endswith("_token") and isinstance(token, dict)
             if is_token and not isinstance(token.get("content"), str):
                 return f"{path.name}: `{key}` has no `content`."
-    if path.name != "generation_config.json" and not _is_template(document.get("chat_template")):
-        return f"{path.name}: `chat_template` should be text, or a list of named templates."
     if path.name != "generation_config.json":
-        given = document.get("chat_template") or []
+        if not _is_template(given := document.get("chat_template") or []):
+            return f"{path.name}: `chat_template` should be text, or a list of named templates."
         for text in [given] if isinstance(given, str) else [entry["template"] for entry in given]:
             if why := _why_no_template(text, f"{path.name}'s `chat_template`"):
                 return why
@@ -119,4 +118,4 @@ def _is_template(value: Any) -> bool:
             isinstance(entry, dict) and "name" in entry and isinstance(entry.get("template"), str)
             for entry in value
         )
-    return not value or isinstance(value, str)
+    return isinstance(value, str)

@@ -11,7 +11,7 @@ from trtq.formats.stored import Stored
 
 
 def whole_view(stored: Stored) -> WeightView:
-    """Counted in values, however many of them a byte holds."""
+    """The view counts values, however many of them a byte holds."""
     return WeightView.whole(stored.weight, stored.shape)
 
 

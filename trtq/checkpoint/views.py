@@ -33,7 +33,7 @@ class WeightView(NamedTuple):
         return WeightView(tensor, range(math.prod(shape[:1])), range(math.prod(shape[1:])))
 
     def read(self, tensors: Tensors) -> Array:
-        """Its elements in their stored type. Only its rows are read from the shard."""
+        """Only the view's rows are read from the shard, and they keep their stored type."""
         shape = tensors.table[self.tensor].shape
         width = math.prod(shape[1:])
         rows = range(math.prod(shape[:1]))[self.rows.start : self.rows.stop]
@@ -74,13 +74,13 @@ class WeightView(NamedTuple):
             yield self._replace(columns=part) if self.transposed else self._replace(rows=part)
 
 
-def _pieces_of(name: str, cut: ShardSpec | None, tensors: Tensors) -> Iterator[Array]:
+def _pieces_of(name: str, spec: ShardSpec | None, tensors: Tensors) -> Iterator[Array]:
     shape = tensors.table[name].shape
     whole = WeightView.whole(name, shape)
-    for rows in cut.ranges() if cut and not cut.axis else [whole.rows]:
+    for rows in spec.ranges() if spec and not spec.axis else [whole.rows]:
         for view in whole._replace(rows=rows).pieces():
             values = view.read(tensors)
-            yield cut.take(values.reshape(-1, *shape[1:])) if cut and cut.axis else values
+            yield spec.take(values.reshape(-1, *shape[1:])) if spec and spec.axis else values
 
 
 def _bytes_of(values: Array, weight: Weight) -> Array:
@@ -91,8 +91,8 @@ def _bytes_of(values: Array, weight: Weight) -> Array:
 
 def _expert_bytes(bank: Weight, expert: int, tensors: Tensors) -> Array:
     values = matrix_of(bank.tensors[0], expert, bank.transposed, tensors)[None]
-    for cut in filter(None, bank.cuts):
-        values = cut.take(values)
+    for spec in filter(None, bank.cuts):
+        values = spec.take(values)
     return _bytes_of(values, bank)
 
 
@@ -103,8 +103,8 @@ def weight_pieces(weight: Weight, tensors: Tensors) -> Iterator[Array]:
         yield from (_expert_bytes(weight, expert, tensors) for expert in range(weight.shape[0]))
         return
     names = each_expert(weight.tensors, weight.experts)
-    for name, cut in zip(names, itertools.cycle(weight.cuts or [None]), strict=False):
-        yield from (_bytes_of(values, weight) for values in _pieces_of(name, cut, tensors))
+    for name, spec in zip(names, itertools.cycle(weight.cuts or [None]), strict=False):
+        yield from (_bytes_of(values, weight) for values in _pieces_of(name, spec, tensors))
 
 
 def weight_bytes(weight: Weight, tensors: Tensors) -> Array:

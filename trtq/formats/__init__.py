@@ -15,7 +15,7 @@ def is_buildable(name: str) -> bool:
 
 
 def format_with(codes: str, scales: str | None) -> Format | None:
-    """By the types of its codes and block scales, which is how a stored graph names a format.
+    """Find a format by the types of its codes and block scales, as a stored graph names it.
 
     Only a format that does not fix its block may come without block scales.
     """

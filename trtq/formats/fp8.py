@@ -18,7 +18,7 @@ def to_fp8(values: Array, scales: Array | float) -> Array:
 
 
 def row_scales(values: Array) -> Array:
-    """FP8's scale for each row, as [rows, 1]."""
+    """The result is [rows, 1]."""
     return np.maximum(
         np.abs(values).max(1, keepdims=True) / np.float32(FP8_MAX), np.float32(2.0**-126)
     )

@@ -67,13 +67,11 @@ class Format(ABC):
         return byte_size(self.codes, shape) + byte_size(self.scales, [blocks])
 
     def why_weight_only(self, sm: int) -> str | None:
-        """Why activations stay unquantized on this GPU. None if the format has a GEMM there."""
+        """Say why activations stay unquantized on this GPU, unless the format has a GEMM there."""
         return f"trtq has no GEMM for {self.name.upper()}"
 
 
 class Encoder(NamedTuple):
-    """How one weight is quantized."""
-
     block: int  # the values of a row under one scale
     scale: float  # the global one
     encode: Callable[[Array], tuple[Array, Array]]  # float32 rows to their codes and block scales
@@ -84,4 +82,4 @@ class WritableFormat(Format):
 
     @abstractmethod
     def encoder(self, columns: int, largest: float) -> Encoder:
-        """For a weight with rows of this length, whose largest magnitude is `largest`."""
+        """The weight has rows of `columns` values, and `largest` is its largest magnitude."""

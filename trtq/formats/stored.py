@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
 
 class Header(Protocol):
-    """What a shard's header says of one tensor."""
+    """A shard's header says this of one tensor."""
 
     @property
     def dtype(self) -> str: ...
@@ -50,7 +50,7 @@ class Header(Protocol):
 
 
 class ReadContext(NamedTuple):
-    """What the readers of all of a checkpoint's modules share."""
+    """The readers of all of a checkpoint's modules share it."""
 
     headers: Mapping[str, Header]
     read_scale: Callable[[str], float]  # raises a Fault unless the tensor is one valid scale
@@ -141,13 +141,12 @@ class ModuleReader:
         return UNREAD
 
     def misshapen(self, need: str) -> None:
-        """Report that the scale tensor has the wrong shape."""
         assert self.scale is not None
         message = f"{self.scale_name} is {list(self.scale.shape)}, but {need}."
         self._context.findings.add("scale-shape", message)
 
     def check_blocks(self, codes_a_byte: int, block: int) -> tuple[int, int]:
-        """Check for a scale to every `block` values of a row. Returns the unpacked shape."""
+        """Check for a scale to every `block` values of a row, and return the unpacked shape."""
         rows, columns = self.weight.shape[0], self.weight.shape[1] * codes_a_byte
         if self.scale is None:
             self.missing("weight_scale")

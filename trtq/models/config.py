@@ -58,7 +58,7 @@ TOWERS = words("""
 
 
 class TransformersConfig(Section):
-    """What any config of transformers may hold, that of a multimodal wrapper included."""
+    """Any config of transformers may hold these keys, that of a multimodal wrapper included."""
 
     tie_word_embeddings: bool = False
 

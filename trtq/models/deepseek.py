@@ -62,14 +62,14 @@ class DeepseekConfig(RotaryConfig, SigmoidRouting):
         return read_parameters(self)
 
     def score_gain(self) -> float:
-        """What scaled RoPE multiplies every attention score by."""
+        """Scaled RoPE multiplies every attention score by this."""
         rope = self.latent_rope()
         if rope.rope_type == "default" or not rope.mscale_all_dim:
             return 1.0
         return yarn_gain(rope.factor, rope.mscale_all_dim) ** 2
 
     def dense_in_transformers(self) -> int | None:
-        """How many dense layers transformers starts with, unless it reads `mlp_layer_types`."""
+        """transformers starts with so many dense layers, unless it reads `mlp_layer_types`."""
         return self.first_k_dense_replace
 
     def disputes(self, document: Document, path: str) -> Iterator[Finding]:
@@ -96,7 +96,7 @@ class GlmConfig(DeepseekConfig):
 
 
 class LatentAttention:
-    """Caches one latent and one rotary key a token. kv_b_proj gives all heads' keys and values."""
+    """It caches a latent and a rotary key a token. kv_b_proj gives all heads' keys and values."""
 
     def __init__(self, at: Scope, config: DeepseekConfig, picked: int | None = None) -> None:
         self.config = config

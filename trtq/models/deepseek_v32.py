@@ -128,8 +128,8 @@ def _decoder(config: DeepseekV32Config, root: Scope) -> Decoder:
     for layer, (first, *rest) in enumerate(decoder.layers):
         if not has_indexer[layer]:
             owner = max(earlier for earlier in indexers if earlier < layer)
-            loan = SharedIndexer(owner, decoder.layers[owner][0], indexers[owner])
-            decoder.layers[layer] = [first._replace(loan=loan), *rest]
+            shared = SharedIndexer(owner, decoder.layers[owner][0], indexers[owner])
+            decoder.layers[layer] = [first._replace(shared_indexer=shared), *rest]
             root.inventory.joined.add(layer)
     return decoder
 

@@ -64,7 +64,7 @@ class Routed:
 
 
 def _feed_forward(at: Scope, config: Gemma4Config) -> Layer:
-    """From the stream itself."""
+    """It reads the stream itself."""
     before = _norm(at / "pre_feedforward_layernorm", config)
     sizes = config.hidden_size, config.intermediate_size
     mlp = GatedMLP(at / "mlp", *sizes, config.hidden_activation, supported=_GELU)

@@ -91,18 +91,18 @@ class GptOssMoE:
         for leaf, outputs in (("gate_up_proj_bias", 2 * self.inner), ("down_proj_bias", width)):
             at.inventory.parameters[(self.at / leaf).name] = config.experts, outputs
 
-    def _biases(self, step: Step, leaf: str, cut: ShardSpec | None = None) -> Tensor:
+    def _biases(self, step: Step, leaf: str, spec: ShardSpec | None = None) -> Tensor:
         name = (self.at / leaf).name
         whole = self.at.inventory.parameters[name]
-        shape = cut.shape(whole) if cut else whole
-        table = step.weight(name, step.plan.dtype, shape, [name], cuts=[cut])
+        shape = spec.shape(whole) if spec else whole
+        table = step.weight(name, step.plan.dtype, shape, [name], cuts=[spec])
         step.note_share(self.router.config.num_experts_per_tok / shape[0], table, gathered=True)
         return table
 
     def __call__(self, x: Tensor) -> Tensor:
         step, (chosen, shares) = Step.of(x), self.router(x)
-        cut = ShardSpec.of([Run(self.inner, 2)], 1, step.ranks) if step.ranks > 1 else None
-        routed = self.experts(x, chosen, shares, self._biases(step, "gate_up_proj_bias", cut))
+        spec = ShardSpec.of([Run(self.inner, 2)], 1, step.ranks) if step.ranks > 1 else None
+        routed = self.experts(x, chosen, shares, self._biases(step, "gate_up_proj_bias", spec))
         # Outside the experts, the last bias is added once however many ranks there are.
         last = self._biases(step, "down_proj_bias").take(chosen).float()
         return routed + (last * shares.unsqueeze(2)).sum(1).to(x.dtype)

@@ -71,7 +71,7 @@ class Section(Schema):
 
     @classmethod
     def checked(cls, document: Document, at: Scope, path: str = "") -> Self:
-        """Read it, and report on its keys. `path` leads to it, as in `text_config.`."""
+        """Read the section, and report on its keys. `path` leads to it, as in `text_config.`."""
         found = list(cls.review(document, path))
         section = cls.read(document)
         at.inventory.findings += [*found, *section.disputes(document, path)]
@@ -149,7 +149,7 @@ def _unknown(path: str, key: str, value: object) -> Finding:
 
 @functools.cache
 def _keys_with_maths(section: type[Section]) -> frozenset[str]:
-    """Those that this class or any subclass reads, refuses or disputes."""
+    """The keys that this class or any subclass reads, refuses or disputes."""
     own = frozenset(key for key, (table, _) in _rules(section).items() if table != "harmless")
     return own.union(*map(_keys_with_maths, section.__subclasses__()))
 

@@ -30,7 +30,7 @@ class AttentionShape(NamedTuple):
 
 
 class MimoConfig(RotaryConfig, SigmoidRouting):
-    """With the defaults of Xiaomi's code for `mimo_v2`."""
+    """The defaults are those of Xiaomi's code for `mimo_v2`."""
 
     num_hidden_layers: Layers
     intermediate_size: Count
@@ -84,7 +84,7 @@ class MimoConfig(RotaryConfig, SigmoidRouting):
         return self._flags("mlp_layer_types", "moe_layer_freq", _MLP_TYPES)
 
     def _flags(self, key: str, other_key: str, kinds: tuple[str, str]) -> list[bool]:
-        """For each layer, whether it is the second of `kinds`, from either spelling."""
+        """Each layer's flag says whether it is the second of `kinds`, in either spelling."""
         names, numbers = getattr(self, key), getattr(self, other_key)
         check(names or numbers, f"`{key}` or `{other_key}` is missing")
         if numbers:
@@ -150,7 +150,7 @@ class MimoConfig(RotaryConfig, SigmoidRouting):
 
 
 class FlashConfig(MimoConfig):
-    """With transformers' defaults for `mimo_v2_flash`."""
+    """The defaults are those of transformers for `mimo_v2_flash`."""
 
     v_head_dim: Count | None = 128
     attention_value_scale: Positive | None = 0.707

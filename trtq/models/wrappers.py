@@ -10,7 +10,7 @@ _TIED = "tie_word_embeddings"
 
 
 class Wrapper(TransformersConfig):
-    """What a multimodal config has around its `text_config`."""
+    """A multimodal config has these keys around its `text_config`."""
 
     harmless = TOWERS | {"text_config"}  # which has a class of its own
 

@@ -23,7 +23,7 @@ def cache_folder() -> Path:
 
 
 def private_folder(folder: Path) -> Path:
-    """One at the top of the cache. They hold weights and calibration text, whoever's they are.
+    """Make a folder of the cache private, because it holds weights or calibration text.
 
     The cache's own folder is left as it is, because it may hold other things.
     """
@@ -77,7 +77,7 @@ def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bo
 
 @contextmanager
 def working_folder(stage: str, key: str) -> Iterator[Path]:
-    """On the cache's disk, for making several entries at once. `cached` cleans up after a kill."""
+    """Yield a folder for making several entries at once. `cached` cleans up after a kill."""
     entry = private_folder(cache_folder() / stage) / key
     with making(entry):
         recover(entry)
@@ -99,7 +99,7 @@ def is_in_entry(path: Path) -> bool:
 
 
 def replace(stage: str, key: str, make: Callable[[Path], object]) -> None:
-    """Write an entry that changes over time. Raises TimeoutError if another process is at it."""
+    """Write an entry that changes over time. It raises TimeoutError if another process is at it."""
     entry = private_folder(cache_folder() / stage) / key
     _HOLDS.take(lock_file(entry, "use"))
     with making(entry, timeout=0), staged(entry) as staging:
@@ -108,13 +108,13 @@ def replace(stage: str, key: str, make: Callable[[Path], object]) -> None:
 
 
 def lock_file(entry: Path, purpose: Literal["make", "use"]) -> Path:
-    """Named without the cache's own path, which differs between containers that mount it."""
+    """Its name leaves out the cache's own path, which differs between containers that mount it."""
     return entry.parents[1] / "locks" / f"{key_of(entry.parent.name, entry.name)}.{purpose}"
 
 
 @contextmanager
 def making(entry: Path, timeout: float = -1) -> Iterator[None]:
-    """Be the only one who writes `entry`."""
+    """Nobody else writes `entry` during the block."""
     from filelock import FileLock  # `trtq plan` locks nothing, and starts sooner without it
 
     lock = lock_file(entry, "make")
@@ -172,7 +172,7 @@ def _is_sealed(entry: Path) -> bool:
 
 
 def _seal(entry: Path) -> bytes:
-    """Notices a file that was removed, or changed through a bundle's hard link."""
+    """The seal shows that a file was removed, or changed through a bundle's hard link."""
     paths = [path for path in sorted(entry.rglob("*")) if path.name != SEAL and path.is_file()]
     files = {str(path.relative_to(entry)): path.stat() for path in paths}
     return json.dumps({name: [s.st_size, s.st_mtime_ns] for name, s in files.items()}).encode()

@@ -58,7 +58,7 @@ def prune(unused_seconds: float = 0) -> list[CacheEntry]:
 
 
 def used_bytes() -> int:
-    """Of all that is in the cache's folder, with its logs."""
+    """Everything in the cache's folder counts, its logs too."""
     return sum(status.st_size for _, status in _files(cache_folder()))
 
 

@@ -42,7 +42,7 @@ def full_digest(descriptor: int, copy: BinaryIO | None = None) -> str:
 
 
 def remembered_digest(descriptor: int) -> str:
-    """As `full_digest`, but a file that nothing has touched since the last time is not read."""
+    """A file that nothing has touched since its last `full_digest` is not read."""
     return recall(Stamp.of(os.fstat(descriptor))) or _read_and_remember(descriptor)
 
 
@@ -57,9 +57,9 @@ def _read_and_remember(descriptor: int, copy: BinaryIO | None = None) -> str:
 
 
 def copy_with_digest(source: Path, folder: Path) -> str:
-    """Copy a file into `folder` with at most one read. Returns its digest, the copy's name."""
-    draft = folder / uuid.uuid4().hex
-    with source.open("rb") as reader, draft.open("xb") as writer:
+    """Copy a file into `folder` with at most one read. The copy is named by the digest returned."""
+    partial = folder / uuid.uuid4().hex
+    with source.open("rb") as reader, partial.open("xb") as writer:
         before = Stamp.of(os.fstat(reader.fileno()))
         if reflink(reader, writer):
             digest = remembered_digest(reader.fileno())
@@ -67,9 +67,9 @@ def copy_with_digest(source: Path, folder: Path) -> str:
             digest = _read_and_remember(reader.fileno(), writer)
         is_same = Stamp.of(os.fstat(reader.fileno())) == before
     if is_same:
-        _remember(Stamp.of(draft.rename(folder / digest).stat()), digest)
+        _remember(Stamp.of(partial.rename(folder / digest).stat()), digest)
     else:
-        draft.unlink()
+        partial.unlink()
     return digest
 
 
@@ -87,7 +87,6 @@ def fresh_digest_of(path: Path) -> str:
 def full_digests(
     paths: Sequence[Path], update: Update = silent, digest: Callable[[Path], str] = digest_of
 ) -> list[str]:
-    """The digests of several files, taken at once."""
     finished: list[Path] = []
 
     def one(path: Path) -> str:
@@ -101,7 +100,7 @@ def full_digests(
 
 @contextmanager
 def carrying_digest(source: Path, target: Path) -> Iterator[None]:
-    """Around linking or copying `source` to `target`, so that neither has to be read again."""
+    """The block links or copies `source` to `target`, and neither has to be read again."""
     before = Stamp.of(source.stat())
     digest = recall(before)
     yield

@@ -24,7 +24,7 @@ def find_script(name: str) -> Path | None:
 
 
 def script_environment() -> dict[str, str]:
-    """Without the variables that would put trtq's packages in front of a script's own."""
+    """Leave out the variables that would put trtq's packages in front of a script's own."""
     return {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
 
 
@@ -41,7 +41,7 @@ def _interpreter(script: Path) -> list[str] | None:
 
 
 def version_beside(script: Path, distribution: str) -> str | None:
-    """From the package's metadata, which is never imported.
+    """Read the version from the package's metadata, without importing the package.
 
     It is empty if the script's Python lacks the package, and None if no Python can be asked.
     """

@@ -17,14 +17,14 @@ def install_command(extra: str) -> str:
 
 
 def require(purpose: str, extra: str, *modules: str) -> None:
-    """Fail unless the modules of an optional extra are installed. Imports none of them."""
+    """Fail unless the modules of an optional extra are installed. It imports none of them."""
     missing = [module for module in modules if not installed(module)]
     if missing:
         raise TrtqError(f"{purpose} needs {', '.join(missing)}. Run {install_command(extra)}.")
 
 
 def why_missing(extra: str, *modules: str) -> str | None:
-    """What to run, if any of these modules of an extra is not installed."""
+    """Say what to run, if any of these modules of an extra is not installed."""
     return None if all(map(installed, modules)) else f"run {install_command(extra)}"
 
 

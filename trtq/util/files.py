@@ -21,7 +21,7 @@ _SAMPLE = 2**16
 
 
 class Stamp(NamedTuple):
-    """What `stat` says of a file. No write leaves it the same, because nobody can set a ctime."""
+    """No write leaves a file's stamp the same, because nobody can set a ctime."""
 
     device: int
     inode: int
@@ -111,7 +111,7 @@ def can_reflink(source: Path, folder: Path) -> bool:
 
 
 def copy_file(source: Path, target: Path, *, link: bool = False) -> None:
-    """Reflink, else hard-link if `link` allows it, else copy. Holes stay holes."""
+    """Reflink the file, else hard-link it if `link` allows, else copy it. Holes stay holes."""
     source = source.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("xb") as writer:

@@ -13,12 +13,12 @@ _CONTROLLERS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", 
 
 
 def available_memory() -> int:
-    """Within the machine's memory, the container's limit, and `ulimit -d` and `-v`."""
+    """The machine's memory, the container's limit, and `ulimit -d` and `-v` all bound it."""
     room = [psutil.virtual_memory().available, *_room_in_cgroups()]
     used = psutil.Process().memory_info()
     for limit, taken in ((resource.RLIMIT_DATA, used.data), (resource.RLIMIT_AS, used.vms)):
-        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            room.append(most - taken)
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            room.append(allowed - taken)
     return max(0, min(room))
 
 

@@ -23,14 +23,13 @@ def human_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def first_lines(faults: list[str], most: int = 8) -> str:
-    """The first few faults, each on a line of its own."""
-    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
-    return "".join(f"\n  {line}" for line in faults[:most] + more)
+def first_lines(faults: list[str], max_lines: int = 8) -> str:
+    more = [f"and {len(faults) - max_lines:,} more"] if len(faults) > max_lines else []
+    return "".join(f"\n  {line}" for line in faults[:max_lines] + more)
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 5 -> `0-2, 5`."""
+    """Write 0, 1, 2, 5 as `0-2, 5`."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:

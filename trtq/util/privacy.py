@@ -60,22 +60,21 @@ def private_files() -> Callable[[], None]:
 def close_shared_memory() -> None:
     """Make each file of /dev/shm that this process has mapped its owner's alone."""
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-        if (path := line.split(maxsplit=5)[-1]).startswith("/dev/shm/") and line.split()[
-            1
-        ] == "rw-s":
+        _, mode, *_, path = line.split(maxsplit=5)
+        if path.startswith("/dev/shm/") and mode == "rw-s":
             with suppress(FileNotFoundError):
                 Path(path).chmod(0o600)
 
 
 def take_no_more_connections(listener: int) -> None:
-    """For a socket that a library owns, and would not survive losing. Open connections go on."""
+    """A library owns the socket, and would not survive losing it. Open connections go on."""
     with socket.socket(fileno=os.dup(listener)) as same:
         nothing = _filter((_RETURN, 0, 0))
         same.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, bytes(nothing))
 
 
 def hide_argument(value: str, option: str = "") -> None:
-    """Overwrite it in this process's command line, which every user of the host can read."""
+    """Overwrite a value in this process's command line, which every user of the host can read."""
     start, end = map(
         int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[_ARGUMENTS]
     )

@@ -7,7 +7,7 @@ Update = Callable[[str, int, int], None]  # what is being done, how much of it, 
 
 
 def silent(doing: str, done: int, total: int) -> None:
-    """An `Update` that shows nothing."""
+    """This `Update` shows nothing."""
 
 
 class Progress:

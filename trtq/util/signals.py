@@ -16,7 +16,7 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Those that have come. A second one is in the list only if somebody meant it as such."""
+    """Yield the list of signals that have come. A second counts only if somebody meant it."""
     numbers: list[int] = []
     first = 0.0
 

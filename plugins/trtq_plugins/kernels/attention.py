@@ -105,7 +105,7 @@ def store_results(
     splits: tl.tensor,
     VALUE: tl.constexpr,
 ) -> None:
-    """The result itself, or one split's part of it, as `merge` reads that."""
+    """Store the result itself, or one split's part of it, as `merge` reads that."""
     mixed, highest, total = running
     tl.store(y + place[:, None] * VALUE + column, mixed, wanted & (splits == 1))
     if parts is not None:
@@ -150,7 +150,7 @@ def load_queries(
 
 @triton.jit
 def store_rounded(places: tl.tensor, rows: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
-    """Keys or values, through FP8 if the cache has a `scale`."""
+    """Store keys or values, through FP8 if the cache has a `scale`."""
     if scale is not None:
         rows = quantize(rows, tl.load(scale))
     tl.store(places, rows.to(places.dtype.element_ty), mask)

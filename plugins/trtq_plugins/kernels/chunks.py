@@ -50,7 +50,7 @@ def _times(a: tl.tuple, b: tl.tuple, total: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def _narrow_times(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """The same for a narrow b, whose terms go side by side. That saves a wait for a product."""
+    """A narrow b has its terms side by side, which saves a wait for a product."""
     if len(a) == 1 and len(b) == 2:
         WIDTH: tl.constexpr = b[0].shape[1]
         both = dot(a[0], tl.join(b[0], b[1]).permute(0, 2, 1).reshape(b[0].shape[0], 2 * WIDTH))
@@ -72,7 +72,7 @@ def _rows(
 def _load_terms(
     base: tl.tensor, row: tl.tensor, real: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """From scratch that holds each row's terms one after the other."""
+    """The scratch holds each row's terms one after the other."""
     if base.dtype.element_ty == tl.float32:
         return (_rows(base, row, real, column, WIDTH),)
     else:
@@ -107,7 +107,7 @@ def _coarse_and_fine(logs: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _decays_within(logs: tl.tensor) -> tl.tuple:
-    """From token s to token t, as [t, s]; and from the chunk's start to each token."""
+    """Decays run from token s to token t, as [t, s]; and from the chunk's start to each token."""
     coarse, fine = _coarse_and_fine(logs)
     coarse, fine = tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
     token = tl.arange(0, logs.shape[0])
@@ -117,7 +117,7 @@ def _decays_within(logs: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _decays_to_ends(logs: tl.tensor) -> tl.tuple:
-    """From the chunk's start to each token, and from each token to the chunk's end."""
+    """Decays run from the chunk's start to each token, and from each token to the chunk's end."""
     coarse, fine = _coarse_and_fine(logs)
     coarse_sums, fine_sums = tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
     rest = (tl.sum(coarse) - coarse_sums) + (tl.sum(fine) - fine_sums)
@@ -133,7 +133,7 @@ def _chunk(
     CHUNK: tl.constexpr,
     last: tl.tensor = None,  # past this token, rows are its own, and need no mask
 ) -> tl.tuple:
-    """For this program's sequence and head: a chunk's tokens, and their rows by head and by group.
+    """A chunk's tokens, and their rows by head and by group, in this program's sequence.
 
     Last comes the chunk's own place, in scratch that has one for each chunk and head.
     """
@@ -291,7 +291,7 @@ def delta_mixing(
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """What carrying the state needs that does not depend on it, for all chunks side by side.
+    """Compute the part of the carry that needs no state, for all chunks side by side.
 
     Each token's update depends on those before it: a triangular system. `mixing` gets its inverse.
     """

@@ -30,9 +30,9 @@ def float_type(name: str) -> tl.dtype:
 
 
 @triton.constexpr_function
-def cover(length: int, least: int = 16) -> int:
+def cover(length: int, minimum: int = 16) -> int:
     """The power of two that holds a length."""
-    return max(least, 1 << (length - 1).bit_length())
+    return max(minimum, 1 << (length - 1).bit_length())
 
 
 @triton.jit
@@ -50,13 +50,13 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
-    """From float32. It saturates, and keeps a NaN. On sm_89 a cast rounds to float16 first."""
+    """It takes float32, saturates, and keeps a NaN. On sm_89 a cast rounds to float16 first."""
     return tl.inline_asm_elementwise(TO_FP8, "=h,r,r", [x], tl.float8e4nv, True, 2)
 
 
 @triton.jit
 def quantize(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """To FP8. Under a token's own scale many inputs are ties, which `/` rounds either way."""
+    """Round to FP8. Under a token's own scale many inputs are ties, which `/` rounds either way."""
     return to_fp8(tl.div_rn(x.to(tl.float32), scale))
 
 
@@ -71,7 +71,7 @@ def _two_codes(words: tl.tensor, NIBBLE: tl.constexpr, BFLOAT: tl.constexpr) -> 
 
 @triton.jit
 def _block_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """As float32 multipliers. In float16, `unpack_fp4` is exact for those from 2**-9 to 448."""
+    """They become float32. In float16, `unpack_fp4` is exact for those from 2**-9 to 448."""
     if FORMAT == MXFP4:
         return (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -118,7 +118,7 @@ def load_rows(
 def load_to_widen(
     starts: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The same, for rows that a product takes in 16 bits.
+    """Load rows as `load_rows` does, for a product that takes them in 16 bits.
 
     FP8 is read as words. Read as bytes, it would be fetched 64 bits at a time to suit the product.
     """

@@ -80,7 +80,7 @@ def fp4_by_expert(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """To NVFP4, packed as a weight is, with the expert's input scale as the global one."""
+    """Rows become NVFP4, packed as a weight is, with the expert's input scale as the global one."""
     row, block = tl.program_id(0), tl.program_id(1) * (STEP // 16) + tl.arange(0, STEP // 16)
     real = block < COLUMNS // 16
     places = x + row // SHARING * COLUMNS + block[:, None] * 16 + tl.arange(0, 16)[None, :]

@@ -46,7 +46,7 @@ def linear(
 
 @triton.jit
 def add_parts(parts: tl.tensor, y: tl.tensor, count: tl.tensor, PARTS: tl.constexpr) -> None:
-    """In a fixed order. Atomic adds would save this launch, and make results vary by run."""
+    """The order is fixed. Atomic adds would save this launch, and make results vary by run."""
     index = tl.program_id(0) * 512 + tl.arange(0, 512)
     total = tl.zeros((512,), tl.float32)
     for part in tl.static_range(PARTS):

@@ -38,7 +38,7 @@ def score_keys(
     TILE_TOKENS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    """In the cache's units, which rank the keys as their true scores do."""
+    """Scores are in the cache's units, which rank the keys as their true scores do."""
     ROWS: tl.constexpr = cover(HEADS)
     first, sequence = tl.program_id(1) * TILE_TOKENS, tl.program_id(2)
     start = tl.minimum(tl.load(starts + sequence), pages * PAGE)

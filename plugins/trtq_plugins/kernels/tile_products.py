@@ -43,7 +43,7 @@ def widen(weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def _load_fp4(
     starts: tl.tensor, index: tl.tensor, COLUMNS: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """As `tl.dot_scaled` takes them: in bytes, with the first of two codes in the low nibble."""
+    """`tl.dot_scaled` takes bytes, with the first of two codes in the low nibble."""
     places = starts.to(tl.pointer_type(tl.uint8))
     places = tl.multiple_of(places, 16 if COLUMNS % 32 == 0 else 8)
     return load_rows(places, index * (STEP // 2), COLUMNS // 2, STEP // 2)
@@ -122,7 +122,7 @@ def _fp8_product(
 
 @triton.jit
 def _gains(scales: tl.tensor, input_scales: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """What the sums over one block of columns are multiplied by. They broadcast over the tile."""
+    """The gains multiply the sums over one block of columns. They broadcast over the tile."""
     gains = tl.full((1, 1), 1.0, tl.float32)
     if scales is not None:
         gains *= tl.load(scales + block)[:, None] if len(scales.shape) else tl.load(scales + block)

@@ -35,8 +35,8 @@ def tile_for(
     elif value > 256 and not latent and tiles.has_tensor_memory:  # which takes the sums
         keys = 2 * tile.step
     if dtype == "float32":  # a product holds each operand as two terms of 32 bits
-        most = 4096 // (made_for * excess)
-        rows, keys = min(rows, most), min(keys, most)
+        max_side = 4096 // (made_for * excess)
+        rows, keys = min(rows, max_side), min(keys, max_side)
     return replace(tile, rows=max(16, rows), step=max(16, keys))
 
 
@@ -63,9 +63,10 @@ def round_keys(dtype: str, new: Mapping[str, Buffer], given: Mapping[str, Any]) 
     return Rounded(codes, [rounding], list(codes.values()))
 
 
-def split_results(y: Buffer, most: Size, splits: Size) -> tuple[Buffer, Buffer, Launch]:
-    """Room for the results of the `most` heads of all splits, and the launch that merges them."""
-    parts, logs = Buffer("parts", "float32", [most, y.width()]), Buffer("logs", "float32", [most])
+def split_results(y: Buffer, max_heads: Size, splits: Size) -> tuple[Buffer, Buffer, Launch]:
+    """Buffers for `max_heads` results of all splits, and the launch that merges them."""
+    parts = Buffer("parts", "float32", [max_heads, y.width()])
+    logs = Buffer("logs", "float32", [max_heads])
     merge = launch(
         "attention.merge",
         [y.size(0) * y.width(2) * size(1).below(splits), ceil(y.width(), 64)],
@@ -156,8 +157,8 @@ def paged_attention(
     turns = in_turn(batch, [limit for limit, _ in bands])
     row_tiles = [when * ceil(group, rows) for (_, rows), when in zip(bands, turns, strict=True)]
     splits = size(wanted).over(sum(row_tiles[1:], row_tiles[0]) * batch * kv_heads)
-    least = MIN_KEYS // 2 if window and value >= 256 else MIN_KEYS  # a window has few keys
-    splits = splits.at_most((table.size(1) * page).over(least)).at_most(MAX_SPLITS)
+    min_keys = MIN_KEYS // 2 if window and value >= 256 else MIN_KEYS  # a window has few keys
+    splits = splits.at_most((table.size(1) * page).over(min_keys)).at_most(MAX_SPLITS)
     parts, logs, merge = split_results(y, (batch + ceil(wanted, kv_heads)) * heads, splits)
     launches = [
         attend(count * splits, rows, k=k, v=v, parts=parts, logs=logs, splits=splits)

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
 
 def by_group(name: str, rows: Rows, group: int) -> Rows:
-    """In FP8, with a scale for each `group` of a row's columns. A group of 0 is the whole row."""
+    """Rows become FP8, with a scale for each `group` of columns. A group of 0 is the whole row."""
     count, columns = rows.values.size(0), rows.values.width()
     group = min(group or columns, columns)
     groups = ceil(columns, group)
@@ -48,9 +48,9 @@ def by_group(name: str, rows: Rows, group: int) -> Rows:
 
 
 def by_expert(name: str, rows: Rows, dtype: str, chosen: Buffer, input_scale: Buffer) -> Rows:
-    """In `fp8` or `fp4`: a row for each place in `chosen`, under the scale of the expert there."""
+    """Each place in `chosen` gets a row in `fp8` or `fp4`, under the scale of the expert there."""
     pairs, columns = chosen.size(0) * chosen.width(), rows.values.width()
-    codes, step = Buffer(f"{name}_rows", dtype, [pairs, columns]), cover(columns, most=_STEP)
+    codes, step = Buffer(f"{name}_rows", dtype, [pairs, columns]), cover(columns, maximum=_STEP)
     scales = None
     more: dict[str, Any] = {}
     if dtype == "fp4":

@@ -16,14 +16,14 @@ _MIN_SPAN = 256  # the columns of a split
 
 
 def format_of(codes: Buffer, scales: Buffer | None) -> str:
-    """How kernels name a weight's format: the types of its codes and block scales, as `fp4/fp8`."""
+    """Kernels name a weight's format by the types of its codes and block scales, as `fp4/fp8`."""
     return f"{codes.dtype}/{scales.dtype}" if scales else codes.dtype
 
 
 def _step(codes: Buffer, block_columns: int, wanted: int) -> int:
-    """How many columns a product takes at a time, within one FP8 block."""
-    least = 256 // min(BITS[codes.dtype], 8)  # the depth of a tensor core's instruction
-    step = min(max(wanted, least), cover(codes.width(), least))
+    """A product takes so many columns at a time, within one FP8 block."""
+    min_step = 256 // min(BITS[codes.dtype], 8)  # the depth of a tensor core's instruction
+    step = min(max(wanted, min_step), cover(codes.width(), min_step))
     if codes.dtype == "fp8" and 0 < block_columns < codes.width():
         return max(math.gcd(step, block_columns), 32)
     return step
@@ -45,9 +45,9 @@ def _add_parts(parts: Buffer, y: Buffer, when: Size) -> Launch:
 
 
 class _Band(NamedTuple):
-    """How a linear module runs for the steps of up to `most` tokens that no earlier band takes."""
+    """A band has the steps of up to `limit` tokens that no earlier band takes."""
 
-    most: int
+    limit: int
     tokens: int  # of a tile
     splits: int
 
@@ -57,20 +57,20 @@ def _bands(x: Buffer, rows: int, max_tokens: int, many: Tile, tiles: Tiles) -> l
     widest = _max_tokens(many, x)
     can_split = x.width() >= _MIN_WIDTH
     bands: list[_Band] = []
-    most = _FEW_TOKENS
-    while not bands or bands[-1].most < max_tokens:
-        tokens = min(most, widest) if can_split or not bands else widest
+    limit = _FEW_TOKENS
+    while not bands or bands[-1].limit < max_tokens:
+        tokens = min(limit, widest) if can_split or not bands else widest
         tile = many if tokens == widest else tiles.kernels["linear_few"]
-        programs = ceil(rows, tile.rows) * ceil(most // 2 + 1, tokens)  # at the band's start
+        programs = ceil(rows, tile.rows) * ceil(limit // 2 + 1, tokens)  # at the band's start
         splits = ceil(tiles.enough_programs, programs)
         if not bands:  # these parts are small, and a second program hides the first one's waits
             twice = 2 * tiles.multiprocessors // programs
             splits = max(splits, min(twice, x.width() // (2 * _MIN_SPAN)))
-        band = _Band(most, tokens, min(splits, x.width() // _MIN_SPAN) if can_split else 1)
+        band = _Band(limit, tokens, min(splits, x.width() // _MIN_SPAN) if can_split else 1)
         if bands and bands[-1][1:] == band[1:]:
             bands.pop()
         bands.append(band)
-        most *= 2
+        limit *= 2
     return bands
 
 
@@ -93,13 +93,13 @@ def weight_only_linear(
     launches, scratch = inputs.launches, inputs.scratch
     many = tiles.kernels["linear_fp8" if fp8_input else "linear_many"]
     bands = _bands(x, rows, max_tokens, many, tiles)
-    for band, when in zip(bands, in_turn(tokens, [band.most for band in bands]), strict=True):
+    for band, when in zip(bands, in_turn(tokens, [band.limit for band in bands]), strict=True):
         tile = many if band.tokens == _max_tokens(many, x) else tiles.kernels["linear_few"]
         wanted = many.step if band.tokens > _FEW_TOKENS else _streaming_step(tile, codes)
         step = _step(codes, block_columns, wanted)
         splits = min(band.splits, ceil(columns, step))
-        shape: list[Size | int] = [splits, tokens.at_most(band.most), rows]
-        out = Buffer(f"parts_{band.most}", "float32", shape) if splits > 1 else y
+        shape: list[Size | int] = [splits, tokens.at_most(band.limit), rows]
+        out = Buffer(f"parts_{band.limit}", "float32", shape) if splits > 1 else y
         product = launch(
             "products.linear",
             [tokens.over(band.tokens) * when, ceil(rows, tile.rows), splits],
@@ -166,7 +166,7 @@ class _Bank(NamedTuple):
         return by_group(role, rows, self.block_columns)
 
     def arguments(self, rows: Rows | None, tile: Tile, prefix: str = "") -> dict[str, Any]:
-        """Those of the `experts` kernel, which takes a second bank under the prefix `gate_`."""
+        """The `experts` kernel takes a second bank under the prefix `gate_`."""
         codes, step = self.codes, 0
         if codes:
             wanted = tile.step if tile.tokens else _streaming_step(tile, codes)
@@ -256,7 +256,7 @@ def routed_experts(
         many = replace(many, tokens=cover(busy, _FEW_TOKENS, _max_tokens(many, x)))
         bands = _expert_bands(count, top_k, out.width(), rows.values.width(), few, many, tiles)
         for (_, tile), when in zip(
-            bands, in_turn(tokens, [most for most, _ in bands]), strict=True
+            bands, in_turn(tokens, [limit for limit, _ in bands]), strict=True
         ):
             multiply = launch(
                 "products.experts",

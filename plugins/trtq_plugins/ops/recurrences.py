@@ -73,7 +73,7 @@ class _Chunks:
         self.kept = self.scratch("kept")
 
     def scratch(self, name: str, *shape: int) -> Buffer:
-        """With a place for each chunk of each head."""
+        """The buffer has a place for each chunk of each head."""
         return Buffer(name, "float32", [self._batch, self._count, self._heads, *shape])
 
     def prepare(self, name: str, warps: int, **given: Any) -> Launch:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from trtq_plugins.program import Size, size
 
 
-def cover(length: int, least: int = 16, most: int = 2**30) -> int:
+def cover(length: int, minimum: int = 16, maximum: int = 2**30) -> int:
     """The power of two that covers a length, within limits."""
-    return min(max(1 << (length - 1).bit_length(), least), most)
+    return min(max(1 << (length - 1).bit_length(), minimum), maximum)
 
 
 def ceil(a: int, b: int) -> int:
@@ -15,7 +15,7 @@ def ceil(a: int, b: int) -> int:
 
 
 def in_turn(count: Size, limits: Sequence[int]) -> list[Size]:
-    """For each band, given the most that it takes: 1 if it takes `count`, or else 0.
+    """Each band, given by the most that it takes, gets 1 if it takes `count`, or else 0.
 
     A grid times this launches only in its band. The last band takes all that is left.
     """

@@ -113,8 +113,8 @@ def sparse_attention(
     if q.shape[1] != 1:
         return Program(y, [*own.launches, attend(1, None, None)], own.scratch)
     wanted = 2 * tiles.enough_programs
-    most = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
-    splits = size(wanted).over(batch * ceil(heads, rows)).at_most(most)
+    max_splits = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
+    splits = size(wanted).over(batch * ceil(heads, rows)).at_most(max_splits)
     parts, logs, merge = split_results(y, (batch + wanted) * heads, splits)
     launches = [*own.launches, attend(splits, parts, logs), merge]
     return Program(y, launches, [*own.scratch, parts, logs])

@@ -83,7 +83,7 @@ def _formats(
 
 
 def _static_format(dtype: str | None) -> str | None:
-    """From a name of AutoRound's or of torch's. None for a type that is not quantized."""
+    """The name is AutoRound's or torch's. A type that is not quantized gives None."""
     name = (dtype or "").lower().removeprefix("torch.")
     if name in ("fp8", "float8", "fp8_e4m3", "float8_e4m3fn"):
         return "fp8"

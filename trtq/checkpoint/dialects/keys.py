@@ -38,7 +38,7 @@ class QuantSection(Schema):
 
 
 class Review:
-    """Collects the objections to one config. Each is given once, however many layers repeat it."""
+    """It collects the objections to one config, each once, however many layers repeat it."""
 
     def __init__(self, file: str) -> None:
         self._file = file

@@ -55,7 +55,7 @@ class _ModelOptConfig(_Layer, Fp8Keys):
 
 
 class _Wrapper(QuantSection):
-    """What hf_quant_config.json has around its settings."""
+    """hf_quant_config.json has these keys around its settings."""
 
     harmless = frozenset(("quantization", "producer", "quant_method"))
 

@@ -14,7 +14,7 @@ from trtq.models.layers.scope import Scope
 
 @dataclass(frozen=True)
 class Temperature:
-    """Sharpens attention far into a sequence: queries grow with the log of the periods before."""
+    """It sharpens attention far into a sequence: queries grow with the log of the periods."""
 
     strength: float
     period: int

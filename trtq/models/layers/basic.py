@@ -68,8 +68,8 @@ class Projections:
         results = linear(x, self.names, bias=self.bias)
         if not self.is_fused:
             return results
-        cut = Step.of(x).stored(self.names[0]).weight_cut
-        return results[0].split(*(cut.widths if cut else self.widths))
+        spec = Step.of(x).stored(self.names[0]).weight_cut
+        return results[0].split(*(spec.widths if spec else self.widths))
 
 
 def normalize(x: Tensor, epsilon: float) -> Tensor:
@@ -94,7 +94,7 @@ class RMSNorm:
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
-    """In float32, if there is a cap."""
+    """A cap is applied in float32."""
     return (x.float() / cap).op("Tanh") * cap if cap else x
 
 
@@ -125,7 +125,7 @@ class GatedMLP:
 
 
 class CausalConv1d:
-    """Depthwise over tokens, then SiLU."""
+    """It is depthwise over tokens, and SiLU follows it."""
 
     def __init__(self, at: Scope, runs: tuple[Run, ...], taps: int, bias: bool) -> None:
         check(taps > 1, "a convolution needs at least 2 taps")

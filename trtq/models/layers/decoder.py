@@ -17,8 +17,8 @@ class SharedIndexer(NamedTuple):
     """A block uses something that an earlier one computed from its own input."""
 
     layer: int
-    lender: "Block"
-    compute: Layer  # records that again, from what the lender's norm gives
+    owner: "Block"
+    compute: Layer  # records that again, from what the owner's norm gives
 
 
 class Block(NamedTuple):
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     mixer: Layer
     gain: Parameter | None = None  # of the whole stream, after the addition
     beside: tuple[str, ...] = ()  # the mixer's other parts, whose names do not start with `name`
-    loan: SharedIndexer | None = None
+    shared_indexer: SharedIndexer | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.scaled(x + self.mixer(self.norm(x)))
@@ -56,8 +56,6 @@ def transformer_layer(
 
 
 class Decoder:
-    """An embedding, the blocks of each layer, and a head."""
-
     def __init__(
         self,
         at: Scope,
@@ -109,7 +107,7 @@ class Decoder:
         return rows * self.embedding_gain if self.embedding_gain else rows
 
     def logits(self, x: Tensor) -> Tensor:
-        """Of the rows that the step asks for."""
+        """Only the rows that the step asks for get logits."""
         step = Step.of(x)
         x = self.norm(x.take(step.logit_rows))
         (logits,) = linear(x, [self.head], tied=self.embedding if self.tied else "")

@@ -67,7 +67,7 @@ class SigmoidRouting(Routing):
 
 
 class Router:
-    """Each token's experts and their shares, by softmax."""
+    """A softmax gives each token's experts and their shares."""
 
     def __init__(self, at: Scope, width: int, config: Routing, *, bias: bool = False) -> None:
         check(
@@ -88,7 +88,7 @@ class Router:
 
 
 class BiasedRouter(Router):
-    """By sigmoid. A bias, which `holder` has, steers the choice but not the shares."""
+    """A sigmoid gives the scores. A bias in `holder` steers the choice but not the shares."""
 
     def __init__(self, at: Scope, width: int, config: Routing, holder: Scope) -> None:
         super().__init__(at, width, config)
@@ -105,7 +105,7 @@ class BiasedRouter(Router):
 
 
 class SigmoidRouter(BiasedRouter):
-    """DeepSeek-V3's, which chooses within the best groups."""
+    """DeepSeek-V3's router chooses within the best groups."""
 
     def __init__(self, at: Scope, width: int, config: SigmoidRouting) -> None:
         super().__init__(at, width, config, at)
@@ -130,7 +130,7 @@ class SigmoidRouter(BiasedRouter):
 
 
 class Experts:
-    """Stored one by one, or as one 3-D tensor for each projection.
+    """A checkpoint stores them one by one, or as one 3-D tensor for each projection.
 
     `names` are those of one expert's gate, up and down projections. A 3-D tensor is `transposed`
     if it is [experts, inputs, outputs].

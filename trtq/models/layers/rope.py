@@ -72,7 +72,7 @@ def yarn_gain(factor: float | None, strength: float = 1.0) -> float:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates the leading part of each head, and leaves the rest."""
+    """It rotates the leading part of each head, and leaves the rest."""
 
     parameters: Parameters
     head_width: int

@@ -100,5 +100,5 @@ class Parameter:
 
 
 def vector(step: Step, name: str, values: Array, split: Split) -> Tensor:
-    cut = ShardSpec.of(split.runs or [Run(len(values))], 0, step.ranks) if split.along else None
-    return step.own(name, [(values, cut)])
+    spec = ShardSpec.of(split.runs or [Run(len(values))], 0, step.ranks) if split.along else None
+    return step.own(name, [(values, spec)])

@@ -97,7 +97,7 @@ class Tokenizer:
     def encode(
         self, prompt: Prompt, max_characters: float = math.inf, *, is_rendered: bool = False
     ) -> list[int]:
-        """A string as it is; a list of messages through the chat template.
+        """A string is encoded as it is, and a list of messages through the chat template.
 
         Text from `render` or `transcript` keeps the control tokens that a client spelled as text.
         """
@@ -136,7 +136,7 @@ class Tokenizer:
         return render(template, plain, given, self._special, self._control.texts)
 
     def transcript(self, messages: Messages) -> str:
-        """A recorded chat. If it ends with the assistant's turn, no other turn is opened."""
+        """Render a recorded chat. If it ends with the assistant's turn, no other turn is opened."""
         if self.chat_template is None:
             raise TrtqError("It is a chat, and this model has no chat template. Give plain text.")
         plain = plain_messages(messages)
@@ -151,5 +151,5 @@ class Tokenizer:
         return Detokenizer(self.spellings, prompt, stop_words, self.special_ids(markers))
 
     def special_ids(self, words: Sequence[str]) -> set[int]:
-        """Of those words that are special tokens, which decoded text leaves out."""
+        """Only the words that are special tokens have an id here. Decoded text leaves them out."""
         return {self.spellings.special[word] for word in words if word in self.spellings.special}

@@ -43,12 +43,12 @@ class ControlTokens:
         return self._pattern.sub(lambda found: found[0].lstrip(QUOTE), text)
 
     def are_forged(self, text: str, ids: list[int]) -> bool:
-        """Whether the normalizer made one, as NFKC does from full-width brackets."""
+        """The normalizer may make a control token, as NFKC does from full-width brackets."""
         found = self._normalized.intersection(ids) if self._normalized else ()
         return any(ids.count(index) > text.count(self._control[index].content) for index in found)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """In one piece, since a token's neighbours may depend on what stands beside them."""
+        """Encode the text in one piece, since a token may depend on what stands beside it."""
         backend, names, real = self._renamed
         text = self._pattern.sub(lambda found: names.get(found[0]) or found[0][1:], text)
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)

@@ -32,7 +32,7 @@ def is_written_by(template: str, token: str) -> bool:
 
 
 def any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of them. They are grouped, since there may be thousands."""
+    """The pattern matches the longest of the words. It groups them, as there may be thousands."""
     groups = []
     for start, group in itertools.groupby(sorted(words, reverse=True), lambda word: word[:2]):
         groups.append(f"{re.escape(start)}(?:{'|'.join(re.escape(word[2:]) for word in group)})")
@@ -40,7 +40,7 @@ def any_of(words: Iterable[str]) -> str:
 
 
 class Quoter:
-    """For one thread at a time."""
+    """Only one thread may use it at a time."""
 
     def __init__(self, template: str, tokens: tuple[str, ...]) -> None:
         self._token = re.compile(any_of(tokens))
@@ -54,7 +54,7 @@ class Quoter:
         self._insides = insides - {"", *re.findall(r"\w+", template)}
 
     def render(self, render: Callable[[Messages, Any], str], messages: Messages, given: Any) -> str:
-        """Exactly what `render` gives, unless the client's text would be a control token there."""
+        """The result is `render`'s, unless the client's text would be a control token there."""
         plain = render(messages, given)
         # No filter changes digits, and with one 1 it cannot overlap itself. It is new each time,
         # since a template's error may show it.
