@@ -98,7 +98,7 @@ def judge_trace(
     hidden, tally = next(trace).values.astype(np.float32), BlockTally()
     exact = Result(source.embed(probe.tokens))
     tally.verdicts[source.decoder.embedding] = judge(Result(hidden), exact, exact, probe.groups)
-    lenders = {block.loan.lender.name for block in source.decoder.blocks if block.loan}
+    lenders = {b.shared_indexer.owner.name for b in source.decoder.blocks if b.shared_indexer}
     lent = hidden
     for done, part in enumerate(source.parts()):
         lent = hidden if part.name in lenders else lent

@@ -111,16 +111,17 @@ class Source:
     def block(self, layer: int, block: Block) -> Part:
         inside = {n: m for n, m in self.in_layer(layer).items() if block.owns(n)}
         kept = float(self.tensors.array(block.gain.name)[0]) if block.gain else 1.0
-        width, loan = self.decoder.inventory.modules[self.decoder.embedding].shape[1], block.loan
+        width = self.decoder.inventory.modules[self.decoder.embedding].shape[1]
+        loan = block.shared_indexer
         if loan:
-            inside |= self.block(loan.layer, loan.lender).modules
+            inside |= self.block(loan.layer, loan.owner).modules
 
         def apply(x: Tensor) -> Tensor:
             if loan:
-                loan.compute(loan.lender.norm(x.slice(x.width() - width, x.width())))
+                loan.compute(loan.owner.norm(x.slice(x.width() - width, x.width())))
             return block.scaled(block.mixer(block.norm(x.slice(0, width))))
 
-        return Part(block.name, apply, inside, kept=kept, lender=loan and loan.lender.name)
+        return Part(block.name, apply, inside, kept=kept, lender=loan and loan.owner.name)
 
     def parts(self) -> Iterator[Part]:
         decoder = self.decoder

@@ -169,9 +169,9 @@ class TransformersModel:
             hollow = model.layers[index]
             for layer in model.layers:
                 layer.forward = _pass_on
-            if loan := blocks[0].loan:
+            if loan := blocks[0].shared_indexer:
                 lender = model.layers[loan.layer]
-                whole = self._filled(lender, loan.lender.name.rpartition(".")[0])
+                whole = self._filled(lender, loan.owner.name.rpartition(".")[0])
                 del whole.forward
                 lender.forward = lambda hidden, **given: (hidden, whole(hidden, **given)[1])
             model.layers[index] = layer = self._filled(hollow, prefix)
