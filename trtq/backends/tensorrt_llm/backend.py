@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection
 from pathlib import Path
 
-from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob, release_of
+from trtq.backends.interface import Ability, Backend, BackendOutput, BuildJob
 from trtq.backends.tensorrt_llm.commands import in_container
 from trtq.backends.tensorrt_llm.routing import choose_route
 from trtq.backends.tensorrt_llm.splitting import ExportSplitter
@@ -23,6 +23,7 @@ from trtq.planning.memory import KVCacheCapacity, card_bytes, usable_bytes
 from trtq.planning.plan import ModulePlan, ProvisionalPlan, Route
 from trtq.planning.splitter import Splitter
 from trtq.util.environments import find_script, version_beside
+from trtq.util.extras import parse_version
 from trtq.util.messages import human_bytes
 
 _SCRIPTS = ("trtllm-build", "trtllm-serve")  # 1.3 has only the second
@@ -41,7 +42,7 @@ class TensorRtLlm(Backend):
 
     def target(self, gpu: Gpu, section: TargetSection) -> Target:
         found = self.installed_version() or ""
-        version = section.version or (found if release_of(found) else None)
+        version = section.version or (found if parse_version(found) else None)
         sizes = section.tensor_parallel, section.expert_parallel, section.pipeline_parallel
         return Target(gpu, self.name, None, version, Parallel(*sizes))
 
