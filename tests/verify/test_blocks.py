@@ -14,8 +14,7 @@ from devtools.kernels import interpreter
 from devtools.kernels.checks import Device
 from devtools.kernels.plugin_executor import PluginExecutor
 from devtools.verifying import faults, judged, source_of
-from trtq.core.contract import PHASES
-from trtq.graph.stream import Stream, is_experts
+from trtq.core.contract import PHASES, ROUTED_EXPERTS
 from trtq.runtime.executors import reference
 from trtq.runtime.executors.reference import GraphExecutor
 from trtq.util.progress import Progress
@@ -249,7 +248,7 @@ def test_a_wrong_embedding_or_head_is_named(fp8_llama, copy_of, lowered):
 def test_a_block_that_the_graph_lacks_is_named(fp8_llama, lowered):
     bundle = lowered(fp8_llama)
     graph = reference.load_graph(bundle, "decode")
-    before, after = Stream(graph).borders[1:3]
+    before, after = bundle.manifest.contract.borders[0]["decode"][1:3]
     for node in graph.graph.node:
         node.input[:] = [before if name == after else name for name in node.input]
     onnx.save(graph, bundle.folder / "graphs" / "decode.onnx")
@@ -271,7 +270,8 @@ def test_a_block_that_reads_another_ones_state_is_named(tiny, lowered):
 def test_an_expert_that_is_wrong_only_when_decoding_is_named(tiny, lowered):
     bundle = lowered(tiny("qwen3_moe"), {"max_batch_size": 20, "max_seq_len": 128})
     graph = reference.load_graph(bundle, "decode")
-    place, node = next(pair for pair in enumerate(graph.graph.node) if is_experts(pair[1]))
+    kinds = [bundle.manifest.contract.op_kind(node.op_type) for node in graph.graph.node]
+    node = graph.graph.node[place := kinds.index(ROUTED_EXPERTS)]
     graph.graph.initializer.append(
         onnx.numpy_helper.from_array(np.float32([1, 1, 1, 1, 0]), "lost")
     )

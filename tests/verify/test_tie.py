@@ -8,10 +8,9 @@ from devtools import families, producers
 from devtools.verifying import faults, judged, source_of
 from trtq.checkpoint.views import weight_array
 from trtq.core.contract import PHASES
-from trtq.graph.stream import Stream
 from trtq.runtime.executors.evaluator import Constants, Evaluator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
-from trtq.runtime.executors.reference import load_graph
+from trtq.runtime.executors.reference import load_stream
 from trtq.util.progress import silent
 from trtq.verify.ablation import tie
 from trtq.verify.probe import probe_for
@@ -25,7 +24,7 @@ class StandIn(Executor):
     def __init__(self, bundle, is_twin, spoil):
         self._is_twin, self._spoil, self._tensors = is_twin, spoil, bundle.tensors()
         mode = "as_typed" if is_twin else "rounded"
-        graphs = {phase: Stream(load_graph(bundle, phase)).tapped()[0] for phase in PHASES}
+        graphs = {phase: load_stream(bundle, phase).tapped()[0] for phase in PHASES}
         self._programs = {
             p: Evaluator(graph, {}, Constants(0), mode) for p, graph in graphs.items()
         }

@@ -150,7 +150,6 @@ class Backend(PlanningBackend):
     compiles_on_gpu: ClassVar[bool] = False  # its runtime compiles kernels for each new shape
 
     def with_kernels(self, kernels: Kernels | None) -> "Backend":
-        """None stands for the kind that it had before bundles said which."""
         return self
 
     def fallback(self) -> Kernels | None:

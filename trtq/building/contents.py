@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtq.backends.interface import BackendOutput, BuildJob
-from trtq.backends.registry import backend_of
 from trtq.building.lower import Lowered
 from trtq.building.overview import Overview
 from trtq.building.plan import Planned
@@ -43,7 +42,7 @@ def inherited_cost(source: Bundle | None, config: BuildConfig, target: Target) -
         return QuantizationCost()
     before = source.manifest
     is_same = (before.target.sm, before.target.backend) == (target.gpu.sm, target.backend)
-    is_same &= backend_of(source).kernels == target.kernels
+    is_same &= before.target.kernels == target.kernels
     precision = PrecisionSection.model_validate(before.config.get("precision", {}))
     is_same &= precision.model_dump() == config.precision.model_dump()
     return QuantizationCost(before.quantized, before.accuracy if is_same else None)

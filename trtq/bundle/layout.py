@@ -7,7 +7,6 @@ PLAN = "plan.json"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint"
 DERIVED = "derived.safetensors"  # scales, norms and biases, as lowering computed them
-BY_RANK = "by_rank.safetensors"  # its forerunner in format 2, which only split bundles have
 GRAPHS = "graphs"
 KERNELS = "kernels"
 TRITON_CONFIG = "config.pbtxt"

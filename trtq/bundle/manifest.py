@@ -59,7 +59,7 @@ class BuiltFor(Schema):
     sm: int
     backend: str
     version: str | None  # of the backend; None without engines
-    kernels: Kernels | None = None  # before format 3, each backend had only one kind
+    kernels: Kernels | None = None  # None on a backend with its own runtime
 
 
 class GpuMemory(Schema):

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 from pydantic import ValidationError
 
 from trtq.bundle.layout import (
-    BY_RANK,
     CHECKPOINT,
     DERIVED,
     EDITABLE,
@@ -21,6 +20,7 @@ from trtq.bundle.layout import (
     segment_name,
 )
 from trtq.bundle.manifest import FORMAT_VERSION, File, Manifest, Verdict
+from trtq.bundle.old_formats import BY_RANK, OLD_FORMATS, OldManifest
 from trtq.checkpoint.shard import Shard
 from trtq.checkpoint.tensors import Tensors, open_tensors
 from trtq.core.calls import CallList
@@ -83,6 +83,8 @@ class Bundle:
                 f"{FORMAT_VERSION}. Upgrade trtq."
             )
         try:
+            if version in (None, *OLD_FORMATS):
+                return Bundle(folder, OldManifest.model_validate(document).completed())
             return Bundle(folder, Manifest.model_validate(document))
         except ValidationError as error:
             problem = describe_problem(error.errors()[0])

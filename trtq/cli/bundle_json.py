@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from trtq.backends.interface import Cost, DecodeStep, Prefill
-from trtq.backends.registry import backend_of
 from trtq.building.pipeline import Outcome
 from trtq.building.summary import built_memory
 from trtq.bundle.audit_results import audit_by_module
@@ -16,11 +15,10 @@ _LIMITS = {"max_batch_size", "max_seq_len", "max_chunk", "max_prefill_batch", "p
 def bundle_document(bundle: Bundle) -> dict[str, Any]:
     manifest, contract = bundle.manifest, bundle.manifest.contract
     engines = [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
-    ports = contract.inputs() + contract.outputs(backend_of(bundle).kernels)
+    ports = contract.inputs() + contract.outputs(manifest.target.kernels)
     built = built_memory(bundle)
     totals = {key: getattr(built, key) for key in ("total_bytes", "card", "cache_tokens")}
     return manifest.model_dump(exclude={"contract", "files", "key", "engines", "call_lists"}) | {
-        "target": manifest.target.model_dump() | {"kernels": backend_of(bundle).kernels},
         "dtype": contract.dtype,
         "memory": manifest.memory.model_dump() | totals,
         "limits": contract.model_dump(include=_LIMITS),

@@ -38,7 +38,7 @@ LOGITS = "logits"
 # The residual stream between pipeline stages: [batch, tokens, width].
 STAGE_INPUT, STAGE_OUTPUT = "stage_input", "stage_output"
 DERIVED = "derived."  # begins the name of each tensor that lowering computed
-_DERIVED_IN_FORMAT_2 = "by_rank."
+ROUTED_EXPERTS = "RoutedExperts"  # the kind of the one fused op that takes a router's choice
 
 
 def pages_for(tokens: int, window: int | None, page_size: int = PAGE_SIZE) -> int:
@@ -73,7 +73,7 @@ class Weight(Schema):
     @property
     def is_derived(self) -> bool:
         """Whether it is a scale, a norm's weight, a bias or another such small array."""
-        return self.tensors[0].startswith((DERIVED, _DERIVED_IN_FORMAT_2))
+        return self.tensors[0].startswith(DERIVED)
 
     @property
     def is_one_bank(self) -> bool:
@@ -127,16 +127,12 @@ class Gemm(Schema):
     expands_in: list[Phase] = []  # noqa: RUF012  # where the plan accepts a copy of the weight
     # Where it has no GEMM: its operands are rounded as planned, then multiplied and summed.
     summed_in: list[Phase] = []  # noqa: RUF012
-    # Before format 3: where both operands are FP8 codes, so that an FP8 GEMM rounds nothing more.
-    exact_fp8_in: list[Phase] = []  # noqa: RUF012
     plugin: bool = False
     stage: int = 0
 
     def accepts(self, built: str, phase: Phase | None = None) -> bool:
         """Whether that precision is as planned. An unquantized product may also be built wider."""
         if built == "float32" and phase in self.summed_in:
-            return True
-        if built == "fp8" and phase in self.exact_fp8_in:
             return True
         if self.planned in UNQUANTIZED and built in UNQUANTIZED:
             return built == self.planned or DTYPES[built].bits > DTYPES[self.planned].bits
@@ -168,12 +164,19 @@ class Contract(Schema):
     batch_decode_above: int | None = None  # sequences; None if `decode` takes every batch
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
-    hidden_size: int | None = None  # of the stream between pipeline stages
+    hidden_size: int | None = None  # of the residual stream
     picked_keys: int | None = None  # the most that a query reads, if an indexer picks them
     stage: int | None = None  # if `of_rank` has kept only one of several
     weights: list[Weight]
     pools: list[Pool]
     products: list[Gemm]
+    fused_ops: dict[str, str] = {}  # noqa: RUF012  # each one's kind, by its body's name
+    # For each stage's graphs: the residual stream's tensor before each block, and after the last.
+    borders: list[dict[Phase, list[str]]] = []  # noqa: RUF012
+
+    def op_kind(self, op_type: str) -> str:
+        """A fused op's node has the name of its body as its type."""
+        return self.fused_ops.get(op_type, op_type)
 
     @property
     def parallel(self) -> Parallel:

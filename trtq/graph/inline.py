@@ -4,6 +4,10 @@ import onnx
 from onnx import helper
 
 
+def inlined_name(caller: str, name: str) -> str:
+    return f"{caller}/{name}"
+
+
 def inline_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return `model` without local functions.
 
@@ -22,17 +26,15 @@ def inline_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
         outer = dict(zip([*body.input, *body.output], [*call.input, *call.output], strict=True))
         outer[""] = ""
         for node in body.node:
-            prefix = f"{call.name}/"
-            inputs = [outer.get(name, prefix + name) for name in node.input]
-            outputs = [outer.get(name, prefix + name) for name in node.output]
+            inputs = [outer.get(name, inlined_name(call.name, name)) for name in node.input]
+            outputs = [outer.get(name, inlined_name(call.name, name)) for name in node.output]
             if node.op_type == "Constant":
                 constant = flat.graph.initializer.add()
                 constant.CopyFrom(node.attribute[0].t)
                 constant.name = outputs[0]
                 continue
-            copy = helper.make_node(
-                node.op_type, inputs, outputs, prefix + node.name, domain=node.domain
-            )
+            label = inlined_name(call.name, node.name)
+            copy = helper.make_node(node.op_type, inputs, outputs, label, domain=node.domain)
             copy.attribute.extend(node.attribute)
             flat.graph.node.append(copy)
     return flat

@@ -78,6 +78,8 @@ def lower(
         products=_merged(
             [[p for step in phase for p in step.products] for phase in steps.values()]
         ),
+        fused_ops={name: kind for step in every for name, kind in step.fused_ops.items()},
+        borders=[{phase: steps[phase][place.stage].borders for phase in steps} for place in places],
     )
     derived = {name: table for step in every for name, table in step.derived.items()}
     graphs = Graphs([{} for _ in places], contract, derived, [{} for _ in places], {})

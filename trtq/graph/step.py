@@ -83,6 +83,7 @@ class Step(Graph):
         self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it
         self.weights: dict[str, Weight] = {}
         self.products: list[Gemm] = []
+        self.borders: list[str] = []  # the residual stream before each block, and after the last
         self._writes: dict[object, _Writes] = {}
         if not self.placement.stage:
             self._step_input(IDS)

@@ -1,20 +1,14 @@
-"""The residual stream of a stored graph: finding it, returning it, and cutting the graph along it.
-
-It is found from the graph's structure, so this works on the graphs of every release.
-"""
+"""The residual stream of a stored graph: returning it, and cutting the graph along it."""
 
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Pool
+from trtq.core.contract import LOGITS, ROUTED_EXPERTS, STAGE_OUTPUT, Contract, Pool
 from trtq.core.dtypes import DTYPES
-from trtq.core.step_inputs import LOGIT_ROWS
-from trtq.errors import TrtqError
-from trtq.graph.tensor import FUSED_DOMAIN, described
+from trtq.graph.tensor import described
 
 HIDDEN = "hidden"  # the input of a piece: [batch * tokens, width]
 CHOSEN = "chosen"  # an output of a piece with routed experts: [batch * tokens, top_k]
@@ -45,33 +39,17 @@ def chosen_tap(block: int) -> str:
     return f"{CHOSEN}.{block}"
 
 
-def is_experts(node: onnx.NodeProto) -> bool:
-    return node.domain == FUSED_DOMAIN and node.op_type.startswith("RoutedExperts")
-
-
 class Stream:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, self._nodes = model, list(model.graph.node)
+    def __init__(self, model: onnx.ModelProto, contract: Contract, borders: Sequence[str]) -> None:
+        """`contract` is that of the graph's pipeline stage."""
+        self._model, self._contract, self._nodes = model, contract, list(model.graph.node)
         self._maker = {name: i for i, node in enumerate(self._nodes) for name in node.output}
         self._inputs = {value.name: value for value in model.graph.input}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._bodies = {body.name: body for body in model.functions}
-        self.embeds, self.has_head = STAGE_INPUT not in self._inputs, LOGITS in self._maker
-        try:
-            if self.has_head:
-                last = next(node for node in self._nodes if LOGIT_ROWS.name in node.input)
-            else:
-                last = self._made_by(self._made_by(STAGE_OUTPUT).input[0])
-            # A block's last node, but for any gain, adds to its first input. The chain begins with
-            # the embedding, or with what an earlier pipeline stage gave.
-            self.borders = [last.input[0]]
-            first = "Gather" if self.embeds else "Reshape"
-            while (node := self._before_gain(self.borders[0])).op_type != first:
-                self.borders.insert(0, node.input[0])
-            self._dtype, (*_, width) = described(self._inputs[node.input[0]].type)
-        except (StopIteration, LookupError, ValueError):
-            raise TrtqError(f"the {model.graph.name} graph has no residual stream") from None
-        self._width = width or 0
+        self.embeds, self.has_head = contract.embeds, contract.gives_logits
+        self._read = {name for node in self._behind([LOGITS, STAGE_OUTPUT]) for name in node.input}
+        self.borders = [name for name in borders if name in self._read]  # or it lacks that block
 
     @property
     def blocks(self) -> int:
@@ -79,10 +57,6 @@ class Stream:
 
     def _made_by(self, name: str) -> onnx.NodeProto:
         return self._nodes[self._maker[name]]
-
-    def _before_gain(self, name: str) -> onnx.NodeProto:
-        node = self._made_by(name)
-        return self._made_by(node.input[0]) if node.op_type == "Mul" else node
 
     def _behind(self, names: Iterable[str], starts: Container[str] = ()) -> list[onnx.NodeProto]:
         """In order, the nodes that compute these tensors from the `starts`."""
@@ -96,14 +70,13 @@ class Stream:
 
     def computes(self, module: str) -> bool:
         """Whether the result depends on any weight of this module."""
-        nodes = self._behind([LOGITS, STAGE_OUTPUT])
-        return any(name.startswith(f"{module}.") for node in nodes for name in node.input)
+        return any(name.startswith(f"{module}.") for name in self._read)
 
     def inside(self, block: int) -> list[onnx.NodeProto]:
         return self._behind([self.borders[block + 1]], set(self.borders[: block + 1]))
 
-    def _experts(self, block: int) -> onnx.NodeProto | None:
-        return next(filter(is_experts, self.inside(block)), None)
+    def experts_among(self, nodes: Iterable[onnx.NodeProto]) -> onnx.NodeProto | None:
+        return next((n for n in nodes if self._contract.op_kind(n.op_type) == ROUTED_EXPERTS), None)
 
     def reach(self) -> int:
         """The most blocks that one looks back, as a layer does to an indexer that it shares."""
@@ -118,13 +91,14 @@ class Stream:
 
         `first` is how many blocks the earlier pipeline stages have.
         """
+        dtype, width = self._contract.dtype, self._contract.hidden_size or 0
         sources = {
-            Tap(hidden_tap(first + border), self._dtype, self._width): name
+            Tap(hidden_tap(first + border), dtype, width): name
             for border, name in enumerate(self.borders)
             if border or self.embeds
         }
         for block in range(self.blocks):
-            if node := self._experts(block):
+            if node := self.experts_among(self.inside(block)):
                 _, (_, top_k) = described(self._bodies[node.op_type].value_info[1].type)
                 sources[Tap(chosen_tap(first + block), "int32", top_k or 0)] = node.input[1]
         model = onnx.ModelProto()
@@ -143,7 +117,7 @@ class Stream:
         starts = {name: index - 1 - border for border, name in enumerate(self.borders[:index])}
         nodes = self._behind([end], starts)
         results = {LOGITS: end}
-        if experts := next(filter(is_experts, nodes), None):
+        if experts := self.experts_among(nodes):
             results[CHOSEN] = experts.input[1]
         read = {name for node in nodes for name in node.input}
         own, tails = [], []
@@ -184,21 +158,13 @@ class Stream:
         rows = [stack.input[i] for i in kept] if stack.op_type == "Concat" else stack.output
         if quantizer is None:
             return [helper.make_node("Concat", rows, [output], axis=0)]
-        stacked, scales, places = (f"{output}/{part}" for part in ("rows", "scales", "places"))
-        last = helper.make_node("QuantizeLinear", [stacked, quantizer.input[1]], [output])
+        stacked, scale = f"{output}/rows", f"{output}/scale"
+        scales = numpy_helper.to_array(self._constants[quantizer.input[1]])  # one, or each cache's
+        own = numpy_helper.from_array(scales[kept] if scales.ndim else scales)
+        last = helper.make_node("QuantizeLinear", [stacked, scale], [output])
         last.attribute.extend(quantizer.attribute)
         joined = helper.make_node("Concat", rows, [stacked], axis=0)
-        if not self._constants[quantizer.input[1]].dims:
-            return [joined, last]
-        last.input[1] = scales  # before format 3, it has a scale for each cache
-        return [
-            joined,
-            helper.make_node(
-                "Constant", [], [places], value=numpy_helper.from_array(np.array(kept))
-            ),
-            helper.make_node("Gather", [quantizer.input[1], places], [scales], axis=0),
-            last,
-        ]
+        return [joined, helper.make_node("Constant", [], [scale], value=own), last]
 
 
 class Stages:

@@ -242,6 +242,7 @@ class Graph:
         self._outputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
         self._recorded: dict[object, list[Tensor]] = {}
+        self.fused_ops: dict[str, str] = {}  # each one's kind, by its body's name
         self._bodies: dict[object, tuple[onnx.FunctionProto, list[tuple[str, Shape]]]] = {}
 
     def input(self, name: str, dtype: str, shape: Sequence[int | str | None]) -> Tensor:
@@ -354,6 +355,7 @@ class Graph:
                 list(attributes),
                 value_info=[helper.make_value_info(role, t.type) for role, t in formal.items()],
             )
+            self.fused_ops[function.name] = kind
             self._bodies[key] = function, [(result.dtype, result.shape) for result in results]
         function, types = self._bodies[key]
         return self.node(

@@ -51,7 +51,7 @@ def judge(
     by_expert = {f"on the tokens of expert {e}": right[:, e] for e in range(count)}
     by_expert |= {  # other engines compute those
         f"{engine} {phrase}": mask & groups[engine]
-        for engine in (DECODING, *BY_ENGINE)
+        for engine in (DECODING, *BY_ENGINE.values())
         if engine in groups
         for phrase, mask in by_expert.items()
     }

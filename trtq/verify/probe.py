@@ -11,6 +11,7 @@ from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Contract, pages_for
 from trtq.core.dtypes import Array
+from trtq.core.graph_spec import GraphSpec, choose_graph, graph_specs
 
 _TEXT = (
     "A river rises in the hills, gathers smaller streams on its way, and slows as it reaches the "
@@ -18,8 +19,8 @@ _TEXT = (
     "Towns grow along its banks, because boats can bring them grain, timber and news."
 )
 DECODING = "when decoding"  # the group of all tokens that are fed one by one
-# Those of each engine that decodes, where there are two.
-BY_ENGINE = ("in the decode engine", "in the batch_decode engine")
+# The group of each engine that decodes, where there are two.
+BY_ENGINE = {phase: f"in the {phase} engine" for phase in ("decode", "batch_decode")}
 _LONG_CHUNK = 512
 _DECODE_STEPS = 6
 _LARGEST_BATCH = 20  # past the 16 at which weight-only products change their method
@@ -122,11 +123,9 @@ def make_probe(contract: Contract, text: list[int], seed: int = 0) -> Probe:
             position += count
         tokens += words + generator.integers(contract.vocab_size, size=total - len(words)).tolist()
     steps = [step for chunks in rounds if chunks for step in _steps(chunks, contract)]
-    if contract.may_skip_logits and len(steps) > 2 and len(steps[0][0].span) > 1:
+    if contract.may_skip_logits and len(steps) > 2 and not _graph_for(steps[0], contract).decodes:
         steps[0] = [chunk._replace(logits=0) for chunk in steps[0]]  # as a prompt's inner chunks
-    groups = _groups(
-        steps, len(tokens), min(windows, default=None), ring, contract.batch_decode_above
-    )
+    groups = _groups(steps, len(tokens), min(windows, default=None), ring, contract)
     return Probe(np.array(tokens) % contract.vocab_size, steps, groups)
 
 
@@ -146,9 +145,14 @@ def _lengths(contract: Contract) -> Iterator[list[int]]:
         yield counts
 
 
+def _graph_for(step: list[Chunk], contract: Contract) -> GraphSpec:
+    tokens = max(len(chunk.span) for chunk in step)
+    return choose_graph(graph_specs(contract, None).values(), len(step), tokens)
+
+
 def _steps(chunks: list[Chunk], contract: Contract) -> Iterator[list[Chunk]]:
-    decodes = all(len(chunk.span) == 1 for chunk in chunks)
-    size = len(chunks) if decodes else contract.max_prefill_batch
+    longest = max(chunks, key=lambda chunk: len(chunk.span))
+    size = len(chunks) if _graph_for([longest], contract).decodes else contract.max_prefill_batch
     for start in range(0, len(chunks), size):
         rows = chunks[start : start + size]
         most = max(1, min(_LOGITS_A_ROW, contract.max_chunk // len(rows)))
@@ -156,15 +160,18 @@ def _steps(chunks: list[Chunk], contract: Contract) -> Iterator[list[Chunk]]:
 
 
 def _groups(
-    steps: list[list[Chunk]], count: int, window: int | None, ring: int, few: int | None
+    steps: list[list[Chunk]], count: int, window: int | None, ring: int, contract: Contract
 ) -> dict[str, Array]:
     position, offset, row, batch, width = np.zeros((5, count), int)
+    decode, phase = np.zeros(count, bool), np.empty(count, object)
     for step in steps:
+        graph = _graph_for(step, contract)
         for number, (_, first, span, _) in enumerate(step):
             offset[span] = np.arange(len(span))
             position[span], row[span], batch[span] = first + offset[span], number, len(step)
             width[span] = max(len(chunk.span) for chunk in step)
-    prefill, decode, continued = width > 1, width == 1, position > offset
+            decode[span], phase[span] = graph.decodes, graph.phase
+    prefill, continued = ~decode, position > offset
     groups = {
         "in prefill": prefill,
         DECODING: decode,
@@ -177,8 +184,8 @@ def _groups(
         "once the window's pages have wrapped": position >= (ring or np.inf),
         "when decoding a large batch": decode & (batch > 3),
     }
-    if few:
-        groups |= zip(BY_ENGINE, (decode & (batch <= few), decode & (batch > few)), strict=True)
+    if contract.batch_decode_above:
+        groups |= {phrase: phase == own for own, phrase in BY_ENGINE.items()}
     for number in range(3):
         groups[f"in row {number} of a ragged batch"] = prefill & (batch > 1) & (row == number)
         groups[f"when decoding row {number} of a batch"] = decode & (batch > 1) & (row == number)

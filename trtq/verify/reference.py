@@ -11,11 +11,11 @@ import numpy as np
 from onnx import helper
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.core.contract import LOGITS, PAGE_SIZE, Pool, pages_for
+from trtq.core.contract import LOGITS, PAGE_SIZE, ROUTED_EXPERTS, Pool, pages_for
 from trtq.core.dtypes import DTYPES, Array
 from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, TOKEN_POSITIONS
 from trtq.graph.step import Step
-from trtq.graph.stream import CHOSEN, HIDDEN, is_experts
+from trtq.graph.stream import CHOSEN, HIDDEN
 from trtq.planning.plan import Plan
 from trtq.runtime.executors.evaluator import Constants, Evaluator, Mode
 from trtq.runtime.executors.graph_weights import evaluator_for
@@ -49,8 +49,11 @@ class Reference:
         self._pools, self._width = step.finish(result), result.width()
         self.weights, self.model = list(step.weights.values()), step.to_model(part.name)
         self.derived, self._tensors = step.derived, tensors.with_arrays(step.derived)
-        if experts := next(filter(is_experts, self.model.graph.node), None):
-            self.model.graph.node.append(helper.make_node("Identity", [experts.input[1]], [CHOSEN]))
+        self._op_kind, nodes = step.fused_ops.get, self.model.graph.node
+        kinds = [self._op_kind(node.op_type) for node in nodes]
+        if ROUTED_EXPERTS in kinds:
+            self._experts = kinds.index(ROUTED_EXPERTS)
+            nodes.append(helper.make_node("Identity", [nodes[self._experts].input[1]], [CHOSEN]))
             self.model.graph.output.append(helper.make_empty_tensor_value_info(CHOSEN))
 
     def run(self, hidden: Array, mode: Mode = "float32", forced: Array | None = None) -> Result:
@@ -59,7 +62,7 @@ class Reference:
         if forced is not None:
             model = type(model)()
             model.CopyFrom(self.model)
-            next(filter(is_experts, model.graph.node)).input[1] = _FORCED
+            model.graph.node[self._experts].input[1] = _FORCED
             model.graph.input.append(helper.make_empty_tensor_value_info(_FORCED))
         evaluator = evaluator_for(
             model,
@@ -68,6 +71,7 @@ class Reference:
             block_constants(),
             mode,
             self._dtype,
+            self._op_kind,
             one_by_one=True,
         )
         hidden = hidden.astype(DTYPES[self._dtype if mode == "as_typed" else "float32"].numpy)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtq.backends.registry import BACKENDS, choose_target
+from trtq.backends.registry import choose_target
 from trtq.bundle.audit_results import audit_by_module
 from trtq.bundle.manifest import Manifest
+from trtq.bundle.old_formats import OLD_FORMATS, ONLY_WARNINGS
 from trtq.checkpoint.folder import read_folder
 from trtq.checkpoint.interleaved import stacked
 from trtq.checkpoint.tensors import Tensors
@@ -29,8 +30,6 @@ from trtq.util.files import sampled_digest
 # What the target cannot build can still be computed here, and a bundle's overrides may match
 # nothing in another checkpoint.
 _HARMLESS = ("target-unsupported", "exclude-unmatched")
-# The releases before format 3 only warned of these, and their bundles can still be checked.
-_DOUBTS = ("key-untrusted", "file-untrusted", "fused-row-order", "kv-scales-partial")
 
 
 class Part(NamedTuple):
@@ -58,11 +57,10 @@ class Source:
 
     @staticmethod
     def open(folder: Path, manifest: Manifest, label: str) -> "Source":
-        built = manifest.target
-        kernels = BACKENDS[built.backend].with_kernels(built.kernels).kernels or "auto"
-        target = manifest.config.get("target", {}) | {"backend": built.backend, "kernels": kernels}
+        built = {"backend": manifest.target.backend, "kernels": manifest.target.kernels or "auto"}
+        target = manifest.config.get("target", {}) | built
         config = load_config(manifest.config | {"model": folder.absolute(), "target": target})
-        doubts = _DOUBTS if manifest.format_version < 3 else ()
+        doubts = ONLY_WARNINGS if manifest.format_version in OLD_FORMATS else ()
         return Source.planned(config, label, _HARMLESS + doubts)
 
     @staticmethod

@@ -17,12 +17,12 @@ from trtq.core.dtypes import Array
 from trtq.core.shapes import Shape
 from trtq.core.shard_spec import ShardSpec
 from trtq.core.step_inputs import IDS
-from trtq.graph.stream import CHOSEN, HIDDEN, Piece, Stages, Stream, chosen_tap, hidden_tap
+from trtq.graph.stream import CHOSEN, HIDDEN, Piece, Stages, chosen_tap, hidden_tap
 from trtq.runtime.executors.collectives import Gather, alone
 from trtq.runtime.executors.evaluator import Evaluator
 from trtq.runtime.executors.graph_weights import evaluator_for
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
-from trtq.runtime.executors.reference import load_graph
+from trtq.runtime.executors.reference import load_stream
 from trtq.runtime.model_runner import ModelRunner
 from trtq.util.threads import Workers
 from trtq.verify.probe import Probe
@@ -160,7 +160,7 @@ class _PieceExecutor(Executor):
 
 def streams_of(bundle: Bundle) -> dict[Phase, Stages]:
     return {
-        phase: Stages([Stream(load_graph(stage, phase)) for stage in bundle.of_each_stage()])
+        phase: Stages([load_stream(stage, phase) for stage in bundle.of_each_stage()])
         for phase in bundle.manifest.contract.phases
     }
 
@@ -217,7 +217,9 @@ def trace_graphs(
             @functools.cache
             def evaluator(phase: Phase) -> Evaluator:
                 given = pieces[phase].model, weights[rank], tensors, constants
-                return evaluator_for(*given, "as_typed", contract.dtype, gather=gather)
+                return evaluator_for(
+                    *given, "as_typed", contract.dtype, contract.op_kind, gather=gather
+                )
 
             return _play(probe, own, _PieceExecutor(evaluator, pieces, latest))
 

@@ -49,7 +49,6 @@ class GraphBackend(Backend):
     times_kernels: ClassVar[bool]  # its builder does, so it builds only on the target GPU
     oldest_with_collectives: ClassVar[tuple[int, int]]
     kinds: ClassVar[tuple[Kernels, ...]]  # that it can build, each the fallback of the one before
-    kind_before_format_3: ClassVar[Kernels]
     target_keys = ("kernels", "tensor_parallel", "pipeline_parallel")
     kernels: Kernels
 
@@ -65,7 +64,7 @@ class GraphBackend(Backend):
                 f"{self.name} takes no {kernels}. Set target.kernels to "
                 f"{' or '.join(self.kinds)}, or target.backend to {TensorRt.name}."
             )
-        return type(self)(kernels or self.kind_before_format_3)
+        return type(self)(kernels or self.kernels)
 
     def fallback(self) -> Kernels | None:
         return next(iter(self.kinds[self.kinds.index(self.kernels) + 1 :]), None)
@@ -213,7 +212,7 @@ class GraphBackend(Backend):
 class TensorRtRtx(GraphBackend):
     name, module = "tensorrt-rtx", "tensorrt_rtx"
     sms = (80, 86, 89, 120, 121)
-    kinds, kind_before_format_3 = ("segments", "portable"), "portable"
+    kinds = "segments", "portable"
     oldest, upgrade = (1, 7), "pip install -U tensorrt-rtx"
     oldest_with_collectives = oldest
     times_kernels = False
@@ -227,7 +226,7 @@ class TensorRtRtx(GraphBackend):
 class TensorRt(GraphBackend):
     name, module = "tensorrt", "tensorrt"
     sms = SMS
-    kinds, kind_before_format_3 = ("plugins", "segments", "portable"), "plugins"
+    kinds = "plugins", "segments", "portable"
     # The builder of TensorRT 10 fails on FP8 and FP4 weights that are an engine's inputs.
     oldest, upgrade = (11, 0), install_command("tensorrt")
     oldest_with_collectives = (11, 2)  # before that, an engine may load as if for one GPU

@@ -10,6 +10,7 @@ import onnx
 from trtq.backends.tensorrt.network import build_engine, embed_weights
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import graph_name
+from trtq.bundle.old_formats import OldContract
 from trtq.core.contract import Contract, Phase
 from trtq.core.gpus import local_gpu
 from trtq.errors import NoRoomError
@@ -32,11 +33,13 @@ class EngineJob(child.ChildJob):
     cubins: str | None
     out: str
     rank: int = 0
-    by_rank: str | None = None  # the file of that name, in a bundle of format 2
+    is_old: bool = False  # the graph is from a bundle of format 1 or 2
+    by_rank: str | None = None  # the file of that name, if such a bundle has it
 
     def run(self) -> None:
         trt, phase = importlib.import_module(self.module), self.phase
-        contract = Contract.model_validate_json(Path(self.lowered, "contract.json").read_bytes())
+        schema = OldContract if self.is_old else Contract
+        contract = schema.model_validate_json(Path(self.lowered, "contract.json").read_bytes())
         contract = contract.of_rank(self.rank)
         model = onnx.load(Path(self.lowered, graph_name(phase, contract.stage)))
         if self.cubins:

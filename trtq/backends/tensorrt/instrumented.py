@@ -7,7 +7,8 @@ from trtq.backends.tensorrt.builder import EngineJob
 from trtq.backends.tensorrt.engines import Builder, builder_key
 from trtq.backends.tensorrt.kernels import compile_kernels, programs_by_step
 from trtq.backends.tensorrt.network import ENGINE_FILE
-from trtq.bundle.layout import BY_RANK, CHECKPOINT, KERNELS, graph_name
+from trtq.bundle.layout import CHECKPOINT, KERNELS, graph_name
+from trtq.bundle.old_formats import BY_RANK, OLD_FORMATS
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
 from trtq.util.cache import cache_folder, cached, key_of
@@ -50,6 +51,7 @@ def build_twins(
                 cubins=str(cubins) if cubins else None,
                 out=str(out),
                 rank=rank,
+                is_old=manifest.format_version in OLD_FORMATS,
                 by_rank=str(bundle.folder / BY_RANK) if BY_RANK in manifest.files else None,
             )
             log = cache_folder() / "logs" / f"twin-{key}.log"

@@ -10,6 +10,7 @@ from trtq.core.calls import CallList, step_lengths
 from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import DTYPES
 from trtq.core.gpus import DEFAULT_SM, local_gpu
+from trtq.core.graph_spec import graph_specs
 from trtq.graph.tensor import FUSED_DOMAIN, attributes_of, described, keep_needed
 from trtq_plugins.ops import program_for
 from trtq_plugins.ops.pages import with_store
@@ -30,13 +31,13 @@ def programs_of(
     """
     if sm is None:
         sm = gpu.sm if (gpu := local_gpu()) else DEFAULT_SM
-    ranges, tiles = contract.ranges(phase), tiles_for(sm)
-    tokens = ranges["batch"][2] * (ranges["tokens"][2] if phase == "prefill" else 1)
+    graph, tiles = graph_specs(contract, None)[phase], tiles_for(sm)
+    tokens = graph.max_rows * graph.max_tokens
     bodies = {body.name: body for body in model.functions}
     programs: dict[str, Program] = {}
     for node in model.graph.node:
         if (body := bodies.get(node.op_type)) and body.name not in programs:
-            op = node.op_type.partition("_")[0]
+            op = contract.op_kind(node.op_type)
             inputs = [Buffer.input(value.name, *described(value.type)) for value in body.value_info]
             programs[body.name] = program_for(op, inputs, attributes_of(node), tokens, tiles)
     return programs
@@ -56,13 +57,14 @@ def kernel_work(
     calls: CallList, programs: Mapping[str, Program], contract: Contract, phase: Phase
 ) -> tuple[int, int]:
     """In the largest step: how many kernels its fused ops launch, and their scratch."""
-    most = {axis: greatest for axis, (_, _, greatest) in contract.ranges(phase).items()}
-    most |= step_lengths(most["batch"], most["tokens"] if phase == "prefill" else 1, most["logits"])
+    graph = graph_specs(contract, None)[phase]
+    lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
+    lengths |= step_lengths(graph.max_rows, graph.max_tokens, lengths["logits"])
     uses = Counter(call.target for call in calls.calls if call.kind == "kernel")
     launches = scratch = 0
     for call in {call.target: call for call in calls.calls if call.kind == "kernel"}.values():
         plugin = Plugin(programs[call.target], {})
-        shapes = plugin.shapes([operand.dims(most) for operand in call.inputs])
+        shapes = plugin.shapes([operand.dims(lengths) for operand in call.inputs])
         grids = (entry.grid for entry in plugin.program.launches)
         launches += uses[call.target] * sum(all(n.of(shapes) for n in grid) for grid in grids)
         scratch = max(scratch, plugin.scratch(shapes)[1])
@@ -84,7 +86,7 @@ def with_plugins(
     types: dict[str, str] = {}
     for node in result.graph.node:
         if program := programs.get(node.op_type):
-            op = node.op_type.partition("_")[0]
+            op = contract.op_kind(node.op_type)
             types |= {n: b.dtype for n, b in zip(node.input, program.inputs, strict=True)}
             node.CopyFrom(
                 helper.make_node(

@@ -29,7 +29,7 @@ class Changes:
     plan: ProvisionalPlan
     route: ExportRoute
     modules: dict[str, ModulePlan]  # as TensorRT-LLM will hold them
-    widened: list[str]
+    widened: dict[str, str]  # why each is held unquantized
 
     @property
     def is_engines(self) -> bool:
@@ -100,7 +100,7 @@ class Changes:
             name = min(self.widened)
             yield (
                 f"{len(self.widened):,} modules become {dtype}, with unquantized inputs, such as "
-                f"{name} ({self.modules[name].reason.partition(': ')[2]}). That changes each "
+                f"{name} ({self.widened[name]}). That changes each "
                 f"weight by up to {_ROUNDING[dtype]:.2g} of itself."
             )
         rounded = [

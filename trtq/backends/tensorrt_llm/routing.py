@@ -71,7 +71,7 @@ def _lacks(family: str, version: str) -> str:
 class _Attempt:
     plan: ProvisionalPlan
     route: ExportRoute
-    widened: list[str] = field(default_factory=list)
+    widened: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.modules, self.family = dict(self.plan.modules), self.plan.family
@@ -174,7 +174,7 @@ class _Attempt:
         shape = module.stored.shape if module.stored else self.plan.inventory.modules[name].shape
         self.modules[name] = module.converted(dtype, dtype, byte_size(dtype, shape), why)
         del self.route.algorithms[name]
-        self.widened.append(name)
+        self.widened[name] = why
 
     def _share_scales(self, group: list[str]) -> None:
         algorithm = self.route.algorithms.get(group[0], "")

@@ -17,7 +17,6 @@ from trtq.util.digests import full_digests
 from trtq.util.files import digest, is_sampled
 from trtq.util.progress import Update
 
-_EXPORT_STAGE = "hand over"  # its name in `trtq build --json` since the first release
 _CHECKPOINT = f"{EXPORT}/checkpoint/"
 
 
@@ -28,7 +27,7 @@ def export_and_build(job: BuildJob, why_no_build: Callable[[Export], str | None]
             write_export(plan, inventory, job.checkpoint, job.config.limits, out, update)
 
     stages = job.stages
-    folder = stages.cached(_EXPORT_STAGE, job.key, make)
+    folder = stages.cached("export", job.key, make)
     record = ExportRecord.read(folder)
     export = record.export
     stages.entries[-1].detail = f"TensorRT-LLM {export.version}, {export.route} route"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trtq.core.contract import Gemm, each_expert
+from trtq.core.contract import ROUTED_EXPERTS, Gemm, each_expert
 from trtq.graph.ops.expert_bank import Bank
 from trtq.graph.ops.expert_blocks import block_rows, sort_by_expert, unsorted
 from trtq.graph.packed import packed
@@ -91,7 +91,7 @@ def routed_experts(
     own: dict[str, Any] = {"activation": activation}
     if isinstance(activation, Clamped):
         own = {"activation": "clamped"} | activation._asdict()
-    (y,) = step.fused("RoutedExperts", name, body, inputs, **own, **layouts)
+    (y,) = step.fused(ROUTED_EXPERTS, name, body, inputs, **own, **layouts)
     return replace(y, partial=step.ranks > 1)
 
 

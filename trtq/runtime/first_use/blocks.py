@@ -11,20 +11,19 @@ import onnx
 from onnx import helper
 
 from trtq.checkpoint.tensors import Tensors
-from trtq.core.contract import PHASES, STAGE_INPUT, Contract, Weight, each_expert
+from trtq.core.contract import PHASES, ROUTED_EXPERTS, STAGE_INPUT, Contract, Weight, each_expert
 from trtq.core.dtypes import UNQUANTIZED, Array
 from trtq.core.step_inputs import IDS
 from trtq.graph.collectives import COLLECTIVE
-from trtq.graph.stream import Stream, is_experts
-from trtq.graph.tensor import FUSED_DOMAIN, VIEWS, keep_needed
+from trtq.graph.tensor import VIEWS, keep_needed
 from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.evaluator import Mode
-from trtq.runtime.executors.reference import GraphExecutor, load_graph
+from trtq.runtime.executors.reference import GraphExecutor, load_graph, load_stream
 from trtq.runtime.first_use.compare import Compared, fault_in, noisy_mode
 from trtq.runtime.first_use.probe import FirstUseProbe, ProbeRunner, Results
 
 _ROUTED_VOCABULARY = 6  # tokens, because the CPU unpacks each expert that they choose
-_ZERO_IF_ANY_IS = ("Mul", "Gemm", "MatMul", "WeightOnlyLinear", "RoutedExperts")
+_ZERO_IF_ANY_IS = ("Mul", "Gemm", "MatMul", "WeightOnlyLinear", ROUTED_EXPERTS)
 _ZERO_IF_FIRST_IS = (*VIEWS, COLLECTIVE, "Cast", "DequantizeLinear", "Div", "Slice", "Transpose")
 
 
@@ -34,7 +33,7 @@ class BlockCheck:
         self._executor, self._sequences, bundle = executor, sequences, executor.bundle
         self._contract = bundle.manifest.contract
         self._graphs = {phase: load_graph(bundle, phase) for phase in PHASES}
-        stream = Stream(self._graphs["prefill"])
+        stream = load_stream(bundle, "prefill")
         large = {w.name: w for w in self._contract.weights if not (w.is_derived or w.embedded)}
         self._in_blocks: dict[str, Weight] = {}
         self.kinds: dict[object, tuple[list[Weight], bool]] = {}  # and whether it has experts
@@ -43,7 +42,7 @@ class BlockCheck:
             weights = [large[name] for node in nodes for name in node.input if name in large]
             self._in_blocks |= {weight.name: weight for weight in weights}
             kind = str([node.op_type for node in nodes] + [(w.dtype, w.shape) for w in weights])
-            self.kinds.setdefault(kind, (weights, any(map(is_experts, nodes))))
+            self.kinds.setdefault(kind, (weights, stream.experts_among(nodes) is not None))
 
     def faults(self) -> Iterator[str]:
         executor = self._executor
@@ -77,7 +76,7 @@ class BlockCheck:
     def _on_cpu(self, probe: FirstUseProbe, silent: Collection[str], mode: Mode) -> Results:
         contract = probe.contract if mode == "as_typed" else _in_float32(probe.contract)
         tensors = _Silenced(self._executor.bundle.tensors(), [self._in_blocks[n] for n in silent])
-        graphs = {phase: _without(graph, silent) for phase, graph in self._graphs.items()}
+        graphs = {phase: _without(graph, contract, silent) for phase, graph in self._graphs.items()}
         executor = GraphExecutor(self._contract, tensors, graphs, mode, self._executor.ranks.gather)
         return ProbeRunner(probe.fed_whole()._replace(contract=contract), executor).play()
 
@@ -88,13 +87,15 @@ def _in_float32(contract: Contract) -> Contract:
     return contract.model_copy(update={**wide, "pools": pools})
 
 
-def _without(model: onnx.ModelProto, silent: Collection[str]) -> onnx.ModelProto:
+def _without(
+    model: onnx.ModelProto, contract: Contract, silent: Collection[str]
+) -> onnx.ModelProto:
     """The graph's first output alone, with no sum of a term that these zero weights make zero."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
     graph, zero, by_token = result.graph, set(silent), {IDS.name, STAGE_INPUT}
     for node in graph.node:
-        kind = node.op_type.partition("_")[0] if node.domain == FUSED_DOMAIN else node.op_type
+        kind = contract.op_kind(node.op_type)
         others = [name for name in node.input if name not in zero]
         if not by_token.isdisjoint(node.input):
             by_token.update(node.output)

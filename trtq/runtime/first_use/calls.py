@@ -13,7 +13,7 @@ import numpy as np
 
 from trtq.bundle.store import Bundle
 from trtq.core.calls import Call, Operand
-from trtq.core.contract import Phase
+from trtq.core.contract import ROUTED_EXPERTS, Phase
 from trtq.core.dtypes import Array
 from trtq.core.step_inputs import LENGTHS, POSITIONS, SLOTS
 from trtq.core.tolerance import USUAL, Allowance
@@ -64,6 +64,9 @@ class CallRecorder:
             return str([operand.shape for operand in (*call.inputs, *call.outputs)])
         return call.target
 
+    def _is_experts(self, call: Call) -> bool:
+        return self._contract.op_kind(call.target) == ROUTED_EXPERTS
+
     @contextmanager
     def observe(self, phase: Phase, place: int, frame: Frame) -> Iterator[None]:
         call = frame.calls.calls[place]
@@ -78,7 +81,7 @@ class CallRecorder:
         inputs = {n: x for n, x in enumerate(call.inputs) if x.name not in self._cpu.weights}
         has_pools = any(operand.name in self._pools for operand in call.inputs)
         if not has_pools:
-            most = _MAX_ROUTED_ROWS if _is_experts(call) else _MAX_ROWS
+            most = _MAX_ROUTED_ROWS if self._is_experts(call) else _MAX_ROWS
             rows = rows[np.unique(np.linspace(0, len(rows) - 1, most).astype(int))]
 
         def copied(operand: Operand) -> Array:
@@ -118,11 +121,13 @@ class CallRecorder:
                 ]
                 counts = [len(step[0].actual) for step in steps]
                 call = self._cpu.lists[phase].calls[place]
-                allowance = _OF_EXPERTS if _is_experts(call) else USUAL
+                allowance = _OF_EXPERTS if self._is_experts(call) else USUAL
                 if fault := fault_in_outputs(
                     outputs, np.repeat(range(len(steps)), counts), allowance
                 ):
-                    op = f" ({call.target.partition('_')[0]})" if call.kind == "kernel" else ""
+                    op = (
+                        f" ({self._contract.op_kind(call.target)})" if call.kind == "kernel" else ""
+                    )
                     yield f"{call.name}{op}, in {phase}: {fault}"
 
     def _on_cpu(self, uses: list[_Use], mode: Mode) -> Iterator[list[Array]]:
@@ -142,10 +147,6 @@ class CallRecorder:
                     if self._pools[name].role == "state":
                         given[place][use.new_slots] = 0
             yield prepared[use.phase, use.place](given)
-
-
-def _is_experts(call: Call) -> bool:
-    return call.target.startswith("RoutedExperts")
 
 
 def _flat_axis(operand: Operand) -> int:

@@ -51,7 +51,8 @@ class Arithmetic:
         for node, operation, operands in self._products:
             flops = node_flops(node, shapes)
             tally.compute(operation, operands, flops)
-            by_call[node.name.partition("/")[0]] += flops
+            if call := self._graph.call_of.get(node.name):
+                by_call[call.node.name] += flops
         # A plugin has no nodes to count, and one token's update of the state is elementwise.
         for name, call in self._graph.calls.items():
             uncounted = recurrence_flops(call, shapes, load) - by_call[name]

@@ -109,4 +109,4 @@ def _attention_flops(decode: StepGraph, call: FusedCall, load: Load) -> int:
             if name.startswith(f"{call.node.name}.") and weight.share < 1
         ]
         widths = min(widths, max(absorbed, default=widths))
-    return 2 * widths * load.keys_seen_by(call.node)
+    return 2 * widths * call.keys_seen(load)

@@ -75,7 +75,7 @@ class LaunchedStep:
                 tally.move(operation, STATE, 2 * load.rows * byte_size(pool.dtype, pool.row))
         if each := call.flops_a_key(shapes):
             dtype = call.given("q", shapes).dtype
-            tally.compute(ATTENTION, dtype, each * load.keys_seen_by(call.node))
+            tally.compute(ATTENTION, dtype, each * call.keys_seen(load))
 
     def _add_weight(self, tally: Tally, call: FusedCall, name: str, shapes: Shapes) -> None:
         """A launch that takes a weight reads it, or the experts of it that some token chose."""

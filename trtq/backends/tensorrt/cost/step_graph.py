@@ -24,7 +24,7 @@ from trtq.backends.tensorrt.cost.tally import (
 from trtq.core.contract import Contract, Phase
 from trtq.core.step_inputs import width_axis
 from trtq.graph.collectives import COLLECTIVE
-from trtq.graph.inline import inline_bodies
+from trtq.graph.inline import inline_bodies, inlined_name
 
 # These give their first input's elements in another shape, or in another type.
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
@@ -59,14 +59,6 @@ class Load(NamedTuple):
         total = (rising * (rising + 1) - self.context * (self.context + 1)) // 2
         return self.rows * (total + (end - rising) * (window or 0))
 
-    def keys_seen_by(self, attention: ShapeNode) -> int:
-        is_sparse = attention.kind.startswith("SparseAttention")
-        window = attention.attribute("top_k" if is_sparse else "window")
-        if not attention.attribute("chunked"):
-            return self.keys_seen(window)
-        positions = range(self.context, self.context + self.tokens)
-        return self.rows * sum(position % window + 1 for position in positions)
-
 
 class FusedCall(NamedTuple):
     """A fused op in a graph."""
@@ -77,6 +69,13 @@ class FusedCall(NamedTuple):
 
     def given(self, role: str, shapes: Shapes) -> Shaped:
         return shapes[self.roles[role]]
+
+    def keys_seen(self, load: Load) -> int:
+        window = self.node.attribute("top_k" if self.op == "SparseAttention" else "window")
+        if not self.node.attribute("chunked"):
+            return load.keys_seen(window)
+        positions = range(load.context, load.context + load.tokens)
+        return load.rows * sum(position % window + 1 for position in positions)
 
     def cached_keys_read(self, load: Load) -> int:
         """Of one row. A sliding layer keeps only what a later token can see."""
@@ -109,15 +108,20 @@ class StepGraph:
         self._propagator = Propagator(inline_bodies(model).graph)
         self.nodes, self.inputs = self._propagator.nodes, self._propagator.inputs.keys()
         self.constants = self._propagator.constants.keys()
-        roles = {body.name: list(body.input) for body in model.functions}
+        bodies = {body.name: body for body in model.functions}
         self.calls = {
             node.name: FusedCall(
-                node.op_type.partition("_")[0],
+                contract.op_kind(node.op_type),
                 ShapeNode.of(node),
-                dict(zip(roles[node.op_type], node.input, strict=True)),
+                dict(zip(bodies[node.op_type].input, node.input, strict=True)),
             )
             for node in model.graph.node
-            if node.op_type in roles
+            if node.op_type in bodies
+        }
+        self.call_of = self.calls | {  # by the name of its own node, or of any in its body
+            inlined_name(name, node.name): call
+            for name, call in self.calls.items()
+            for node in bodies[call.node.kind].node
         }
         self.weights = {weight.name: weight for weight in contract.weights}
         self.pools = {name: pool for pool in contract.pools for name in pool.inputs}
@@ -140,13 +144,10 @@ class StepGraph:
     def shapes(self, lengths: Mapping[str, int]) -> Shapes:
         return self._propagator.shapes(lengths)
 
-    def call_of(self, node: str) -> FusedCall | None:
-        return self.calls.get(node.partition("/")[0])
-
     def operation(self, node: ShapeNode) -> str:
         if node.kind == COLLECTIVE:
             return COLLECTIVES
-        if call := self.call_of(node.name):
+        if call := self.call_of.get(node.name):
             return _OPERATIONS.get(call.op, call.op)
         return LINEAR if node.kind in PRODUCTS or self.is_summed_product(node) else OTHER
 
