@@ -22,11 +22,11 @@ from trtq.bundle.store import Bundle
 from trtq.checkpoint.views import weight_bytes
 from trtq.core.contract import PHASES, Phase, Weight
 from trtq.core.dtypes import DTYPES, Array, from_bytes
-from trtq.graph.stream import Stream
 from trtq.graph.tensor import FUSED_DOMAIN, attributes_of, described
 from trtq.runtime.executors import evaluator
 from trtq.runtime.executors.collectives import Gather, alone, collective_operator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
+from trtq.runtime.executors.reference import load_stream
 from trtq_plugins.cubin import Cubin
 from trtq_plugins.ops import OPS
 from trtq_plugins.program import Program
@@ -57,7 +57,7 @@ class PluginExecutor(Executor):
         portable = onnx.load(self._bundle.graph(phase))
         fused = {node.name: node for node in portable.graph.node if node.domain == FUSED_DOMAIN}
         sm = self._bundle.manifest.target.sm
-        graph, _ = with_plugins(Stream(portable).tapped()[0], contract, phase, sm)
+        graph, _ = with_plugins(load_stream(self._bundle, phase).tapped()[0], contract, phase, sm)
         declared = {value.name: described(value.type) for value in graph.graph.input}
 
         def load(weight: Weight) -> Array:
@@ -86,7 +86,9 @@ class PluginExecutor(Executor):
         device, folder = self._kernels_on.torch, self._bundle.folder / KERNELS
         cubins = {name: Cubin.read(folder, name) for name in program.kernels if folder.is_dir()}
         inputs = {role: tensor.to(device, copy=True) for role, tensor in given.items()}
-        case = Case(node.op_type.partition("_")[0], inputs, attributes_of(node))
+        case = Case(
+            self._bundle.manifest.contract.op_kind(node.op_type), inputs, attributes_of(node)
+        )
         with _ONE_AT_A_TIME, device:
             exact = expected(case)
             enqueue, y = bind(self._kernels_on.load(program, cubins), case)

@@ -52,13 +52,12 @@ class StageLog:
             self.check_inputs()
             (out / _SHARDS).write_text(_shard_digests(out, update))
 
-        place = name.replace(" ", "-")
         with self.timed(name) as (stage, update):
-            folder, reused = cached(place, key, make_and_check)
+            folder, reused = cached(name, key, make_and_check)
             # Bundles link these shards, and the cache's seal misses an edit that keeps the mtime.
             if reused and not _has_its_shards(folder, update):
                 (folder / _SHARDS).write_text("")  # which breaks the seal
-                folder, reused = cached(place, key, make_and_check)
+                folder, reused = cached(name, key, make_and_check)
             stage.status, stage.detail = "reused" if reused else "done", detail
         return folder
 

@@ -92,9 +92,11 @@ class Decoder:
         """The logits, or what a pipeline stage hands to the next."""
         place, width = step.placement, self.inventory.modules[self.embedding].shape[1]
         x = step.stage_input(width) if place.stage else self.embed(step)
+        step.borders.append(x.name)
         for layer in self.layers[place.layers]:
             for block in layer:
                 x = block(x)
+                step.borders.append(x.name)
         return self.logits(x) if place.is_last else x
 
     def embed(self, step: Step) -> Tensor:

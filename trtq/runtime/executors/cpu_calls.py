@@ -64,7 +64,8 @@ class CpuCalls:
             if operand.name in self.weights
         ]
         given = model, weights, self._tensors, constants, mode, self._contract.dtype
-        return CpuCall(evaluator_for(*given, one_by_one=one_by_one), names, mode)
+        evaluator = evaluator_for(*given, self._contract.op_kind, one_by_one=one_by_one)
+        return CpuCall(evaluator, names, mode)
 
     def _alone(self, phase: Phase, call: Call) -> onnx.ModelProto:
         """The graph of one fused op. It also returns the scales of its cache, if it has any."""

@@ -17,12 +17,11 @@ from onnx.reference.op_run import OpRun
 
 from trtq.checkpoint.tensors import Tensors
 from trtq.checkpoint.views import expert_array
-from trtq.core.contract import Weight
+from trtq.core.contract import ROUTED_EXPERTS, Weight
 from trtq.core.dtypes import DTYPES, Array
 from trtq.formats import format_with
 from trtq.formats.fp8 import row_scales, to_fp8
 from trtq.formats.nvfp4 import NVFP4_BLOCK
-from trtq.graph.stream import is_experts
 from trtq.graph.tensor import FUSED_DOMAIN
 from trtq.runtime.executors.collectives import Gather
 from trtq.runtime.executors.evaluator import Constants, Mode, quantize_fp4, to_fp8_precision
@@ -43,6 +42,7 @@ def by_expert(
     above: int,
     mode: Mode,
     dtype: str,
+    op_kind: Callable[[str], str | None],
     gather: Gather,
 ) -> tuple[onnx.ModelProto, list[type[OpRun]]]:
     """The graph with this op for each layer whose banks have more than `above` values.
@@ -53,7 +53,7 @@ def by_expert(
     layers: dict[str, _ExpertLayer] = {}
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    for node in filter(is_experts, result.graph.node):
+    for node in (n for n in result.graph.node if op_kind(n.op_type) == ROUTED_EXPERTS):
         inputs = dict(zip(roles[node.op_type], node.input, strict=True))
         given = {role: weights[name] for role, name in inputs.items() if name in weights}
         banks = {role: weight for role, weight in given.items() if not weight.is_derived}

@@ -1,7 +1,7 @@
 """An evaluator for a graph whose weights lie in a checkpoint."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx
 
@@ -23,6 +23,7 @@ def evaluator_for(
     constants: Constants,
     mode: Mode,
     dtype: str,
+    op_kind: Callable[[str], str | None],
     *,
     one_by_one: bool = False,
     gather: Gather = alone,
@@ -46,6 +47,7 @@ def evaluator_for(
         above=0 if one_by_one else LARGEST_WHOLE_BANKS,
         mode=mode,
         dtype=dtype,
+        op_kind=op_kind,
         gather=gather,
     )
     return Evaluator(model, lazy, constants, mode, [*operators, collective_operator(gather)])

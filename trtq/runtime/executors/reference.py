@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx
 import torch
 
+from trtq.bundle.old_formats import find_borders
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.tensors import Tensors
 from trtq.core.calls import Call
@@ -25,6 +26,12 @@ def load_graph(bundle: Bundle, phase: Phase) -> onnx.ModelProto:
     return onnx.load(bundle.graph(phase), load_external_data=False)
 
 
+def load_stream(bundle: Bundle, phase: Phase) -> Stream:
+    model, contract = load_graph(bundle, phase), bundle.manifest.contract
+    recorded = contract.borders and contract.borders[contract.stage or 0][phase]
+    return Stream(model, contract, recorded or find_borders(model.graph))
+
+
 class Tapped(NamedTuple):
     """A pipeline stage's graphs, which also return what goes into and comes out of each block."""
 
@@ -35,7 +42,7 @@ class Tapped(NamedTuple):
 def tapped_graphs(bundle: Bundle) -> list[Tapped]:
     stages, first = [], 0
     for own in bundle.of_each_stage():
-        streams = {phase: Stream(load_graph(own, phase)) for phase in own.manifest.contract.phases}
+        streams = {phase: load_stream(own, phase) for phase in own.manifest.contract.phases}
         tapped = {phase: stream.tapped(first) for phase, stream in streams.items()}
         stages.append(Tapped({p: graph for p, (graph, _) in tapped.items()}, tapped["prefill"][1]))
         first += streams["prefill"].blocks
@@ -64,7 +71,7 @@ class GraphExecutor(Executor):
 
         def evaluator(phase: Phase) -> Evaluator:
             given = graphs[phase], contract.weights, tensors, constants, mode, contract.dtype
-            return evaluator_for(*given, gather=gather)
+            return evaluator_for(*given, contract.op_kind, gather=gather)
 
         self._evaluator = functools.cache(evaluator)
 
