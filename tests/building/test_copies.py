@@ -82,7 +82,7 @@ def test_a_copy_has_the_same_bytes_and_holes(tmp_path):
     assert copy.stat().st_blocks <= source.stat().st_blocks
 
 
-def test_a_full_disk_is_found_before_the_copy_and_needs_no_room_for_a_rebuild(
+def test_a_full_disk_is_found_before_the_copy_and_does_not_stop_a_rebuild(
     checkpoint, tmp_path, monkeypatch
 ):
     bundle = build(checkpoint, tmp_path / "bundle", "lower")

@@ -81,7 +81,7 @@ def test_weights_that_fit_with_smaller_caches_get_a_note_and_a_count(configs, ta
     ],
     ids=["Qwen3-32B", "Llama-70B"],
 )
-def test_a_nearly_full_card_keeps_room_for_its_largest_step(configs, gpu, sizes, outputs):
+def test_a_nearly_full_card_keeps_memory_for_its_largest_step(configs, gpu, sizes, outputs):
     """Plugins return the new keys and values of 8,192 tokens, and segments store them."""
     keys = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
     config = EIGHT_B | dict(zip(keys, sizes, strict=True)) | {"num_attention_heads": 64}

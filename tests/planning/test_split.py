@@ -109,14 +109,14 @@ def test_the_ranks_of_nemotron_3_super_hold_what_its_listing_gives(folder):
     st.integers(0, 1),
 )
 def test_the_ranks_parts_are_whole_heads_and_join_to_the_tensor(ranks, runs, axis):
-    cut = ShardSpec.of([Run(*run, may_repeat=True) for run in runs], axis, ranks)
+    spec = ShardSpec.of([Run(*run, may_repeat=True) for run in runs], axis, ranks)
     widths = [width for count, width in runs for _ in range(count)]
     heads = np.repeat(np.arange(len(widths)), widths)
     whole = np.stack([heads, heads], 1 - axis)
-    parts = [cut.for_rank(rank).take(whole) for rank in range(ranks)]
-    np.testing.assert_array_equal(cut.join(parts), whole)
+    parts = [spec.for_rank(rank).take(whole) for rank in range(ranks)]
+    np.testing.assert_array_equal(spec.join(parts), whole)
     for part in parts:
-        assert part.shape == cut.shape(whole.shape)
+        assert part.shape == spec.shape(whole.shape)
         assert all(
             count == 2 * widths[head]
             for head, count in zip(*np.unique(part, return_counts=True), strict=True)

@@ -27,8 +27,8 @@ EACH_FAMILY = [
 RECURRENT = [param for param in EACH_FAMILY if param.values[0].startswith(("nemotron", "qwen3_5"))]
 
 
-class Twin(GraphExecutor):
-    """The graphs that twins are built from, on the CPU. `spoil` may change each step's inputs."""
+class Instrumented(GraphExecutor):
+    """The instrumented engines' graphs, on the CPU. `spoil` may change each step's inputs."""
 
     def __init__(self, bundle, spoil=lambda phase, feeds: feeds, mode="as_typed"):
         (tapped,) = reference.tapped_graphs(bundle)
@@ -98,7 +98,7 @@ def test_a_lost_recurrent_state_is_named(name, phase, tiny, lowered):
         lost = (f"{conv}.state", f"{scan}.state") if now == phase else ()
         return feeds | {name: torch.zeros_like(feeds[name]) for name in lost}
 
-    found = faults(judged(bundle, Twin(bundle, forget)))
+    found = faults(judged(bundle, Instrumented(bundle, forget)))
     assert list(found) == [conv.removesuffix(".conv1d"), scan]
     assert ("decoding" in found[conv.removesuffix(".conv1d")]) == (phase == "decode")
 
@@ -125,7 +125,7 @@ def wrong_only_in_a_large_batch(phase, feeds):
 )
 def test_a_fault_of_some_steps_is_named_with_them(fp8_llama, lowered, spoil, where):
     bundle = lowered(fp8_llama, {"max_batch_size": 32, "max_seq_len": 128})
-    found = faults(judged(bundle, Twin(bundle, spoil)))
+    found = faults(judged(bundle, Instrumented(bundle, spoil)))
     assert list(found) == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
     assert all(where in fault for fault in found.values())
 
@@ -142,7 +142,7 @@ def test_a_window_is_wrapped_however_large_it_is(window, tmp_path, lowered):
         return feeds | {table: feeds[table] * (feeds["positions"] < ring)[:, None]}
 
     bundle = lowered(checkpoint, limits)
-    found = faults(judged(bundle, Twin(bundle, blank_after_wrapping)))
+    found = faults(judged(bundle, Instrumented(bundle, blank_after_wrapping)))
     assert list(found) == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
 
 
@@ -209,7 +209,7 @@ def test_a_right_bundle_passes(seed, case, tmp_path, lowered, monkeypatch):
     assert faults(judged(bundle, RoundsElsewhere(bundle), seed=seed)) == {}
 
 
-class RoundsElsewhere(Twin):
+class RoundsElsewhere(Instrumented):
     """Computes in float32 but for its products' results, as fused kernels do."""
 
     def __init__(self, bundle):

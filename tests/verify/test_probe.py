@@ -51,6 +51,6 @@ def test_the_probe_keeps_within_any_limits_and_feeds_each_token_once(limits):
 
 
 @given(st.integers(2, 4096), st.integers(1, 8))
-def test_a_window_is_wrapped_if_the_limits_leave_room(window, batch):
+def test_a_window_is_wrapped_if_the_limits_allow_it(window, batch):
     probe = make_probe(contract(batch, 4700, 512, 4, window), [])
     assert np.sum(probe.groups["once the window's pages have wrapped"]) >= 6

@@ -42,8 +42,8 @@ def test_a_missing_all_reduce_is_named(bundle):
 def test_a_rank_with_another_ranks_part_is_named(bundle, monkeypatch):
     take = ShardSpec.take
 
-    def swapped(cut, values):  # only columns come through here
-        return take(cut.for_rank(0) if np.shape(values) == (64, 128) else cut, values)
+    def swapped(spec, values):  # only columns come through here
+        return take(spec.for_rank(0) if np.shape(values) == (64, 128) else spec, values)
 
     monkeypatch.setattr(ShardSpec, "take", swapped)
     assert len(faults(judged(bundle))) == 3

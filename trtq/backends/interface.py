@@ -123,7 +123,7 @@ class DecodeStep(Cost):
 
 @dataclass(frozen=True)
 class Prefill(Cost):
-    """Of all the steps of one prompt."""
+    """The cost covers all the steps of one prompt."""
 
     tokens: int
     steps: int
@@ -132,11 +132,11 @@ class Prefill(Cost):
 class CostModel(ABC):
     @abstractmethod
     def decode_step(self, batch: int, context: int | None) -> DecodeStep:
-        """For `batch` sequences that each have `context` tokens in the caches."""
+        """Model a step of `batch` sequences that each have `context` tokens in the caches."""
 
     @abstractmethod
     def prefill(self, tokens: int) -> Prefill:
-        """For a prompt that has the engine to itself."""
+        """Model a prompt that has the engine to itself."""
 
 
 class Backend(PlanningBackend):
@@ -176,7 +176,7 @@ class Backend(PlanningBackend):
     # On this machine
 
     def installed_version(self) -> str | None:
-        """Found without loading the library."""
+        """Find the version without loading the library."""
         for name in (self.name, f"{self.name}-cu13", f"{self.name}-cu12"):
             with suppress(importlib.metadata.PackageNotFoundError):
                 return importlib.metadata.version(name)
@@ -205,7 +205,7 @@ class Backend(PlanningBackend):
 
     @abstractmethod
     def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
-        """Labelled lines for the summary of a bundle."""
+        """Give labelled lines for the summary of a bundle."""
 
     def capacity_of(self, bundle: Bundle) -> KVCacheCapacity | None:
         """The cache that fits beside its weights and scratch. None if that cannot be told."""
@@ -220,7 +220,7 @@ class Backend(PlanningBackend):
         """Shell commands that finish or serve the bundle without trtq, each under its purpose."""
         return {}
 
-    def build_twins(
+    def build_instrumented(
         self, bundle: Bundle, graphs: Mapping[Phase, bytes], progress: Progress, rank: int = 0
     ) -> dict[Phase, Path]:
         """Engine files like a rank's own, from these serialized graphs, for `trtq verify`.

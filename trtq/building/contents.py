@@ -116,7 +116,7 @@ def _manifest(
 def _gpu_memory(
     planned: Memory, contract: Contract, built: BackendOutput, target: Target
 ) -> GpuMemory:
-    """Of the fullest GPU."""
+    """The fullest GPU stands for all."""
     ranks = planned.ranks or [Rank(0, planned.weights_bytes or 0, planned.cache_bytes or 0, 0)]
 
     def held_by(rank: Rank) -> GpuMemory:

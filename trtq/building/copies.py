@@ -46,7 +46,7 @@ class Copies:
             )
 
     def take(self, shard: Path) -> str:
-        """Its digest. Afterwards `find` knows a copy of it."""
+        """Return the shard's digest. Afterwards `find` knows a copy of it."""
         if self.find(shard):
             return digest_of(shard)
         return copy_with_digest(shard, self._folder)

@@ -12,7 +12,7 @@ _PER_CHANNEL, _PER_TOKEN = "per-channel", "per-token"
 
 
 class Scales(NamedTuple):
-    """As they are where that side is FP8. None is one stored scale for the whole tensor."""
+    """Each holds where its side is FP8. None is one stored scale for the whole tensor."""
 
     weight: str | None
     input: str | None

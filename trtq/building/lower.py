@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
     conversions: list[Conversion]
 
     def files(self) -> dict[str, Path]:
-        """By their place in the bundle."""
+        """The keys are their place in the bundle."""
         graphs = sorted([*self.folder.rglob("*.onnx"), *self.folder.glob("*.calls.json")])
         tensors = (self.folder / name for name in (CONVERTED, DERIVED))
         return {f"{GRAPHS}/{path.relative_to(self.folder)}": path for path in graphs} | {

@@ -131,7 +131,7 @@ def _top_names(bundle: Path) -> set[str]:
 
 
 def replaced_entries(output: Path, staging: Path) -> list[Path]:
-    """Those at the top of `output` that go when `staging` takes its place."""
+    """List the entries at the top of `output` that go when `staging` takes its place."""
     entries = sorted(output.iterdir()) if output.exists() else []
     if staging.parent == output:
         names = _top_names(output) | {path.name for path in staging.iterdir()}
@@ -175,7 +175,7 @@ def _recover_inside(output: Path) -> None:
 
 
 def copy_folder_settings(source: Path, target: Path) -> None:
-    """Its mode and access control lists, and its owner as far as this user may give one."""
+    """Copy a folder's mode and access control lists, and its owner if this user may."""
     status = source.stat()
     for owner in (-1, status.st_uid):
         with suppress(OSError):
@@ -184,7 +184,7 @@ def copy_folder_settings(source: Path, target: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """As `rmtree`, but the shards that remain elsewhere need not be read again."""
+    """Remove a tree, so that the shards that remain elsewhere need not be read again."""
     with suppress(OSError):
         if not stat.S_ISDIR(path.lstat().st_mode):
             unlink_keeping_digest(path)

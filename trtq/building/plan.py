@@ -46,7 +46,7 @@ def plan_config(config: BuildConfig) -> Plan:
 
 
 def buildable_plan(checkpoint: Checkpoint, config: BuildConfig) -> tuple[Plan, Decoder]:
-    """As `plan_checkpoint`, but anything that would stop a build raises."""
+    """Plan the checkpoint, and raise at anything that would stop a build."""
     plan, model = plan_checkpoint(checkpoint, config)
     plan.raise_errors()
     if model is None or checkpoint.tensors is None:

@@ -22,7 +22,7 @@ _GRAPH_WRITERS = ("onnx", "numpy")
 def origin_of(
     config: BuildConfig, source: Bundle | None, commit: str | None, checkpoint: Checkpoint
 ) -> Provenance:
-    """Of the weights alone. `source` is the bundle that is being rebuilt, if one is."""
+    """Describe the weights alone. `source` is the bundle that is being rebuilt, if one is."""
     if source and (earlier := source.manifest.provenance):
         tools = {name: earlier.tools[name] for name in TOOLS if name in earlier.tools}
         origin = earlier.model_copy(update={"tools": tools})
@@ -41,7 +41,7 @@ def origin_of(
 
 
 def with_tools(origin: Provenance, job: BuildJob, built: BackendOutput) -> Provenance:
-    """Adds the tools of this build to those that made the weights."""
+    """Add the tools of this build to those that made the weights."""
     tools = {"trtq": __version__, "python": platform.python_version(), **_versions(_GRAPH_WRITERS)}
     if built.version:
         tools[job.target.backend] = built.version

@@ -34,7 +34,7 @@ class Readers(NamedTuple):
         return in_group and not self.bits & ~file.st_mode
 
     def admit(self, path: Path) -> None:
-        """Never call it on a hard link that they cannot read, which shares its source's mode."""
+        """`path` must be no hard link that they cannot read, which shares its source's mode."""
         if self.can_read(path):
             return
         search = self.bits >> 2 if path.is_dir() else 0

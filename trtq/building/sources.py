@@ -28,7 +28,7 @@ def config_for(source: Source, settings: list[str]) -> BuildConfig:
 
 
 def read_build_source(source: Source, settings: list[str]) -> BuildConfig:
-    """As `config_for`, but any file is a build YAML, whatever its name."""
+    """Unlike in `config_for`, any file is a build YAML, whatever its name."""
     if isinstance(source, Mapping):
         return _load(source, settings)
     path = Path(os.path.expanduser(source))  # noqa: PTH111  # Path's own raises on an unknown user

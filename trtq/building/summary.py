@@ -19,7 +19,7 @@ _MAX_CHARACTERS = 160  # of one quantization setting; an exclusion list can have
 
 
 class BuiltMemory(NamedTuple):
-    """Of a bundle's fullest GPU."""
+    """A bundle's fullest GPU holds this."""
 
     title: str
     parts: list[tuple[str, int | None]]  # None: unknown

@@ -16,7 +16,7 @@ _TEXT_SUFFIXES = (".html", ".jinja", ".json", ".pbtxt", ".py", ".txt", ".yaml")
 
 
 def keep_users_files(old: Path, new: Path) -> list[str]:
-    """Returns the new names of those that had to make way for a file of the new bundle."""
+    """Return the new names of the files that had to make way for a file of the new bundle."""
     carrier = _Carrier(old, new)
     for path in replaced_entries(old, new):
         carrier.carry(path)

@@ -34,46 +34,44 @@ class RoleAudit(NamedTuple):
     copied: str
 
 
-def _audited(manifest: Manifest, product: Gemm) -> ModuleAudit:
+def _audited(manifest: Manifest, gemm: Gemm) -> ModuleAudit:
     results: dict[Phase, Built] = {}  # of the ranks' engines, any that departs from the plan
     for engine in manifest.steps:
-        if (built := engine.built.get(product.node)) and not (
-            engine.phase in results and product.accepts(built.precision, engine.phase)
+        if (built := engine.built.get(gemm.node)) and not (
+            engine.phase in results and gemm.accepts(built.precision, engine.phase)
         ):
             results[engine.phase] = built
     found = [result.precision for result in results.values()]
-    wrong = [r.precision for phase, r in results.items() if not product.accepts(r.precision, phase)]
-    agreed = product.planned if product.planned in found else next(iter(found), None)
+    wrong = [r.precision for phase, r in results.items() if not gemm.accepts(r.precision, phase)]
+    agreed = gemm.planned if gemm.planned in found else next(iter(found), None)
     return ModuleAudit(
-        name=product.node,
-        planned=product.planned,
+        name=gemm.node,
+        planned=gemm.planned,
         built=wrong[0] if wrong else agreed,
-        stored=product.stored,
+        stored=gemm.stored,
         engines={phase: result.precision for phase, result in results.items()},
         weight_copied_in=[phase for phase, result in results.items() if result.copied_by],
-        plugin=product.plugin,
-        node=product.node,
+        plugin=gemm.plugin,
+        node=gemm.node,
     )
 
 
 def audit_by_module(manifest: Manifest) -> Iterator[ModuleAudit]:
-    for product in manifest.contract.products:
-        result = _audited(manifest, product)
-        for name in each_expert(product.modules, product.experts):
+    for gemm in manifest.contract.products:
+        result = _audited(manifest, gemm)
+        for name in each_expert(gemm.modules, gemm.experts):
             yield result._replace(name=name)
 
 
 def audit_by_role(manifest: Manifest) -> list[RoleAudit]:
     counts: Counter[tuple[str, ...]] = Counter()
-    for product in manifest.contract.products:
-        result = _audited(manifest, product)
+    for gemm in manifest.contract.products:
+        result = _audited(manifest, gemm)
         prefill, decode = (result.engines.get(phase, "not built") for phase in PHASES)
         if (large := result.engines.get("batch_decode", decode)) != decode:
             decode += f"; {large} above batch {manifest.contract.batch_decode_above}"
         copied = ", ".join(result.weight_copied_in) or "never"
-        for name in product.modules:
+        for name in gemm.modules:
             role = split_layer(name.replace("{}", "*"))[1]
-            counts[role, product.stored, product.planned, prefill, decode, copied] += (
-                product.experts or 1
-            )
+            counts[role, gemm.stored, gemm.planned, prefill, decode, copied] += gemm.experts or 1
     return [RoleAudit(role, count, *rest) for (role, *rest), count in counts.items()]

@@ -47,7 +47,7 @@ class BuiltCallList(BuiltStep):
 
 
 class Engine(BuiltStep):
-    """That of a segment has no `built`, because its call list has that for each use."""
+    """A segment's engine has no `built`, because its call list has that for each use."""
 
     segment: str | None = None
     constants: list[str] = []  # noqa: RUF012  # the weights that a segment's engine holds
@@ -134,7 +134,7 @@ class Manifest(Schema):
         return self.call_lists or self.engines
 
     def engine_for(self, phase: Phase, call: Call) -> Engine:
-        """In the manifest of one rank."""
+        """The manifest must be one rank's."""
         given = {operand.name for operand in call.inputs}
         return next(
             engine

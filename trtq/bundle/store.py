@@ -91,7 +91,7 @@ class Bundle:
             raise TrtqError(f"{folder / MANIFEST} is damaged: {problem} Build it again.") from None
 
     def of_rank(self, rank: int) -> "Bundle":
-        """With only the contract and the engines of one GPU."""
+        """Keep only the contract and the engines of one GPU."""
         manifest = self.manifest
         own = {
             "contract": manifest.contract.of_rank(rank),
@@ -149,7 +149,7 @@ class Bundle:
         )
 
     def tensors(self) -> Tensors:
-        """Its weights. Reading from a shard that has changed since this call raises."""
+        """Open the weights. Reading from a shard that has changed since this call raises."""
         tensors = open_tensors(self.folder / CHECKPOINT, Findings())
         if tensors is None:
             raise self._damaged("its weights are missing")
@@ -183,12 +183,12 @@ class Bundle:
         return f"The audit failed, and `audit: warn` kept the bundle:{faults}"
 
     def image_build_arg(self) -> str | None:
-        """For the serve image, because engines load only in the version that built them."""
+        """The serve image needs it, because engines load only in the version that built them."""
         target = self.manifest.target
         return f"BACKEND={target.backend}=={target.version}" if self.manifest.engines else None
 
     def exported_engines(self) -> list[EngineFile]:
-        """Those of an export. They are not in the manifest if a container added them later."""
+        """An export's engines are not in the manifest if a container added them later."""
         return [
             EngineFile(path.relative_to(self.folder).as_posix(), path.stat().st_size)
             for path in sorted(self.folder.glob(f"{EXPORTED_ENGINES}*.engine"))

@@ -53,7 +53,7 @@ def _schema() -> Any:
 
 
 def config_text(config: dict[str, Any]) -> str:
-    """Through the schema, which refuses an unknown field and quotes every string."""
+    """Triton's schema refuses an unknown field and quotes every string."""
     message = json_format.ParseDict(config, _schema()())
     return text_format.MessageToString(message, use_short_repeated_primitives=True)
 

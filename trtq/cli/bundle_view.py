@@ -67,10 +67,10 @@ def show_bundle(bundle: Bundle) -> None:
     say(f"{bundle.folder}", "bold")
     say("A bundle: one folder with all that is needed to run and serve this model.", "dim")
     counts: dict[str, int] = {}
-    for product in contract.products:
-        math = "" if product.stored == product.planned else f" computed in {product.planned}"
-        label = product.stored + math
-        counts[label] = counts.get(label, 0) + len(each_expert(product.modules, product.experts))
+    for gemm in contract.products:
+        math = "" if gemm.stored == gemm.planned else f" computed in {gemm.planned}"
+        label = gemm.stored + math
+        counts[label] = counts.get(label, 0) + len(each_expert(gemm.modules, gemm.experts))
     kv_types = {pool.dtype for pool in contract.pools if pool.role == "kv_cache"}
     parts = ", ".join(
         f"{part} {'unknown' if size is None else human_bytes(size)}" for part, size in memory.parts

@@ -28,7 +28,7 @@ _STYLES = {
 
 
 def harmless(text: str) -> str:
-    """Without the control characters that would steer a terminal."""
+    """Drop the control characters that would steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
@@ -66,7 +66,7 @@ def table(rows: Iterable[Iterable[object]], *headers: str, clip_last: bool = Fal
 
 
 def clipped_table(rows: Sequence[Iterable[object]], *headers: str) -> None:
-    """At most a screen of rows, each on one line."""
+    """Show at most a screen of rows, each on one line."""
     table(rows[:MAX_ROWS], *headers, clip_last=True)
     if len(rows) > MAX_ROWS:
         say(f"and {len(rows) - MAX_ROWS:,} more rows; --json has them all")

@@ -42,7 +42,7 @@ class Call(Schema):
 
     @property
     def axis(self) -> str:
-        """That which counts its rows. It has nothing to do in a step where that is empty."""
+        """This axis counts its rows. The call has nothing to do in a step where that is empty."""
         return "logits" if "logits" in self.outputs[0].axes else NUM_TOKENS
 
     @property

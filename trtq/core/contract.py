@@ -89,12 +89,12 @@ class Weight(Schema):
 
     @property
     def content(self) -> object:
-        """Equal for two weights that can share their memory, such as tied embeddings."""
+        """Two weights with equal content, such as tied embeddings, can share their memory."""
         return self.dtype, self.experts, *self.tensors, *self.cuts
 
     def for_rank(self, rank: int) -> "Weight":
-        cuts = [cut and cut.for_rank(rank) for cut in self.cuts]
-        return self.model_copy(update={"cuts": cuts}) if cuts else self
+        specs = [spec and spec.for_rank(rank) for spec in self.cuts]
+        return self.model_copy(update={"cuts": specs}) if specs else self
 
 
 class Pool(Schema):
@@ -149,7 +149,7 @@ class Port(NamedTuple):
 
 
 class Contract(Schema):
-    """Of a split model, it has one tensor rank's shapes, and the parts of all pipeline stages."""
+    """A split model's has one tensor rank's shapes, and the parts of all pipeline stages."""
 
     dtype: str
     vocab_size: int
@@ -192,7 +192,7 @@ class Contract(Schema):
 
     @property
     def max_tokens(self) -> int:
-        """In any step, over all of its rows."""
+        """No step has more, over all of its rows."""
         return max(self.max_prefill_batch * self.max_chunk, self.max_batch_size)
 
     @property
@@ -214,7 +214,7 @@ class Contract(Schema):
                 "stage": stage if self.pipeline_parallel > 1 else None,
                 "weights": [w.for_rank(index) for w in self.weights if w.stage == stage],
                 "pools": [pool for pool in self.pools if pool.stage == stage],
-                "products": [product for product in self.products if product.stage == stage],
+                "products": [gemm for gemm in self.products if gemm.stage == stage],
             }
         )
 
@@ -244,7 +244,7 @@ class Contract(Schema):
         return {pool.table: sequences * self.entries(pool, self.max_seq_len) for pool in self.pools}
 
     def entry_bytes(self, pool: Pool) -> int:
-        """Of one page or slot, in all of a pool's caches."""
+        """One page or slot takes this much, in all of a pool's caches."""
         rows = self.page_size if pool.role == "kv_cache" else 1
         return byte_size(pool.dtype, [len(pool.inputs), rows, *pool.row])
 
@@ -272,7 +272,7 @@ class Contract(Schema):
         ]
 
     def output_bytes(self, kernels: Kernels | None) -> dict[str, int]:
-        """Of each output, in the largest step."""
+        """Size each output for the largest step."""
         values = {
             LOGITS: self.max_logit_rows * self.vocab_size,
             STAGE_OUTPUT: self.max_tokens * (self.hidden_size or 0),

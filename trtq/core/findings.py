@@ -165,7 +165,7 @@ class Fault(TrtqError):
 
 
 class Findings:
-    """Collects findings: the first few of each code, and a count of the rest."""
+    """It keeps the first few findings of each code, and a count of the rest."""
 
     def __init__(self) -> None:
         self._kept: list[Finding] = []
@@ -198,7 +198,7 @@ class Findings:
         return any(finding.severity == "error" for finding in self._kept)
 
     def sorted(self) -> list[Finding]:
-        """Errors first, then warnings, then notes."""
+        """Errors come first, then warnings, then notes."""
         kept = Counter(finding.code for finding in self._kept)
         rest = [
             Finding(code, f"And {n:,} more of these.") for code, n in (self._counts - kept).items()

@@ -121,7 +121,7 @@ def _nests_too_deep(document: dict[str, Any]) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps each scalar as it was typed, and refuses a repeated key.
+    """The loader keeps each scalar as it was typed, and refuses a repeated key.
 
     PyYAML would read `1.10` as 1.1, `04000` as 2048, `1:30` as 90 and `no` as False, and keep the
     last of two equal keys.

@@ -24,7 +24,7 @@ class ShardSpec(Schema):
 
     @property
     def widths(self) -> list[int]:
-        """Of a rank's part of each run."""
+        """A rank holds this much of each run."""
         return [length // parts for length, parts in self.runs]
 
     @property
@@ -35,7 +35,7 @@ class ShardSpec(Schema):
         return self.model_copy(update={"rank": rank})
 
     def scaled(self, axis: int, length: int) -> "ShardSpec":
-        """For a tensor with one element to several of this one's: packed codes, or block scales."""
+        """Fit the spec to packed codes or block scales, which have one element to several."""
         runs = tuple((own * length // self.whole, parts) for own, parts in self.runs)
         return self.model_copy(update={"axis": axis, "runs": runs})
 

@@ -30,7 +30,7 @@ class Parallel(NamedTuple):
         return range(first, first + self.tensor)
 
     def settings(self) -> dict[str, int]:
-        """Under the keys of the build config."""
+        """The keys are those of the build config."""
         return {f"{kind}_parallel": size for kind, size in self._asdict().items()}
 
     def __str__(self) -> str:

@@ -33,7 +33,7 @@ USUAL = Allowance()
 
 
 class Errors(NamedTuple):
-    """For each token, relative to its exact result."""
+    """Each token's errors are relative to its exact result."""
 
     total: Array
     along: Array  # signed: 0.5 if the result is half as large again

@@ -1,4 +1,4 @@
-"""Places the values between a list's calls in one block of memory, reusing it as they die."""
+"""Placing the values between a list's calls in one block of memory, reusing it as they die."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -75,9 +75,7 @@ def lower(
         hidden_size=embedding.shape[1],
         weights=list(weights.values()),
         pools=pools["decode"],
-        products=_merged(
-            [[p for step in phase for p in step.products] for phase in steps.values()]
-        ),
+        products=_merged([[p for step in phase for p in step.gemms] for phase in steps.values()]),
         fused_ops={name: kind for step in every for name, kind in step.fused_ops.items()},
         borders=[{phase: steps[phase][place.stage].borders for phase in steps} for place in places],
     )
@@ -94,11 +92,11 @@ def lower(
 
 
 def _merged(by_phase: list[list[Gemm]]) -> list[Gemm]:
-    """Every phase records the same products, each with what its own engine may do."""
+    """Every phase records the same GEMMs, each with what its own engine may do."""
     return [
         same[0].model_copy(
             update={
-                key: [phase for product in same for phase in getattr(product, key)]
+                key: [phase for gemm in same for phase in getattr(gemm, key)]
                 for key in ("expands_in", "summed_in")
             }
         )

@@ -19,7 +19,7 @@ class Packed(NamedTuple):
     block: tuple[int, int] | None
 
     def unpack(self, pick: Tensor | None = None) -> Tensor:
-        """Its values before any global scale; with `pick`, only those experts'.
+        """Unpack the values before any global scale; with `pick`, only those experts'.
 
         TensorRT fuses a Gather that follows DequantizeLinear, and refuses one that precedes it.
         """
@@ -61,7 +61,7 @@ def packed(
         [*bank, rows, columns],
         tensors,
         experts=experts,
-        cuts=[part.weight_cut for part in parts],
+        shard_specs=[part.weight_shard for part in parts],
         transposed=first.transposed,
     )
     if format_ is None or first.block is None:
@@ -74,7 +74,7 @@ def packed(
         [part.scales or "" for part in parts],
         experts=experts,
         embedded=embed_scales,
-        cuts=[part.scales_cut for part in parts],
+        shard_specs=[part.scales_shard for part in parts],
         transposed=first.transposed,
     )
     return Packed(codes, scales, first.block)

@@ -8,12 +8,12 @@ from trtq.graph.tensor import Tensor
 
 
 def quantize(x: Tensor, step: float = 1.0) -> Tensor:
-    """Float32 to FP8. TensorRT takes only a constant scale here, so a model's own goes before."""
+    """Round float32 to FP8. TensorRT takes only a constant scale, so a model's own goes before."""
     return x.op("QuantizeLinear", x.like(step), output_dtype=DTYPES["fp8"].onnx)
 
 
 def fp8_values(codes: Tensor, dtype: str) -> Tensor:
-    """Before any scale. Every type of float holds them exactly."""
+    """Every type of float holds the unscaled values exactly."""
     return dequantize(codes, codes.graph.constant(1, "float32"), dtype)
 
 
@@ -23,18 +23,17 @@ def token_scales(x: Tensor, ranks: int) -> Tensor:
 
 
 def to_fp8_codes(x: Tensor, scale: Tensor, step: float = 1.0) -> Tensor:
-    """Float32 rows over their scales, in FP8. `step` is a power of two that DQ must get too."""
+    """Round float32 rows over their scales. `step` is a power of two that DQ must get too."""
     ratios = x / scale
     return quantize(ratios if step == 1 else ratios * step, step)
 
 
 def round_to_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    """As `to_fp8_codes`, with the codes in float32."""
     return fp8_values(to_fp8_codes(x, scale), "float32")
 
 
 def round_in_groups(x: Tensor, group: int) -> Tensor:
-    """Float32 rows through FP8 and back. Each `group` of columns has a scale of its own."""
+    """Round float32 rows to FP8 and back. Each `group` of columns has a scale of its own."""
     width = x.width()
     groups = -(-width // group)
     parts = x.pad(-1, groups * group - width).reshape(-1, group)

@@ -1,4 +1,4 @@
-"""Cuts a step's graph into segments: at fused ops, at collectives, and before the head.
+"""Cutting a step's graph into segments: at fused ops, at collectives, and before the head.
 
 A node goes into the segment before the first of those borders that needs it. A segment's names say
 nothing of its layer, so layers that compute alike give the same bytes, and share one engine.
@@ -31,7 +31,7 @@ class _Segment:
     outputs: set[str] = field(default_factory=set)  # later segments add to them
 
     @property
-    def products(self) -> list[str]:
+    def gemms(self) -> list[str]:
         return [node.name for node in self.nodes if node.op_type == "Gemm"]
 
 
@@ -176,7 +176,7 @@ class _Cutter:
                 f"w{place}.{split_layer(name)[1]}" if name in self._weights else f"x{place}"
             )
         nodes, constants = [], list[onnx.TensorProto]()
-        labels = {name: gemm_name(place) for place, name in enumerate(segment.products)}
+        labels = {name: gemm_name(place) for place, name in enumerate(segment.gemms)}
         for place, node in enumerate(segment.nodes):
             for name in node.input:
                 if name not in names:
@@ -214,7 +214,7 @@ class _Cutter:
                     target=target,
                     inputs=list(map(self._operand, item.inputs)),
                     outputs=list(map(self._operand, outputs)),
-                    products=item.products,
+                    products=item.gemms,
                 )
             )
         contract, last = self._contract, self._operand(result)
@@ -225,7 +225,7 @@ class _Cutter:
         return CallList(calls=calls, buffers=buffers, result=last), segments
 
     def _label(self, segment: _Segment, earlier: list[Call]) -> str:
-        if segment.products:
-            return f"the segment of {', '.join(segment.products)}"
+        if segment.gemms:
+            return f"the segment of {', '.join(segment.gemms)}"
         kernels = [call.name for call in earlier if call.kind == "kernel"]
         return f"the segment after {kernels[-1]}" if kernels else "the first segment"

@@ -82,7 +82,7 @@ class Step(Graph):
         self.has_few_tokens = self.decoding and max_batch <= _FEW_TOKENS
         self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it
         self.weights: dict[str, Weight] = {}
-        self.products: list[Gemm] = []
+        self.gemms: list[Gemm] = []
         self.borders: list[str] = []  # the residual stream before each block, and after the last
         self._writes: dict[object, _Writes] = {}
         if not self.placement.stage:
@@ -109,7 +109,7 @@ class Step(Graph):
 
     @property
     def starts(self) -> Tensor:
-        """[batch]: how many tokens of each row's sequence came before this step."""
+        """So many tokens of each row's sequence came before this step: [batch]."""
         return self._step_input(POSITIONS)
 
     @property
@@ -129,7 +129,7 @@ class Step(Graph):
 
     @property
     def positions(self) -> Tensor:
-        """[batch * tokens]: each token's place in its sequence."""
+        """Each token has this place in its sequence: [batch * tokens]."""
         if self.decoding:
             return self.starts
         return self._step_input(TOKEN_POSITIONS).reshape(-1)
@@ -155,7 +155,7 @@ class Step(Graph):
         return all_reduce(replace(x, partial=False), self.ranks) if x.partial else x
 
     def mean_over_ranks(self, x: Tensor) -> Tensor:
-        """From the mean of each rank's own heads, that of all heads."""
+        """Turn the mean of each rank's own heads into that of all heads."""
         return x if self.ranks == 1 else all_reduce(x, self.ranks) / self.ranks
 
     def stored(self, name: str) -> Stored:
@@ -163,9 +163,9 @@ class Step(Graph):
         module, table = self.plan.modules[name], self.tensors.table
         stored = module.stored
         assert stored is not None
-        if cut := shard_spec_of(module, self.ranks):
+        if spec := shard_spec_of(module, self.ranks):
             scales = table[stored.scales].shape if stored.scales else ()
-            return narrowed(stored, cut, table[stored.weight].shape, scales)
+            return narrowed(stored, spec, table[stored.weight].shape, scales)
         return stored
 
     def ranks_along_inputs(self, module: str) -> int:
@@ -177,9 +177,9 @@ class Step(Graph):
         """An input that has a rank's part of each small array, joined."""
 
         def joined(rank: int) -> Array:
-            return np.concatenate([cut.for_rank(rank).take(x) if cut else x for x, cut in parts])
+            return np.concatenate([spec.for_rank(rank).take(x) if spec else x for x, spec in parts])
 
-        if not any(cut and cut.ranks > 1 for _, cut in parts):
+        if not any(spec and spec.ranks > 1 for _, spec in parts):
             return self._derived(name, dtype, joined(0))
         row = ShardSpec(axis=0, runs=((self.ranks, self.ranks),), ranks=self.ranks)
         return self._derived(name, dtype, np.stack(list(map(joined, range(self.ranks)))), row)
@@ -191,7 +191,7 @@ class Step(Graph):
     def _derived(self, name: str, dtype: str, table: Array, row: ShardSpec | None = None) -> Tensor:
         self.derived[DERIVED + name] = table.astype(np.float32)
         shape = table.shape[1:] if row else table.shape
-        return self.weight(name, dtype, shape, [DERIVED + name], cuts=[row])
+        return self.weight(name, dtype, shape, [DERIVED + name], shard_specs=[row])
 
     def weight(
         self,
@@ -202,7 +202,7 @@ class Step(Graph):
         *,
         experts: int = 0,
         embedded: bool = False,
-        cuts: Sequence[ShardSpec | None] = (),
+        shard_specs: Sequence[ShardSpec | None] = (),
         transposed: bool = False,
     ) -> Tensor:
         groups = (self.tensors.interleaved.get(tensor.rpartition(".")[0]) for tensor in tensors)
@@ -213,7 +213,7 @@ class Step(Graph):
             tensors=list(tensors),
             experts=experts,
             embedded=embedded,
-            cuts=list(cuts) if any(cuts) else [],
+            cuts=list(shard_specs) if any(shard_specs) else [],
             stage=self.placement.stage,
             transposed=transposed,
             interleaved=list(dict.fromkeys(filter(None, groups))),

@@ -59,7 +59,7 @@ class Stream:
         return self._nodes[self._maker[name]]
 
     def _behind(self, names: Iterable[str], starts: Container[str] = ()) -> list[onnx.NodeProto]:
-        """In order, the nodes that compute these tensors from the `starts`."""
+        """List in order the nodes that compute these tensors from the `starts`."""
         found, waiting = set(), list(names)
         while waiting:
             index = self._maker.get(name := waiting.pop())

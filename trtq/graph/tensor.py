@@ -99,7 +99,7 @@ class Tensor:
         return self * self.sigmoid()
 
     def gelu(self) -> Tensor:
-        """With tanh, as 0.5 (1 + tanh(u)) is sigmoid(2 u)."""
+        """This is the form with tanh, as 0.5 (1 + tanh(u)) is sigmoid(2 u)."""
         wide = self.float()
         doubled = (wide + wide * wide * wide * 0.044715) * (2 * math.sqrt(2 / math.pi))
         return (wide * doubled.sigmoid()).to(self.dtype)
@@ -147,11 +147,11 @@ class Tensor:
         return self._resized("Reshape", sizes)
 
     def flatten(self) -> Tensor:
-        """[tokens, heads, width] as [tokens, heads * width]."""
+        """Reshape [tokens, heads, width] as [tokens, heads * width]."""
         return self.reshape(-1, self.width(-2) * self.width(-1))
 
     def heads(self, width: int) -> Tensor:
-        """[tokens, heads * width] as [tokens, heads, width]."""
+        """Reshape [tokens, heads * width] as [tokens, heads, width]."""
         return self.reshape(-1, self.width() // width, width)
 
     def expand(self, *sizes: Length) -> Tensor:
@@ -271,7 +271,7 @@ class Graph:
         return self.constant(values, "int64")
 
     def arange(self, length: Length) -> Tensor:
-        """In int32."""
+        """The indices are int32."""
         if isinstance(length, int):
             return self.constant(np.arange(length), "int32")
         stop = length.op("Squeeze").to("int32")

@@ -41,14 +41,14 @@ def _counts(kind: str, role: str) -> bool:
 
 
 def stored_bits(modules: Iterable[ModulePlan]) -> float:
-    """For a weight of the modules that can be quantized, with their scales."""
+    """Average the bits a weight over the modules that can be quantized, with their scales."""
     counted = [m for m in modules if not m.left_out and _counts(m.kind, m.declared.role)]
     size = sum(module.stored.size for module in counted if module.stored)
     return 8 * size / sum(math.prod(module.declared.shape) for module in counted)
 
 
 def formats_for(backend: PlanningBackend, gpu: Gpu) -> list[str]:
-    """Those that a search may choose for this target, the smallest first."""
+    """List the formats that a search may choose for this target, the smallest first."""
     nvfp4 = FORMATS["nvfp4"]
     if backend.why_unsupported(gpu, [nvfp4]):
         return ["fp8"]
@@ -61,7 +61,7 @@ def _fused_with(unit: str) -> str:
 
 
 def _size(format_: str, module: Declared, dtype: str) -> int | None:
-    """None if the module cannot have that format."""
+    """The size is None if the module cannot have that format."""
     if (formats := ALGORITHMS.get(format_)) is None:
         return predicted_size(dtype, module.shape, False)
     if module.shape[-1] % (FORMATS[formats.weights].block or 1):
@@ -94,11 +94,11 @@ def search_space(
         else:
             fixed += sizes[NO_FORMAT]
     space = Space(groups, weights, fixed, int(bits * weights / 8) - fixed)
-    if bits + _SLACK < (least := space.bits(space.smallest)):
+    if bits + _SLACK < (min_bits := space.bits(space.smallest)):
         with_excluded = ", with the excluded modules" if fixed else ""
         findings.add(
             "bits-unreachable",
-            f"quantize.bits is {bits:g}, and the least for this model is {least:.2f}: this "
+            f"quantize.bits is {bits:g}, and the least for this model is {min_bits:.2f}: this "
             f"target's smallest format is {candidates[0]}{with_excluded}.",
         )
     return space._replace(budget=max(space.budget, space.smallest))

@@ -68,7 +68,7 @@ def intent_of(
 
 
 def _of_recipe(recipe: Checkpoint, inventory: Inventory, findings: Findings) -> Scheme | None:
-    """With each format as ModelOpt will write it."""
+    """Give each format as ModelOpt will write it."""
     findings.extend(recipe.findings)
     linears = sorted(n for n, module in inventory.modules.items() if module.kind in LINEAR_KINDS)
     scheme = reconcile(recipe.schemes, linears, None, inventory.root, findings)

@@ -36,7 +36,7 @@ def check_bare_codes(
 
 
 def lost_pre_scales(checkpoint: Checkpoint) -> list[Finding]:
-    """ModelOpt folds some of them into other tensors, so only the lack of all is suspect."""
+    """ModelOpt folds some factors into other tensors, so only the lack of all is suspect."""
     scheme = next((scheme for scheme in checkpoint.schemes if scheme.pre_scaled), None)
     names = checkpoint.tensors.table if checkpoint.tensors else None
     if not (scheme and names) or any(name.endswith(f".{PRE_SCALE}") for name in names):

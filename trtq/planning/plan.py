@@ -31,7 +31,7 @@ class ModulePlan(NamedTuple):
         return self.declared.kind
 
     def converted(self, weights: str, dtype: str, size: int, why: str) -> "ModulePlan":
-        """Held in another format than it is stored in, with inputs in `dtype`."""
+        """Hold the module in another format than it is stored in, with inputs in `dtype`."""
         reason = f"stored as {self.weights}, and converted at build time: {why}"
         return self._replace(weights=weights, activations=dtype, reason=reason, size=size)
 
@@ -101,7 +101,7 @@ class Space(NamedTuple):
     budget: int  # bytes for the groups
 
     def bits(self, size: int) -> float:
-        """If the groups take `size` bytes."""
+        """Give the bits a weight if the groups take `size` bytes."""
         return 8 * (size + self.fixed) / self.weights
 
     @property

@@ -22,7 +22,7 @@ def why_uneven(runs: Iterable[Run], ranks: int, name: str) -> str | None:
 
 
 def values_in_a_block(module: ModulePlan, fp8_block: Block | None = None) -> int:
-    """Along the axis that is cut. `fp8_block` is the config's, for a plan with no tensors."""
+    """Count along the sharded axis. `fp8_block` is the config's, for a plan with no tensors."""
     declared, stored, format_ = module.declared, module.stored, FORMATS.get(module.weights)
     if format_ is None:
         return 1
@@ -55,7 +55,7 @@ def why_unshardable(module: ModulePlan, ranks: int, fp8_block: Block | None = No
 def shard_spec_of(
     module: ModulePlan, ranks: int, fp8_block: Block | None = None
 ) -> ShardSpec | None:
-    """None if every rank holds all of it. So does a head whose vocabulary does not divide."""
+    """None means that every rank holds all of it, as with a vocabulary that does not divide."""
     declared = module.declared
     if ranks == 1 or not declared.split.along or why_unshardable(module, ranks, fp8_block):
         return None
@@ -67,7 +67,7 @@ def narrowed(
 ) -> Stored:
     """A rank's part of a module whose two tensors have these shapes in the checkpoint."""
     own = spec.scaled(spec.axis, stored.shape[spec.axis])
-    shape, block, scales_cut = own.shape(stored.shape), stored.block, None
+    shape, block, scales_shard = own.shape(stored.shape), stored.block, None
     if is_bank := len(shape) == 3 and spec.axis > 0:
         weight, scales = upright(weight, stored.transposed), upright(scales, stored.transposed)
     if block == (1, stored.shape[-1]) and spec.axis == len(shape) - 1:  # a row keeps its one scale
@@ -75,6 +75,8 @@ def narrowed(
     elif block:
         # ModelOpt's for block FP8 are [rows, 1, columns, 1].
         axis = spec.axis if is_bank else spec.axis * len(scales) // 2
-        scales_cut = spec.scaled(axis, scales[axis])
-    weight_cut = spec.scaled(spec.axis, weight[spec.axis])
-    return stored._replace(shape=shape, block=block, weight_cut=weight_cut, scales_cut=scales_cut)
+        scales_shard = spec.scaled(axis, scales[axis])
+    weight_shard = spec.scaled(spec.axis, weight[spec.axis])
+    return stored._replace(
+        shape=shape, block=block, weight_shard=weight_shard, scales_shard=scales_shard
+    )

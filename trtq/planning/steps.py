@@ -12,7 +12,7 @@ _LARGEST_MASK = 2**29  # values, which take 1 GiB
 
 
 def values_a_token(inventory: Inventory, target: Target, context: int) -> int:
-    """In the largest temporary of attention: a mask, an indexer's scores, or the picked keys."""
+    """Size attention's largest temporary: a mask, an indexer's scores, or the picked keys."""
     heads = max((cache.index_heads for cache in inventory.caches), default=0)
     if target.has_kernels:
         return 2 * context if heads else 0  # the scores are float32
@@ -29,8 +29,8 @@ def prefill_size(inventory: Inventory, target: Target, limits: LimitsSection) ->
     """
     has_experts = any(module.kind == "expert" for module in inventory.modules.values())
     # An expert meets few of a step's tokens, so reading it takes longer than multiplying them.
-    most = 2 * _TOKENS if has_experts and target.has_kernels else _TOKENS
-    rows, tokens = min(limits.max_batch_size, _ROWS), max(2, min(limits.max_seq_len, most))
+    max_tokens = 2 * _TOKENS if has_experts and target.has_kernels else _TOKENS
+    rows, tokens = min(limits.max_batch_size, _ROWS), max(2, min(limits.max_seq_len, max_tokens))
     if not target.has_kernels and (inventory.states or has_experts):
         rows = 1
     each = values_a_token(inventory, target, limits.max_seq_len)

@@ -1,6 +1,6 @@
-"""Tying the shipped engines to their twins, one block at a time.
+"""The ablation: the shipped engines against the instrumented ones, one block at a time.
 
-The builder may choose other kernels for a twin, and whole-model logits would hide a fault in one.
+The builder may choose other kernels for each, and whole-model logits would hide a fault in one.
 But weights are inputs: with every other block's weights at zero, an engine's logits show one block.
 """
 
@@ -38,7 +38,7 @@ class _Alone(NamedTuple):
     without: Array
 
 
-def tie(
+def ablate(
     open_engines: Callable[[bool], Engines],
     judged: BlockTally,
     source: Source,
@@ -46,14 +46,14 @@ def tie(
     contract: Contract,
     update: Update,
 ) -> Ablation | None:
-    """`judged` has the twins' own verdicts, and `open_engines(True)` gives the twins.
+    """`judged` has the verdicts of the instrumented engines, which `open_engines(True)` gives.
 
-    None means that with weights of zero even the twins give logits that are not finite.
+    None means that with weights of zero even those give logits that are not finite.
     """
-    twins = open_engines(True)
-    gains = _gains(twins, source, probe, contract)
-    expected = list(_one_block_at_a_time(twins, source, probe, contract, gains, update))
-    del twins  # the GPU may hold only one copy of the weights
+    instrumented = open_engines(True)
+    gains = _gains(instrumented, source, probe, contract)
+    expected = list(_one_block_at_a_time(instrumented, source, probe, contract, gains, update))
+    del instrumented  # the GPU may hold only one copy of the weights
     if not all(np.isfinite(logits).all() for alone in expected for logits in alone):
         return None
     shipped = _one_block_at_a_time(open_engines(False), source, probe, contract, gains, update)
@@ -67,19 +67,19 @@ def _weights_by_block(source: Source, contract: Contract) -> dict[str, list[Weig
     }
 
 
-def _gains(twins: Engines, source: Source, probe: Probe, contract: Contract) -> list[int]:
-    """For each block, the power of two that makes the embedding as large as what the block adds.
+def _gains(instrumented: Engines, source: Source, probe: Probe, contract: Contract) -> list[int]:
+    """Find each block's power of two that makes the embedding as large as what the block adds.
 
     The final norm would hide the size of a result that dwarfs the embedding. The block's own norm
     undoes the gain.
     """
     blocks, gains = _weights_by_block(source, contract), []
-    twins.zero_weights([weight for weights in blocks.values() for weight in weights])
+    instrumented.zero_weights([weight for weights in blocks.values() for weight in weights])
     for index, weights in enumerate(blocks.values()):
-        twins.load_weights(weights)
-        borders = islice(trace_tapped(probe, contract, twins), index, index + 2)
+        instrumented.load_weights(weights)
+        borders = islice(trace_tapped(probe, contract, instrumented), index, index + 2)
         before, after = (seen.values.astype(np.float32) for seen in borders)
-        twins.zero_weights(weights)
+        instrumented.zero_weights(weights)
         ratio = np.nan_to_num(np.median(sizes(after - before) / sizes(before)), nan=1)
         gains.append(2 ** round(np.log2(np.clip(ratio, 1, _MAX_GAIN))))
     return gains
@@ -111,14 +111,18 @@ def _one_block_at_a_time(
 
 
 def _compare(
-    judged: BlockTally, source: Source, probe: Probe, shipped: Iterator[_Alone], twins: list[_Alone]
+    judged: BlockTally,
+    source: Source,
+    probe: Probe,
+    shipped: Iterator[_Alone],
+    instrumented: list[_Alone],
 ) -> Ablation:
     decoder, tally, is_exact = source.decoder, BlockTally(), True
     groups = {phrase: mask[probe.with_logits] for phrase, mask in probe.groups.items()}
     head_noise = judged.verdicts[decoder.head].noise
     routed = {part.name for part in source.parts() if experts_in(part)}
     blocks = [None, *decoder.blocks]
-    for block, (actual, _), (expected, without) in zip(blocks, shipped, twins, strict=True):
+    for block, (actual, _), (expected, without) in zip(blocks, shipped, instrumented, strict=True):
         name = block.name if block else f"{decoder.embedding} or {decoder.head}"
         is_exact &= np.array_equal(actual, expected)
         if not np.isfinite(actual).all():

@@ -63,9 +63,9 @@ def exact_side(
     return planned_side(source, folder, longest, scratch)
 
 
-def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], most: int) -> list[int]:
-    """The start of the samples, as one text: enough of it to score `most` tokens."""
-    limit, parts = _CHARACTERS_A_TOKEN * (most + 1), list[str]()
+def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], max_tokens: int) -> list[int]:
+    """The start of the samples, as one text: enough of it to score `max_tokens` tokens."""
+    limit, parts = _CHARACTERS_A_TOKEN * (max_tokens + 1), list[str]()
     for number, sample in enumerate(samples, 1):
         try:
             parts.append(sample if isinstance(sample, str) else tokenizer.transcript(sample))
@@ -73,14 +73,16 @@ def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], most: int) -> lis
             raise TrtqError(f"sample {number} of the text: {error}") from None
         if (limit := limit - len(parts[-1])) < 0:
             break
-    return tokenizer.encode("\n\n".join(parts)[: _CHARACTERS_A_TOKEN * (most + 1)])[: most + 1]
+    return tokenizer.encode("\n\n".join(parts)[: _CHARACTERS_A_TOKEN * (max_tokens + 1)])[
+        : max_tokens + 1
+    ]
 
 
 def compare(
-    ours: EvalModel, theirs: EvalModel, samples: Sequence[Prompt], most: int, update: Update
+    ours: EvalModel, theirs: EvalModel, samples: Sequence[Prompt], max_tokens: int, update: Update
 ) -> Accuracy:
     assert ours.tokenizer is not None
-    tokens = tokens_of(ours.tokenizer, samples, most)
+    tokens = tokens_of(ours.tokenizer, samples, max_tokens)
     _require_comparable(ours, theirs, tokens)
     # Some models read nothing well unless it follows their start token, so each window has it.
     start = tokens[:1] if tokens[:1] == ours.tokenizer.encode("")[:1] else []
@@ -128,7 +130,7 @@ def _windows(tokens: list[int], start: list[int], longest: int) -> Iterator[list
 
 
 def _measure(ours: EvalModel, theirs: EvalModel, window: list[int]) -> Iterator[Array]:
-    """For each predicted token: both models' surprise at it, the KL, and whether they agree."""
+    """Each predicted token gets both models' surprise at it, the KL, and whether they agree."""
     chunk = min(_CHUNK, *(side.runner.contract.max_scored for side in (ours, theirs)))
     following = iter(window[1:])
     with (
@@ -162,7 +164,7 @@ def _logprobs(
 
 
 def summarize(measured: Array) -> Accuracy:
-    """From the four columns of `_measure`."""
+    """Average the four columns of `_measure`."""
     count = len(measured)
     blocks = np.array_split(measured, min(count, max(count // _BLOCK, _MIN_BLOCKS)))
     means = measured.mean(0).tolist()

@@ -98,10 +98,10 @@ def judge_trace(
     hidden, tally = next(trace).values.astype(np.float32), BlockTally()
     exact = Result(source.embed(probe.tokens))
     tally.verdicts[source.decoder.embedding] = judge(Result(hidden), exact, exact, probe.groups)
-    lenders = {b.shared_indexer.owner.name for b in source.decoder.blocks if b.shared_indexer}
-    lent = hidden
+    owners = {b.shared_indexer.owner.name for b in source.decoder.blocks if b.shared_indexer}
+    owners_input = hidden
     for done, part in enumerate(source.parts()):
-        lent = hidden if part.name in lenders else lent
+        owners_input = hidden if part.name in owners else owners_input
         update(part.name, done, len(source.decoder.blocks) + 1)
         if not np.isfinite(hidden).all():
             break
@@ -112,7 +112,7 @@ def judge_trace(
             tally.verdicts[part.name] = Verdict(np.inf, 0, fault)
             break
         groups = {phrase: mask[rows] for phrase, mask in probe.groups.items()}
-        given = np.concatenate([hidden, lent], 1) if part.lender else hidden[rows]
+        given = np.concatenate([hidden, owners_input], 1) if part.indexer_owner else hidden[rows]
         passage = Passage(part, given, seen, sequences, groups)
         _judge_passage(source, passage, tally)
         if also:

@@ -92,7 +92,7 @@ def check_engines(
     if bundle.has_segments:
         return _within_memory("engine", lambda: check_every_call(bundle, progress or Progress()))
     own, probe = source or _own_source(bundle), probe_for(bundle, thorough=True)
-    with holding():  # the twins, against pruning
+    with holding():  # the instrumented engines, against pruning
         return _within_memory(
             "engine", lambda: check_on_gpu(bundle, own, probe, gpu.name, progress or Progress())
         )

@@ -85,7 +85,7 @@ def judge_states(
 
 
 def _members(chosen: Array, count: int) -> Array:
-    """[tokens, experts]: whether the token has the expert."""
+    """Mark the experts that each token has: [tokens, experts]."""
     members = np.zeros((len(chosen), count), bool)
     np.put_along_axis(members, np.maximum(chosen, 0), True, axis=1)
     return members

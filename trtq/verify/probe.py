@@ -155,8 +155,8 @@ def _steps(chunks: list[Chunk], contract: Contract) -> Iterator[list[Chunk]]:
     size = len(chunks) if _graph_for([longest], contract).decodes else contract.max_prefill_batch
     for start in range(0, len(chunks), size):
         rows = chunks[start : start + size]
-        most = max(1, min(_LOGITS_A_ROW, contract.max_chunk // len(rows)))
-        yield [chunk._replace(logits=min(most, len(chunk.span))) for chunk in rows]
+        max_logits = max(1, min(_LOGITS_A_ROW, contract.max_chunk // len(rows)))
+        yield [chunk._replace(logits=min(max_logits, len(chunk.span))) for chunk in rows]
 
 
 def _groups(

@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 
 def block_constants() -> Constants:
-    """Room for one block's unpacked weights. What does not fit is unpacked each time."""
+    """Keep one block's unpacked weights. What does not fit is unpacked each time."""
     return Constants(min(available_memory() // 4, 2 * 2**30))
 
 
@@ -89,7 +89,7 @@ class Reference:
     def _run_sequence(
         self, evaluator: Evaluator, runs: Runs, hidden: Array, added: Array, mode: Mode
     ) -> dict[str, Array]:
-        """Fills the sequence's rows of `added`, and returns its recurrent states."""
+        """Fill the sequence's rows of `added`, and return its recurrent states."""
         caches = {pool.name: _empty_caches(pool, runs[-1][0], hidden, mode) for pool in self._pools}
         for position, span in runs:
             feeds = _feeds(hidden[span], position)

@@ -38,13 +38,13 @@ class Side:
         return self._reference(self.part, self.source.tensors, **rounded)
 
     def identity(self) -> object:
-        """Equal only for two blocks with the same graph, scales and weights."""
+        """The result is equal only for two blocks with the same graph, scales and weights."""
         block = self.reference(activations=True, kv_cache=True)
         derived = {name: values.tobytes() for name, values in block.derived.items()}
         return block.model.SerializeToString(deterministic=True), derived, self._digests
 
     def rounded_anew(self, other: "Side") -> Reference | None:
-        """With the error of one more rounding in the codes that `other` lacks, if there are any."""
+        """Add the error of one more rounding in the codes that `other` lacks, if there are any."""
         shared = set(other._digests.values())
         own = {
             name: kind for name, kind in self._codes.items() if self._digests[name] not in shared
@@ -52,7 +52,7 @@ class Side:
         return self._reference(self.part, _Nudged(self.source.tensors, own)) if own else None
 
     def with_weights_of(self, donor: "Side") -> Reference | None:
-        """With the donor's weight for each module that either quantizes, if they have the same."""
+        """Take the donor's weight for each module that either quantizes, if they have the same."""
 
         def by_place(side: Side) -> dict[object, ModulePlan]:
             modules = side.part.modules.values()
@@ -75,7 +75,7 @@ class Side:
         return self._reference(self.part._replace(modules=modules), tensors)
 
     def input_scales(self) -> list[tuple[str, float | None]]:
-        """Of the modules that round their inputs, with the format that they round to."""
+        """List the format and the scale of each module that rounds its inputs."""
         return [
             (module.activations, module.stored.input_scale)
             for module in self.part.modules.values()

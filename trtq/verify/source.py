@@ -40,7 +40,7 @@ class Part(NamedTuple):
     modules: dict[str, ModulePlan]
     is_head: bool = False
     kept: float = 1.0  # the share of the stream that it adds to
-    lender: str | None = None  # an earlier block, whose input follows its own in each row
+    indexer_owner: str | None = None  # an earlier block, whose input follows its own in each row
 
 
 def _has_samples(digest: str, descriptor: int) -> bool:
@@ -110,16 +110,18 @@ class Source:
         inside = {n: m for n, m in self.in_layer(layer).items() if block.owns(n)}
         kept = float(self.tensors.array(block.gain.name)[0]) if block.gain else 1.0
         width = self.decoder.inventory.modules[self.decoder.embedding].shape[1]
-        loan = block.shared_indexer
-        if loan:
-            inside |= self.block(loan.layer, loan.owner).modules
+        shared = block.shared_indexer
+        if shared:
+            inside |= self.block(shared.layer, shared.owner).modules
 
         def apply(x: Tensor) -> Tensor:
-            if loan:
-                loan.compute(loan.owner.norm(x.slice(x.width() - width, x.width())))
+            if shared:
+                shared.compute(shared.owner.norm(x.slice(x.width() - width, x.width())))
             return block.scaled(block.mixer(block.norm(x.slice(0, width))))
 
-        return Part(block.name, apply, inside, kept=kept, lender=loan and loan.owner.name)
+        return Part(
+            block.name, apply, inside, kept=kept, indexer_owner=shared and shared.owner.name
+        )
 
     def parts(self) -> Iterator[Part]:
         decoder = self.decoder
@@ -142,7 +144,7 @@ class Source:
         return replace(self.plan, modules=part.modules)
 
     def in_float32(self, part: Part, *, activations: bool = False, kv_cache: bool = False) -> Plan:
-        """With its weights as stored, and nothing else quantized unless that is asked for."""
+        """Plan the weights as stored, and quantize nothing else unless that is asked for."""
         modules = {
             name: module._replace(
                 weights=module.stored.format if module.stored else module.weights,

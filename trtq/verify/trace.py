@@ -49,7 +49,7 @@ class _Played(NamedTuple):
 
 
 class _Recorder(Executor):
-    """Keeps the outputs of another executor's steps."""
+    """It keeps the outputs of another executor's steps."""
 
     def __init__(self, inner: Executor, dropped: Collection[str]) -> None:
         self._inner, self._dropped, self.device = inner, dropped, inner.device
@@ -87,18 +87,18 @@ def _play(probe: Probe, contract: Contract, executor: Executor) -> _Played:
     short = contract.model_copy(update={"max_seq_len": probe.longest})  # for smaller pools
     runner = ModelRunner(short, recorder, probe.sequences)
     ends = {chunk.sequence: chunk.position + len(chunk.span) for chunk in probe.chunks}
-    leases = {sequence: runner.allocator.reserve(end) for sequence, end in ends.items()}
+    blocks = {sequence: runner.allocator.reserve(end) for sequence, end in ends.items()}
     for step in probe.steps:
         runner.step(
             [
-                (leases[c.sequence], c.position, probe.tokens[c.span].tolist(), c.logits)
+                (blocks[c.sequence], c.position, probe.tokens[c.span].tolist(), c.logits)
                 for c in step
             ]
         )
     states = {}
     is_whole = executor.stage is None  # or other processes hold most of each state
     for pool in (pool for pool in contract.pools if pool.role == "state" and is_whole):
-        slots = [leases[sequence].entries[pool.table][0] for sequence in sorted(leases)]
+        slots = [blocks[sequence].entries[pool.table][0] for sequence in sorted(blocks)]
         for name in pool.inputs:
             states[name] = runner.pools.feeds[name][slots[:SEQUENCES_WITH_STATES]].cpu().numpy()
     return _Played(recorder.kept, states)
@@ -127,7 +127,7 @@ def logits_of(probe: Probe, contract: Contract, executor: Executor) -> Array:
 
 
 def trace_tapped(probe: Probe, contract: Contract, executor: Executor) -> Iterator[Seen]:
-    """From an executor of the graphs that `Stream.tapped` gives."""
+    """`executor` runs the graphs that `Stream.tapped` gives."""
     kept, states = _play(probe, contract, executor)
     border = 0
     while steps := kept.pop(hidden_tap(border), None):
@@ -193,7 +193,7 @@ def _on_each_rank(ranks: int, play: Callable[[int, Gather], _Played]) -> list[_P
 def trace_graphs(
     probe: Probe, bundle: Bundle, streams: dict[Phase, Stages], declared: Sequence[State] = ()
 ) -> Iterator[Seen]:
-    """From the stored graphs, on the CPU. Tensor ranks need their states `declared`, to join them.
+    """Run the stored graphs on the CPU. Tensor ranks need their states `declared`, to join them.
 
     All the steps go through one block before the next block is loaded. So each weight is read
     once, and memory holds one block's weights and caches.
@@ -202,7 +202,7 @@ def trace_graphs(
 
     ranks = contract.tensor_parallel
     weights = [[weight.for_rank(rank) for weight in contract.weights] for rank in range(ranks)]
-    cuts = {
+    specs = {
         f"{state.name}.state": ShardSpec.of(state.runs, state.axis + 1, ranks) for state in declared
     }
 
@@ -225,7 +225,7 @@ def trace_graphs(
 
         first, *others = played = _on_each_rank(ranks, on_rank)
         joined = first.states.keys() if others else ()
-        first.states.update({n: cuts[n].join([each.states[n] for each in played]) for n in joined})
+        first.states.update({n: specs[n].join([each.states[n] for each in played]) for n in joined})
         return first
 
     for index in range(streams["prefill"].blocks + 1):

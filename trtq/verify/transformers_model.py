@@ -50,7 +50,7 @@ def _attempt(action: str) -> Iterator[None]:
 
 
 class _LazyExperts:
-    """Takes the place of a 3-D tensor of experts, and reads an expert when it is indexed."""
+    """It takes the place of a 3-D tensor of experts, and reads an expert when it is indexed."""
 
     def __init__(self, read: Callable[[int], Array], shape: tuple[int, ...]) -> None:
         self._read, self.shape = read, shape
@@ -169,11 +169,11 @@ class TransformersModel:
             hollow = model.layers[index]
             for layer in model.layers:
                 layer.forward = _pass_on
-            if loan := blocks[0].shared_indexer:
-                lender = model.layers[loan.layer]
-                whole = self._filled(lender, loan.owner.name.rpartition(".")[0])
+            if shared := blocks[0].shared_indexer:
+                owner = model.layers[shared.layer]
+                whole = self._filled(owner, shared.owner.name.rpartition(".")[0])
                 del whole.forward
-                lender.forward = lambda hidden, **given: (hidden, whole(hidden, **given)[1])
+                owner.forward = lambda hidden, **given: (hidden, whole(hidden, **given)[1])
             model.layers[index] = layer = self._filled(hollow, prefix)
             del layer.forward
             own = {common_name(name): child for name, child in layer.named_children()}

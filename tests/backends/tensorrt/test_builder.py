@@ -25,7 +25,7 @@ def llama_70b(portable_bundle):
     )
 
 
-def test_the_greatest_pools_leave_room_for_the_builder_and_the_outputs(llama_70b):
+def test_the_max_pools_leave_memory_for_the_builder_and_the_outputs(llama_70b):
     def pools(card):
         sizes = pool_sizes(llama_70b, 64, cache_budget(llama_70b, card))
         return llama_70b.ranges("decode", sizes)["page_table_pool"][2] * 160 * 32 * 8 * 128
@@ -35,9 +35,9 @@ def test_the_greatest_pools_leave_room_for_the_builder_and_the_outputs(llama_70b
     assert pools(8 * 10**9) == pytest.approx(0.8e9, rel=0.01)  # it may run on a larger card
 
 
-@pytest.mark.parametrize(("most", "tried"), [(0.6, 2), (0.01, 3)])
+@pytest.mark.parametrize(("max_share", "tried"), [(0.6, 2), (0.01, 3)])
 def test_a_builder_that_lacks_memory_tries_smaller_pools(
-    most, tried, portable_bundle, tmp_path, monkeypatch
+    max_share, tried, portable_bundle, tmp_path, monkeypatch
 ):
     contract, sizes = Bundle.open(portable_bundle).manifest.contract, []
     (tmp_path / "contract.json").write_text(contract.model_dump_json())
@@ -45,7 +45,7 @@ def test_a_builder_that_lacks_memory_tries_smaller_pools(
 
     def build_engine(trt, model, embedded, ranges, out, sm):
         sizes.append(ranges["page_table_pool"][2])
-        if sizes[-1] > most * sizes[0]:
+        if sizes[-1] > max_share * sizes[0]:
             raise NoRoomError("out of memory")
 
     monkeypatch.setattr(builder, "build_engine", build_engine)

@@ -35,11 +35,11 @@ def interpreted(bundle):
 def ragged(bundle, executor):
     """Two sequences: prefilled with padding, again in a chunk, and then decoded."""
     runner = ModelRunner(bundle.manifest.contract, executor(bundle), 2)
-    leases, results = [runner.allocator.reserve(40) for _ in range(2)], [[], []]
+    blocks, results = [runner.allocator.reserve(40) for _ in range(2)], [[], []]
     for counts in ((33, 3), (2, 4), (1, 1), (1, 1)):
         starts = [sum(map(len, result)) for result in results]
         rows = [
-            (s, at, TOKENS[at:][:n], n) for s, at, n in zip(leases, starts, counts, strict=True)
+            (s, at, TOKENS[at:][:n], n) for s, at, n in zip(blocks, starts, counts, strict=True)
         ]
         for result, logits in zip(results, runner.step(rows).split(counts), strict=True):
             result += logits.tolist()
@@ -127,7 +127,7 @@ def test_the_audit_wants_a_plugin_to_read_its_weight_and_its_state_directly(nemo
     operands = direct_operands(onnx.load(bundle.folder / "graphs/decode.onnx"), contract)
     wanted = {name for names in operands.values() for name in names}
     assert wanted >= {name for pool in contract.pools for name in pool.inputs}
-    assert wanted >= {product.weight for product in contract.products if product.plugin}
+    assert wanted >= {gemm.weight for gemm in contract.products if gemm.plugin}
 
     def found(kind="PluginV3", layer=str, operand=str):
         kernels = [

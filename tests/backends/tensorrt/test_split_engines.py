@@ -40,12 +40,12 @@ def test_segments_have_no_collective_and_ranks_share_them(bundle, tmp_path, engi
     document = cli_json("inspect", build(bundle.folder, tmp_path / "b", target=split.target(2)))
     assert {(*e["ranks"], e["collectives"]) for e in document["engines"]} == {(0, 1, 0)}
     assert [calls["collectives"] for calls in document["call_lists"]] == [5, 5]
-    cut = Bundle.open(tmp_path / "b")
-    assert "5 collectives for 2 ranks" in backend_of(cut).check_audit(cut).detail
-    calls = cut.call_list("decode")
+    segments = Bundle.open(tmp_path / "b")
+    assert "5 collectives for 2 ranks" in backend_of(segments).check_audit(segments).detail
+    calls = segments.call_list("decode")
     del calls.calls[next(n for n, call in enumerate(calls.calls) if call.kind == "all_reduce")]
-    (cut.folder / "graphs" / "decode.calls.json").write_text(calls.model_dump_json())
-    assert backend_of(cut).check_audit(cut).status == "failed"
+    (segments.folder / "graphs" / "decode.calls.json").write_text(calls.model_dump_json())
+    assert backend_of(segments).check_audit(segments).status == "failed"
 
 
 def test_a_lost_collective_or_a_wrong_rank_count_fails_the_audit(bundle):

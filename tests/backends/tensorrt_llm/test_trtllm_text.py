@@ -28,10 +28,10 @@ class StandIn:
     def __init__(self):
         self.script = []
 
-    def _tokens(self, limit, end_id, stop_ids, least):
+    def _tokens(self, limit, end_id, stop_ids, min_tokens):
         tokens = []
         for token in self.script:
-            if token == end_id and len(tokens) < least:
+            if token == end_id and len(tokens) < min_tokens:
                 continue
             if token in (end_id, *stop_ids) or len(tokens) == limit:
                 break
@@ -40,9 +40,9 @@ class StandIn:
 
     def generate_async(self, ids, settings, streaming):
         end_id = None if settings.get("ignore_eos") else EOS
-        least = settings.get("min_tokens", 0) - len(ids)
+        min_tokens = settings.get("min_tokens", 0) - len(ids)
         tokens = self._tokens(
-            settings["max_tokens"], end_id, settings.get("stop_token_ids", ()), least
+            settings["max_tokens"], end_id, settings.get("stop_token_ids", ()), min_tokens
         )
         updates = [SimpleNamespace(outputs=[SimpleNamespace(token_ids=tokens)])]
         return type("Result", (list,), {"finished": True})(updates)
@@ -50,8 +50,10 @@ class StandIn:
     def engine_request(self, inputs, **_):
         given = {tensor.name(): tensor.as_numpy()[0] for tensor in inputs}
         stop_ids = given["stop_words_list"][0] if "stop_words_list" in given else ()
-        least = given.get("min_tokens", [0])[0]
-        tokens = self._tokens(given["request_output_len"][0], given["end_id"][0], stop_ids, least)
+        min_tokens = given.get("min_tokens", [0])[0]
+        tokens = self._tokens(
+            given["request_output_len"][0], given["end_id"][0], stop_ids, min_tokens
+        )
         tensors = [tensor("output_ids", tokens), tensor("sequence_length", len(tokens))]
         response = SimpleNamespace(has_error=lambda: False, output_tensors=lambda: tensors)
         return SimpleNamespace(exec=lambda decoupled: [response])

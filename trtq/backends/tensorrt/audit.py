@@ -34,7 +34,7 @@ class Departure(NamedTuple):
 
 
 def audit(contract: Contract, kernels: list[ReportedKernel]) -> dict[str, Built]:
-    """By each product's node."""
+    """Say how each GEMM was built, by its node."""
     covering, reading = defaultdict(list), defaultdict(list)
     for kernel in (kernel for kernel in kernels if kernel.is_launch):
         for node in kernel.nodes:
@@ -44,18 +44,18 @@ def audit(contract: Contract, kernels: list[ReportedKernel]) -> dict[str, Built]
     weights = {weight.name: weight for weight in contract.weights}
 
     built = {}
-    for product in contract.products:
-        weight = weights[product.weight]
-        if product.plugin:
+    for gemm in contract.products:
+        weight = weights[gemm.weight]
+        if gemm.plugin:
             readers = reading[plain(weight.name)]
-            built[product.node] = _by_plugin(product, weight, contract.dtype, readers)
+            built[gemm.node] = _by_plugin(gemm, weight, contract.dtype, readers)
         else:
-            built[product.node] = _by_builder(product, weight, covering[product.node], reading)
+            built[gemm.node] = _by_builder(gemm, weight, covering[gemm.node], reading)
     return built
 
 
 def _by_builder(
-    product: Gemm,
+    gemm: Gemm,
     weight: Weight,
     covering: list[ReportedKernel],
     reading: dict[str, list[ReportedKernel]],
@@ -66,7 +66,7 @@ def _by_builder(
     after_copy = _readers_after(copier, reading) if copier else []
     for candidates in (readers, covering, after_copy):
         if found := {k.operand_precision or NOT_FOUND for k in candidates if k.is_gemm}:
-            worst = min(found, key=lambda built: (product.accepts(built), built))
+            worst = min(found, key=lambda built: (gemm.accepts(built), built))
             return Built(precision=worst, copied_by=copied_by)
     if not readers:
         return Built(precision=NOT_FOUND)
@@ -79,7 +79,7 @@ def _by_builder(
     return Built(precision="float32", copied_by=copied_by)
 
 
-def _by_plugin(product: Gemm, weight: Weight, dtype: str, readers: list[ReportedKernel]) -> Built:
+def _by_plugin(gemm: Gemm, weight: Weight, dtype: str, readers: list[ReportedKernel]) -> Built:
     """A plugin's kernel is compiled for its operands' types, so they must be exactly those."""
     plugin = next((kernel for kernel in readers if kernel.is_plugin), None)
     if plugin is None:
@@ -89,9 +89,9 @@ def _by_plugin(product: Gemm, weight: Weight, dtype: str, readers: list[Reported
         return Built(precision=f"{codes or 'integer'} weight")
     # Activations are a plugin's first input. It rounds them to FP8 itself, which no report shows.
     activations = plugin.inputs[0].dtype
-    if activations != (product.planned if product.planned in UNQUANTIZED else dtype):
+    if activations != (gemm.planned if gemm.planned in UNQUANTIZED else dtype):
         return Built(precision=f"{activations or 'integer'} input")
-    return Built(precision=product.planned)
+    return Built(precision=gemm.planned)
 
 
 def bypassed(
@@ -170,15 +170,15 @@ def _flattening_copier(
 
 def departures(contract: Contract, phase: Phase, built: dict[str, Built]) -> list[Departure]:
     found = []
-    for product in contract.products:
-        result, modules = built[product.node], ", ".join(product.modules) or product.node
+    for gemm in contract.products:
+        result, modules = built[gemm.node], ", ".join(gemm.modules) or gemm.node
         if result.unknown_kernel:
             what = f"the audit does not know the kernel {result.unknown_kernel}"
             remedy = _MISREAD
-        elif not product.accepts(result.precision, phase):
-            what = f"planned {product.planned}, built {result.precision}"
-            remedy = _remedy(product, result.precision)
-        elif result.copied_by and phase not in product.expands_in:
+        elif not gemm.accepts(result.precision, phase):
+            what = f"planned {gemm.planned}, built {result.precision}"
+            remedy = _remedy(gemm, result.precision)
+        elif result.copied_by and phase not in gemm.expands_in:
             what = f"{result.copied_by} copies the weight on every step"
             remedy = BUILDER_REMEDY
         else:
@@ -187,10 +187,10 @@ def departures(contract: Contract, phase: Phase, built: dict[str, Built]) -> lis
     return found
 
 
-def _remedy(product: Gemm, built: str) -> str:
+def _remedy(gemm: Gemm, built: str) -> str:
     if built == NOT_FOUND:
         return _MISREAD
-    fell_back = product.planned not in UNQUANTIZED and built in UNQUANTIZED
+    fell_back = gemm.planned not in UNQUANTIZED and built in UNQUANTIZED
     return _ACCEPT_16_BITS if fell_back else BUILDER_REMEDY
 
 

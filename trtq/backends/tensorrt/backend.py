@@ -137,12 +137,12 @@ class GraphBackend(Backend):
 
         return compile_and_build(job, self._builder(), self.why_no_build(job.target))
 
-    def build_twins(
+    def build_instrumented(
         self, bundle: Bundle, graphs: Mapping[Phase, bytes], progress: Progress, rank: int = 0
     ) -> dict[Phase, Path]:
-        from trtq.backends.tensorrt.instrumented import build_twins
+        from trtq.backends.tensorrt.instrumented import build_instrumented
 
-        return build_twins(bundle, graphs, self._builder(), progress, rank)
+        return build_instrumented(bundle, graphs, self._builder(), progress, rank)
 
     def how_to_finish(self, bundle: Bundle, obstacle: str) -> str:
         return (

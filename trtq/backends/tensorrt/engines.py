@@ -72,7 +72,7 @@ def builder_key(builder: Builder, sm: int) -> str:
 
 
 def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> AuditedEngines:
-    """One for each phase, and for each group of ranks that can share it."""
+    """Build an engine for each phase, and for each group of ranks that can share it."""
     lowered, sm, checkpoint = job.lowered, job.target.gpu.sm, job.checkpoint.folder
     inputs = (
         builder_key(builder, sm),
@@ -84,8 +84,8 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Audit
         ranks, phase = unit
         contract = job.contract.of_rank(ranks[0])
         graph = lowered / graph_name(phase, contract.stage)
-        cuts = [(weight.cuts, weight.interleaved) for weight in contract.weights if weight.embedded]
-        key = key_of(inputs, digest(graph), contract.ranges(phase), cuts)
+        layouts = [(w.cuts, w.interleaved) for w in contract.weights if w.embedded]
+        key = key_of(inputs, digest(graph), contract.ranges(phase), layouts)
         name = f"{phase} engine" + (f" of rank {spans(ranks)}" if len(groups) > 1 else "")
 
         def make(out: Path) -> None:

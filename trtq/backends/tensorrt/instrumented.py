@@ -1,4 +1,4 @@
-"""Twins of a bundle's engines: built from its graphs, with more outputs for verification."""
+"""Instrumented engines: built from a bundle's graphs, with more outputs for verification."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ from trtq.util.child import Children
 from trtq.util.progress import Progress
 
 
-def build_twins(
+def build_instrumented(
     bundle: Bundle,
     graphs: Mapping[Phase, bytes],
     builder: Builder,
@@ -27,7 +27,7 @@ def build_twins(
     manifest, cubins = bundle.manifest, None
     if (bundle.folder / KERNELS).is_dir():  # its own serve only if this release launches the same
         lowered = bundle.graph("prefill").parent
-        with progress.task("twins' kernels") as update:
+        with progress.task("instrumented engines' kernels") as update:
             programs = programs_by_step(lowered, manifest.contract, manifest.target.sm, "plugins")
             given = programs, manifest.target.sm, bundle.folder
             cubins, _ = compile_kernels(*given, update)
@@ -54,10 +54,10 @@ def build_twins(
                 is_old=manifest.format_version in OLD_FORMATS,
                 by_rank=str(bundle.folder / BY_RANK) if BY_RANK in manifest.files else None,
             )
-            log = cache_folder() / "logs" / f"twin-{key}.log"
-            with progress.task(f"{phase} engine's twin") as update, Children() as children:
-                children.run(job, f"Building the twin of the {phase} engine", log, update)
+            log = cache_folder() / "logs" / f"instrumented-{key}.log"
+            with progress.task(f"instrumented {phase} engine") as update, Children() as children:
+                children.run(job, f"Building the instrumented {phase} engine", log, update)
 
-        return cached("twin", key, make)[0] / ENGINE_FILE
+        return cached("instrumented", key, make)[0] / ENGINE_FILE
 
     return {phase: build(phase) for phase in graphs}

@@ -74,7 +74,7 @@ class ReportedKernel(NamedTuple):
 
     @property
     def operand_precision(self) -> str | None:
-        """Of a GEMM. It is quantized only if both the activations and the weight arrive so."""
+        """A GEMM is quantized only if both the activations and the weight arrive so."""
         dtypes = [operand.dtype for operand in self.inputs]
         if dtypes.count("fp4") >= 2:
             return "nvfp4"
@@ -122,5 +122,5 @@ def report_of(bundle: Bundle, engine: Engine) -> list[ReportedKernel]:
 
 
 def stored_kernels(bundle: Bundle, phase: Phase) -> list[ReportedKernel]:
-    """Those of a whole engine. `bundle` is one rank's, if it is split."""
+    """Read the kernels of a whole engine. `bundle` is one rank's, if it is split."""
     return report_of(bundle, next(e for e in bundle.manifest.engines if e.phase == phase))

@@ -106,8 +106,8 @@ def _run_builder(
     if rtx_sm:  # an engine that allocates as it runs cannot be captured
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     profile = builder.create_optimization_profile()
-    for name, (least, usual, greatest) in shapes.items():
-        profile.set_shape(name, least, usual, greatest)
+    for name, min_opt_max in shapes.items():
+        profile.set_shape(name, *min_opt_max)
     config.add_optimization_profile(profile)
     if rtx_sm:  # TensorRT proper builds for the GPU that it finds
         config.num_compute_capabilities = 1
@@ -158,7 +158,7 @@ def _tensors_in(checkpoint: str) -> Tensors:
 
 
 def _shapes(model: onnx.ModelProto, ranges: Ranges) -> dict[str, list[tuple[int, ...]]]:
-    """The least, usual and greatest shape of each input that varies."""
+    """Each input that varies has a min, an opt and a max shape."""
     shapes = {}
     for value in model.graph.input:
         axes = value.type.tensor_type.shape.dim

@@ -46,7 +46,7 @@ def programs_of(
 def call_programs(
     model: onnx.ModelProto, contract: Contract, phase: Phase, sm: int
 ) -> dict[str, Program]:
-    """As `programs_of`, for a call list. There an op that reads pages also fills them."""
+    """In a call list, an op that reads pages also fills them."""
     return {
         name: with_store(program) if any(b.name == "k_pool" for b in program.inputs) else program
         for name, program in programs_of(model, contract, phase, sm).items()
@@ -56,7 +56,7 @@ def call_programs(
 def kernel_work(
     calls: CallList, programs: Mapping[str, Program], contract: Contract, phase: Phase
 ) -> tuple[int, int]:
-    """In the largest step: how many kernels its fused ops launch, and their scratch."""
+    """Count the launches and the scratch of the largest step's fused ops."""
     graph = graph_specs(contract, None)[phase]
     lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
     lengths |= step_lengths(graph.max_rows, graph.max_tokens, lengths["logits"])
@@ -106,7 +106,7 @@ def with_plugins(
 
 
 def direct_operands(model: onnx.ModelProto, contract: Contract) -> dict[str, list[str]]:
-    """By fused op: the weights and pools among its inputs."""
+    """List the weights and pools among each fused op's inputs."""
     large = {weight.name for weight in contract.weights}
     large.update(name for pool in contract.pools for name in pool.inputs)
     return {

@@ -67,11 +67,11 @@ def audit_uses(
 def _as_used(
     kernels: list[ReportedKernel], call: Call, segment: onnx.ModelProto, place: int
 ) -> list[ReportedKernel]:
-    """With the graph's names for its inputs and GEMMs, and names of their own for the rest."""
+    """Give a use's inputs and GEMMs the graph's names, and the rest names of their own."""
     names = {
         plain(own.name): x.name for own, x in zip(segment.graph.input, call.inputs, strict=True)
     }
-    products = {gemm_name(number): name for number, name in enumerate(call.products)}
+    gemms = {gemm_name(number): name for number, name in enumerate(call.products)}
 
     def renamed(tensors: list[ReportedTensor]) -> list[ReportedTensor]:
         return [x._replace(name=names.get(plain(x.name), f"{place}/{x.name}")) for x in tensors]
@@ -80,7 +80,7 @@ def _as_used(
         kernel._replace(
             inputs=renamed(kernel.inputs),
             outputs=renamed(kernel.outputs),
-            nodes=[products[node] for node in kernel.nodes if node in products],
+            nodes=[gemms[node] for node in kernel.nodes if node in gemms],
         )
         for kernel in kernels
     ]

@@ -21,7 +21,7 @@ ORDER_FILE = "order.json"
 class SegmentOrder(Schema):
     label: str
     graph: str
-    rows: tuple[int, int, int]  # the least, the usual and the most
+    rows: tuple[int, int, int]  # min, opt and max
     constants: dict[str, Weight]  # by the segment's own name for each
 
 

@@ -74,12 +74,10 @@ def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
                     "uses": engine.uses + count * is_new_stage,
                 }
             )
-        products, found = audit_uses(stored, own, {n: reports[key] for n, key in keys.items()})
+        gemms, found = audit_uses(stored, own, {n: reports[key] for n, key in keys.items()})
         built.departures += found + (stored.departures(own) if is_new_stage else [])
         used = [(engines[key], count) for key, count in uses.items()]
-        built.call_lists.append(
-            _describe_list(stored, own, ranks, used, products, job.target.gpu.sm)
-        )
+        built.call_lists.append(_describe_list(stored, own, ranks, used, gemms, job.target.gpu.sm))
     built.engines = [
         engine.model_copy(update={"uses": max(1, engine.uses)}) for engine in engines.values()
     ]
@@ -89,15 +87,15 @@ def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
 def _order(call: Call, stored: StoredList, contract: Contract, lowered: Path) -> SegmentOrder:
     """The runtime skips a call that has no rows."""
     ranges = contract.ranges(stored.phase)
-    _, usual, most = ranges["logits"]
+    _, opt_rows, max_rows = ranges["logits"]
     if call.axis != "logits" and stored.phase == "prefill":
-        usual, most = contract.max_chunk, contract.max_prefill_batch * contract.max_chunk
+        opt_rows, max_rows = contract.max_chunk, contract.max_prefill_batch * contract.max_chunk
     embedded = {weight.name: weight for weight in contract.weights if weight.embedded}
     inputs = zip(stored.segments[call.target].graph.input, call.inputs, strict=True)
     return SegmentOrder(
         label=call.name,
         graph=str(lowered / segment_name(call.target)),
-        rows=(1, usual, most),
+        rows=(1, opt_rows, max_rows),
         constants={own.name: embedded[x.name] for own, x in inputs if x.name in embedded},
     )
 
@@ -124,7 +122,7 @@ def _describe_list(
     contract: Contract,
     ranks: range,
     used: list[tuple[Engine, int]],
-    products: dict[str, Built],
+    gemms: dict[str, Built],
     sm: int,
 ) -> BuiltCallList:
     """`used` has each of its engines, with how often it is called."""
@@ -137,7 +135,7 @@ def _describe_list(
         bytes=sum(engine.bytes for engine, _ in used),
         scratch_bytes=max(scratch, *(engine.scratch_bytes for engine, _ in used)),
         kernels=launches + len(others) + sum(engine.kernels * count for engine, count in used),
-        built=products,
+        built=gemms,
         ranks=list(ranks),
         collectives=sum(call.is_collective for call in others),
         buffer_bytes=stored.calls.bytes,
@@ -151,8 +149,8 @@ def _build(
     missing = [key for key in orders if not is_cached("build", key)]
     sm = None if builder.times_kernels else job.target.gpu.sm
     # TensorRT times its kernels on the GPU, so two of its builds would mislead each other.
-    most = 1 if builder.times_kernels else min(len(os.sched_getaffinity(0)), _MAX_CHILDREN)
-    count, started = min(most, -(-len(missing) // _ENGINES_A_CHILD)), itertools.count()
+    max_children = 1 if builder.times_kernels else min(len(os.sched_getaffinity(0)), _MAX_CHILDREN)
+    count, started = min(max_children, -(-len(missing) // _ENGINES_A_CHILD)), itertools.count()
     with (
         working_folder("build", key_of(list(orders))) as work,
         job.stages.progress.task("engines") as update,

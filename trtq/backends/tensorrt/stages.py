@@ -71,8 +71,10 @@ def _build(job: BuildJob, builder: Builder, cubins: Path | None) -> AuditedEngin
     kind = job.target.kernels
     # A segment has no node that a portable graph lacks, so there no other kind would do better.
     with as_kernels_error() if kind == "plugins" else nullcontext():
-        is_cut = kind == "segments"
-        built = build_segments(job, builder) if is_cut else build_engines(job, builder, cubins)
+        has_segments = kind == "segments"
+        built = (
+            build_segments(job, builder) if has_segments else build_engines(job, builder, cubins)
+        )
         if job.config.audit == "fail":
             require_as_planned(built)
     verdict = "failed" if built.departures else "passed"

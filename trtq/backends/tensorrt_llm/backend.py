@@ -70,7 +70,7 @@ class TensorRtLlm(Backend):
         return None if tokens is None else KVCacheCapacity(tokens, batch, batch, longest)
 
     def installed_version(self) -> str | None:
-        """That of its scripts on PATH, which may have a Python environment of their own."""
+        """Its scripts on PATH decide, and they may have a Python environment of their own."""
         if (script := _script()) and (version := version_beside(script, self.module)) is not None:
             return version or None
         return super().installed_version()

@@ -47,7 +47,7 @@ def run_builder(export: Export, checkpoint: Path, out: Path, log: Path, update: 
 
 
 def _follow(process: Process, log: Path, ranks: int, patience: int, update: Update) -> str | None:
-    """Wait for it, and say what went wrong."""
+    """Wait for the builder, and say what went wrong."""
     done, last, heard = 0, "", time.monotonic()
     with log.open(errors="replace") as reader:
         while True:

@@ -55,23 +55,23 @@ class Changes:
             k, v = self.plan.kv_cache.scales.get(cache.name, (1, 1))
             if cache.latent and v < 1:
                 v *= _LATENT_PEAK / FP8_MAX
-            used, least, most = max(k, v) if self.is_engines else 1, min(k, v), max(k, v)
+            used, low, high = max(k, v) if self.is_engines else 1, min(k, v), max(k, v)
             what = f"the FP8 KV cache of {cache.name}, whose values of up to"
-            if most > used:
-                yield f"{what} {most * FP8_MAX:,.0f} it would clip to 448; {_WITHOUT_FP8_CACHE}"
-            if used / least > _MAX_RATIO:
+            if high > used:
+                yield f"{what} {high * FP8_MAX:,.0f} it would clip to 448; {_WITHOUT_FP8_CACHE}"
+            if used / low > _MAX_RATIO:
                 lost = f"would vanish under the scale {used:.3g}"
-                yield f"{what} {least * FP8_MAX:.2g} {lost}; {_WITHOUT_FP8_CACHE}"
+                yield f"{what} {low * FP8_MAX:.2g} {lost}; {_WITHOUT_FP8_CACHE}"
 
     def _engine_obstacles(self) -> Iterator[str]:
         if self.plan.family == "qwen3" and self._epsilon > 2 * _ENGINE_EPSILON:
             yield f"Qwen3 with rms_norm_eps {self._epsilon:g}, which its q and k norms would ignore"
         half = np.finfo(np.float16)
-        least, most = float(half.smallest_normal) / 8, float(half.max)  # bfloat16's rounding
+        low, high = float(half.smallest_normal) / 8, float(half.max)  # bfloat16's rounding
         for name, algorithm in self.route.algorithms.items():
             if algorithm == "FP8" and (stored := self.modules[name].stored):
                 scales = stored.weight_scale, stored.input_scale or 1
-                if self.plan.dtype == "float16" and not all(least <= s <= most for s in scales):
+                if self.plan.dtype == "float16" and not all(low <= s <= high for s in scales):
                     yield f"the scales of {name}, which it would round to float16"
 
     @property
@@ -79,7 +79,7 @@ class Changes:
         return float(self.plan.model_config.get("rms_norm_eps") or 1e-6)
 
     def _largest_input_ratio(self) -> tuple[float, str]:
-        """Of the input scale that a module is given to its own, and that module."""
+        """Find the module whose given input scale is furthest above its own, and the ratio."""
         groups: dict[object, dict[str, float]] = {}
         for name, algorithm in self.route.algorithms.items():
             module = self.modules[name]
@@ -160,12 +160,12 @@ class Changes:
                 f"An engine has one scale for K and V. It takes the larger, up to {ratio:.3g} "
                 f"times the other, {_floor(ratio)}."
             )
-        least, most = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
-        if least == most == 1:
+        low, high = (f((s for pair in pairs for s in pair), default=1) for f in (min, max))
+        if low == high == 1:
             return None
         return (
             "The PyTorch runtime ignores KV scales and uses 1.0. The stored ones are "
-            f"{least:.3g} to {most:.3g}, {_floor(1 / least)}."
+            f"{low:.3g} to {high:.3g}, {_floor(1 / low)}."
         )
 
 

@@ -37,7 +37,7 @@ def _serve_arguments(export: Export) -> list[str]:
 
 
 def in_container(bundle: Path, export: Export) -> dict[str, str]:
-    """By purpose: `build`, `triton` and `serve`, where the route and the version have them."""
+    """Give those of `build`, `triton` and `serve` that the route and the version have."""
     tag = _TRITON_TAGS.get(export.version)
     release = f"{_IMAGES}/tensorrt-llm/release:{export.version}"
     triton = tag and f"{_IMAGES}/tritonserver:{tag}-trtllm-python-py3"

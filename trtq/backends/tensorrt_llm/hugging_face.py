@@ -160,7 +160,7 @@ def _quantization(plan: Plan) -> dict[str, Any] | None:
 
 
 def model_config(plan: Plan, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Spelled for transformers 4 too, which would take its defaults for keys that it lacks.
+    """Spell the config for transformers 4 too, which takes its defaults for keys that it lacks.
 
     Without `auto_map`, the runtime needs none of the checkpoint's code.
     """

@@ -24,7 +24,7 @@ def step_tokens(plan: Plan, limits: LimitsSection) -> int:
 
 
 def attention_windows(inventory: Inventory, limits: LimitsSection) -> list[int]:
-    """Of each layer, if any has one. An engine does not know its own."""
+    """List each layer's window, if any has one. An engine does not know its own."""
     if not any(cache.window for cache in inventory.caches):
         return []
     longest = limits.max_seq_len

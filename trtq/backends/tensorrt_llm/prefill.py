@@ -9,7 +9,7 @@ STEP_TOKENS = 8192
 
 
 def has_fp8_attention(route: ExportRoute, modules: Iterable[str], kv_dtype: str) -> bool:
-    """Of an engine. FP8 attention writes o_proj's quantized input, so each must take one."""
+    """An engine's FP8 attention writes o_proj's quantized input, so each must take one."""
     outputs = [name for name in modules if name.endswith(".o_proj")]
     return (
         kv_dtype == "fp8"

@@ -105,8 +105,8 @@ class RankWriter:
                 if f"{ours}.{source}" in modules:
                     yield self._small(f"{theirs}.{name}.weight", f"{ours}.{source}.weight")
             for name, sources in _LINEARS.items():
-                cuts = [self._cut(f"{ours}.{source}", index) for source in sources]
-                yield from self._linear(f"{theirs}.{name}", cuts)
+                shards = [self._shard(f"{ours}.{source}", index) for source in sources]
+                yield from self._linear(f"{theirs}.{name}", shards)
             if scales := self.plan.kv_cache.scales.get(f"{ours}.self_attn"):
                 yield _scale(f"{theirs}.attention.kv_cache_scaling_factor", max(scales))
         if stage.stop == self.inventory.layers:
@@ -114,10 +114,10 @@ class RankWriter:
             heads = [n for n, module in self.inventory.modules.items() if module.kind == "head"]
             head = WeightPart.whole(self.plan, self.tensors, heads[0]) if heads else embedding
             each = -(-len(head.rows) // self.parallel.tensor)  # the vocabulary is padded with zeros
-            head = head.cut(head.rows[each * index : each * (index + 1)])
+            head = head.narrowed(head.rows[each * index : each * (index + 1)])
             yield self._unquantized("lm_head", [head], each - len(head.rows))
 
-    def _cut(self, name: str, index: int) -> tuple[str, WeightPart]:
+    def _shard(self, name: str, index: int) -> tuple[str, WeightPart]:
         """The stored module that holds `name`, and this rank's part of it."""
         if name in self._fused:
             name, rows, split = self._fused[name]
@@ -126,17 +126,19 @@ class RankWriter:
             rows, split = range(declared.shape[0]), declared.split
         part, count = WeightPart.whole(self.plan, self.tensors, name), self.parallel.tensor
         if split.along == "inputs":
-            return name, part.cut(columns=_share(part.columns, index, count))
+            return name, part.narrowed(columns=_share(part.columns, index, count))
         if split.heads and count > split.heads:  # neighbours share a head
             index, count = index // (count // split.heads), split.heads
-        return name, part.cut(_share(rows, index, count))
+        return name, part.narrowed(_share(rows, index, count))
 
-    def _linear(self, name: str, cuts: list[tuple[str, WeightPart]]) -> Iterator[Entry]:
-        (source, first), parts = cuts[0], [part for _, part in cuts]
+    def _linear(self, name: str, shards: list[tuple[str, WeightPart]]) -> Iterator[Entry]:
+        (source, first), parts = shards[0], [part for _, part in shards]
         algorithm = self.algorithms[name] = self.route.algorithms.get(source)
         rows, columns = sum(len(part.rows) for part in parts), len(first.columns)
         if f"{source}.bias" in self.inventory.parameters:  # whole on each rank if columns are cut
-            biases = [self.tensors.array(f"{n}.bias")[p.rows.start : p.rows.stop] for n, p in cuts]
+            biases = [
+                self.tensors.array(f"{n}.bias")[p.rows.start : p.rows.stop] for n, p in shards
+            ]
             yield Entry.of(f"{name}.bias", self.plan.dtype, np.concatenate(biases))
         if algorithm is None:
             yield self._unquantized(name, parts)

@@ -50,7 +50,7 @@ def write_repository(
 
 
 def _ignored_inputs(export: Export) -> dict[str, str]:
-    """Those that the runtime would take and ignore, each with a release that obeys it."""
+    """List the inputs that the runtime would take and ignore, each with a release that obeys it."""
     if export.route == "engines":
         return {}
     penalties = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -61,7 +61,7 @@ def _ignored_inputs(export: Export) -> dict[str, str]:
 
 
 def _add_model(out: Path, name: str, config: dict[str, Any]) -> Path:
-    """Returns the folder of its one version."""
+    """Return the folder of its one version."""
     version = out / "triton" / name / "1"
     version.mkdir(parents=True)
     version.with_name(TRITON_CONFIG).write_text(config_text(config))

@@ -36,7 +36,7 @@ _MIXED = {"nemotron_h": releases.MIXED_NEMOTRON, "deepseek_v3": releases.MIXED_D
 def choose_route(
     plan: ProvisionalPlan, findings: Findings
 ) -> tuple[ExportRoute | None, dict[str, ModulePlan]]:
-    """Engines if they can be had, else the PyTorch runtime; and the modules as it holds them."""
+    """Take engines if they can be had, else the PyTorch runtime. Either may widen modules."""
     family, target = plan.family, plan.target
     versions = (target.version,) if target.version else DEFAULT_VERSIONS
     if family not in ARCHITECTURES or not reaches(versions[-1], ARCHITECTURES[family][1]):

@@ -54,7 +54,7 @@ def _chat_template(folder: Path) -> str:
 
 
 def _tool_parser(template: str, version: str) -> str | None:
-    """By the template and not the family, since models of one family write calls differently."""
+    """The template decides, since models of one family write calls differently."""
     if not releases.reaches(version, releases.CHAT_PARSERS):
         return None
     if "<tool_call>" in template:
@@ -65,7 +65,7 @@ def _tool_parser(template: str, version: str) -> str | None:
 
 
 def _reasoning_parser(template: str, version: str) -> str | None:
-    """None if in doubt: a parser that wrongly expects reasoning takes the whole answer for it."""
+    """Doubt gives None: a parser that wrongly expects reasoning takes the whole answer for it."""
     if "<think>" not in template:
         return None
     before, found, opening = template.rpartition("add_generation_prompt")

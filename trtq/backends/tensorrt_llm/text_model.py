@@ -42,7 +42,7 @@ class TritonPythonModel:
         self.max_seq_len = settings["max_seq_len"]
         self.end_ids = self._end_ids(root / "checkpoint", settings["eos_token_ids"])
         self.refused = settings["refused"]
-        self.room = threading.Semaphore(_MAX_REQUESTS)
+        self.admission = threading.Semaphore(_MAX_REQUESTS)
         self.starting = threading.Semaphore(settings["max_batch_size"])
         self.llm: Any = None
         if settings["route"] == "pytorch":
@@ -52,7 +52,7 @@ class TritonPythonModel:
             self.llm = LLM(model=str(root / "checkpoint"), **options)
 
     def _end_ids(self, folder: Path, configured: list[Any]) -> set[int]:
-        """Those of config.json, of generation_config.json, and the tokenizer's own."""
+        """Gather the end tokens of config.json, generation_config.json and the tokenizer."""
 
         def optional(name: str) -> dict[str, Any]:
             return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
@@ -72,7 +72,7 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             if unread := _unread(json.loads(request.parameters() or "{}")):
                 _fail(sender, f"The parameter {unread[0][:64]!r} is not read. Leave it out.")
-            elif self.room.acquire(blocking=False):
+            elif self.admission.acquire(blocking=False):
                 threading.Thread(target=self._answer, args=(given, sender), daemon=True).start()
             else:
                 _fail(sender, f"{_MAX_REQUESTS:,} requests are running. Try again later.")
@@ -88,10 +88,10 @@ class TritonPythonModel:
         except Exception as error:
             _fail(sender, str(error))
         finally:
-            self.room.release()
+            self.admission.release()
 
     def _sampling(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Under the names of TensorRT-LLM's SamplingParams."""
+        """The keys are the names of TensorRT-LLM's SamplingParams."""
         narrowed = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
         temperature = given.get("temperature", float(narrowed))
         is_greedy = 0 <= temperature < _COLDEST
@@ -113,7 +113,7 @@ class TritonPythonModel:
         }
 
     def _decoder(self, prompt: list[int]) -> Any:
-        """Fed the prompt's end, on which it depends whether a word starts with a space."""
+        """The prompt's end is fed first, as it decides whether a word starts with a space."""
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
         tail = prompt[-8:]
         while tail and self.tokenizer.decode(tail).startswith("\ufffd"):
@@ -133,7 +133,7 @@ class TritonPythonModel:
             raise ValueError(
                 f"text_input needs 1 to {self.max_seq_len - 1:,} tokens, and max_tokens at least 1."
             )
-        least = max(0, given.get("min_length", 0))
+        min_tokens = max(0, given.get("min_length", 0))
         # Decoded text never shows a special token, so such a stop word is an end id.
         ends = self.end_ids | {self.special_ids[w] for w in stops if w in self.special_ids}
 
@@ -142,10 +142,10 @@ class TritonPythonModel:
         stream = self._decoder(ids)
         count = reported = 0
         source = self._from_engines if self.llm is None else self._from_runtime
-        with closing(source(ids, limit, least, sorted(ends), sampling)) as tokens:
+        with closing(source(ids, limit, min_tokens, sorted(ends), sampling)) as tokens:
             reason = "stop"
             for count, token in enumerate(tokens, 1):
-                if (token in ends and count > least) or sender.is_cancelled():
+                if (token in ends and count > min_tokens) or sender.is_cancelled():
                     break
                 if token in ends:  # TensorRT-LLM can hold back one end id at most
                     continue
@@ -166,12 +166,12 @@ class TritonPythonModel:
         sender.send(_response(unsent + held, reason, len(ids), count - reported), flags=_FINAL)
 
     def _from_runtime(
-        self, ids: list[int], limit: int, least: int, ends: list[int], sampling: dict[str, Any]
+        self, ids: list[int], limit: int, min_tokens: int, ends: list[int], sampling: dict[str, Any]
     ) -> Tokens:
         from tensorrt_llm import SamplingParams
 
         # Its min_tokens masks one end id, and up to 1.2 it counts the prompt.
-        stopping = {"ignore_eos": True} if least else {"stop_token_ids": ends}
+        stopping = {"ignore_eos": True} if min_tokens else {"stop_token_ids": ends}
         settings = SamplingParams(max_tokens=limit, **stopping, **sampling)
         result, seen = self.llm.generate_async(ids, settings, streaming=True), 0
         try:
@@ -184,12 +184,12 @@ class TritonPythonModel:
                 result.abort()
 
     def _from_engines(
-        self, ids: list[int], limit: int, least: int, ends: list[int], sampling: dict[str, Any]
+        self, ids: list[int], limit: int, min_tokens: int, ends: list[int], sampling: dict[str, Any]
     ) -> Tokens:
         values = {"input_ids": ids, "input_lengths": [len(ids)], "request_output_len": [limit]}
         values |= {f"runtime_{n}" if "top_" in n else n: [v] for n, v in sampling.items()}
-        if least:
-            values["min_tokens"] = [least]
+        if min_tokens:
+            values["min_tokens"] = [min_tokens]
         inputs: dict[str, Any] = {
             name: np.array([v], np.float32 if isinstance(v[0], float) else np.int32)
             for name, v in values.items()
@@ -201,7 +201,7 @@ class TritonPythonModel:
         if ends:
             inputs["end_id"] = np.array([ends[:1]], np.int32)
         # min_tokens masks end_id alone, and a stop word would end the request before it.
-        if not least and (others := ends[1:]):  # the tokens of all words, and where each ends
+        if not min_tokens and (others := ends[1:]):  # the tokens of all words, and where each ends
             inputs["stop_words_list"] = np.array([[others, range(1, len(others) + 1)]], np.int32)
         request = pb_utils.InferenceRequest(
             model_name="tensorrt_llm",

@@ -45,7 +45,7 @@ class WeightPart:
     def columns(self) -> range:
         return self.view.columns
 
-    def cut(self, rows: range | None = None, columns: range | None = None) -> "WeightPart":
+    def narrowed(self, rows: range | None = None, columns: range | None = None) -> "WeightPart":
         rows = self.rows if rows is None else rows
         columns = self.columns if columns is None else columns
         return replace(self, view=self.view._replace(rows=rows, columns=columns))
@@ -65,7 +65,7 @@ class WeightPart:
         return self._bytes(self.stored.weight, 1 if is_fp8 else 2, rescale=is_fp8)
 
     def block_scales(self) -> Iterator[Array]:
-        """NVFP4's. They take up a change of the global scale, so the codes stay."""
+        """NVFP4's block scales take up a change of the global scale, so the codes stay."""
         assert self.stored.scales is not None
         return self._bytes(self.stored.scales, NVFP4_BLOCK, rescale=True)
 
@@ -81,7 +81,7 @@ class WeightPart:
         rounded = stored.scales or stored.weight
         width = self.tensors.table[rounded].size // stored.shape[0]
         difference = norm = 0.0
-        for view in self.cut(rows).view.pieces():
+        for view in self.narrowed(rows).view.pieces():
             some, squares = view.rows, np.square(read_values(stored, self.tensors, view))
             squares = squares.reshape(len(some), width, -1).sum(-1, dtype=np.float64)
             codes = self.tensors.raw(rounded, some.start * width, some.stop * width)
@@ -103,10 +103,10 @@ def roundings(plan: Plan, tensors: Tensors) -> Iterator[Conversion]:
     for name, shared in route_of(plan).shared.items():
         part = WeightPart.whole(plan, tensors, name)
         if part.scale != part.stored.weight_scale:
-            most = -(-_SAMPLE // len(part.columns)) if shared.by_loader else None
+            max_rows = -(-_SAMPLE // len(part.columns)) if shared.by_loader else None
             yield Conversion(
                 name=name,
                 stored=part.stored.format,
                 built=f"{part.stored.format} with a shared scale",
-                error=part.rounding_error(part.rows[:most]),
+                error=part.rounding_error(part.rows[:max_rows]),
             )

@@ -37,7 +37,7 @@ class Frontier:
         return int(np.searchsorted(self._sizes, size, "right")) - 1
 
     def formats(self) -> dict[str, str]:
-        """Of the units that are quantized, within the space's budget."""
+        """Choose formats for the units that are quantized, within the space's budget."""
         chosen: dict[str, str] = {}
         index = self._best_within(self._space.budget)
         for group, kept in zip(self._space.groups[::-1], self._steps[::-1], strict=True):

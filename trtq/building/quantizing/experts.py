@@ -49,7 +49,7 @@ class FusedExperts:
 def reaching_every_expert(
     model: Any, names: dict[str, str], tokens: int
 ) -> Iterator[dict[str, FusedExperts]]:
-    """Around a pass over so many `tokens`. At its end, rare experts run on the others' inputs."""
+    """Wrap a pass over so many `tokens`. At its end, rare experts run on the others' inputs."""
     stride = max(1, -(-tokens // _MAX_KEPT))
     banks = {
         unit: FusedExperts(model.get_submodule(name), stride)

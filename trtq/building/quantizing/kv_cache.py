@@ -19,13 +19,13 @@ _ROWS = 64  # of logits, in float32 at once
 
 
 class KvCacheTrial:
-    """Make it before the model is quantized, because it keeps the original's predictions."""
+    """The trial must precede quantizing, because it keeps the original's predictions."""
 
     def __init__(self, model: Any, source: str) -> None:
         self._model = model
         trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        most = min(_TOKENS, trained or _TOKENS)
-        self._ids = loading.tokenize(source, read_prose(EVALUATION_TEXT), most)[0]
+        max_tokens = min(_TOKENS, trained or _TOKENS)
+        self._ids = loading.tokenize(source, read_prose(EVALUATION_TEXT), max_tokens)[0]
         self._original = self._logits()
 
     def cost(self, weight_only: Iterable[str]) -> KvCacheCost:

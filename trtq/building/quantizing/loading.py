@@ -20,7 +20,9 @@ def read_details(path: str) -> Any:
     return json.loads(Path(path).read_text())
 
 
-def tokenize(source: str, samples: list[Any], most: int = MAX_SAMPLE_TOKENS) -> list[list[int]]:
+def tokenize(
+    source: str, samples: list[Any], max_tokens: int = MAX_SAMPLE_TOKENS
+) -> list[list[int]]:
     """Chats go through the checkpoint's template."""
     from trtq.runtime.text.tokenizer import Tokenizer
 
@@ -29,7 +31,7 @@ def tokenize(source: str, samples: list[Any], most: int = MAX_SAMPLE_TOKENS) -> 
         try:
             is_chat = not isinstance(sample, str)
             text = tokenizer.transcript(sample) if is_chat else sample
-            encoded.append(tokenizer.encode(text, is_rendered=is_chat)[:most])
+            encoded.append(tokenizer.encode(text, is_rendered=is_chat)[:max_tokens])
         except TrtqError as error:
             raise TrtqError(f"calibration sample {number}: {error}") from None
     return [ids for ids in encoded if ids]

@@ -32,7 +32,7 @@ def read_prose(path: Path) -> list[Sample]:
 
 
 def _paragraphs(text: str) -> list[str]:
-    """Or its lines, if it has no blank ones."""
+    """A text without blank lines has a paragraph on each line."""
     paragraphs = re.split(r"\n[^\S\n]*\n", text.strip())
     return paragraphs if len(paragraphs) > 1 else text.split("\n")
 
@@ -63,7 +63,7 @@ def _read(path: Path, split: Callable[[str], Iterable[str]]) -> list[Sample]:
 
 
 def _json_samples(text: str, path: Path) -> Iterator[Sample]:
-    """Of JSON lines, or of one array."""
+    """The text is JSON lines, or of one array."""
     values = list(json_values(text, str(path)))
     if len(values) == 1 and isinstance(values[0][1], list) and not _is_chat(values[0][1]):
         records = [(f"item {number}", item) for number, item in enumerate(values[0][1], 1)]

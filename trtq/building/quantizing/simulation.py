@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-_FP4_MAX, _FP8_MAX, _FP8_LEAST = 6.0, 448.0, 2.0**-9
+_FP4_MAX, _FP8_MAX, _FP8_MIN = 6.0, 448.0, 2.0**-9
 
 
 def _to_fp4(x: torch.Tensor) -> torch.Tensor:
-    """In place. E2M1's step is a half below 2, one below 4 and two above. Ties go to even."""
+    """Round in place. E2M1's step is a half below 2, one below 4 and two above. Ties go to even."""
     size = x.clamp_(-_FP4_MAX, _FP4_MAX).abs()
     step = size.mul_(0.5).floor_().clamp_(0.5, 2.0)
     return x.div_(step).round_().mul_(step)
@@ -24,7 +24,7 @@ def round_blocks(
 ) -> torch.Tensor:
     """`x` has a block in each row, and `largest` the value that each one's scale is made for."""
     unit = (overall.float().amax() / (_FP4_MAX * top)).clamp(min=torch.finfo().tiny)
-    scales = (largest.float().reshape(-1, 1) / (_FP4_MAX * unit)).clamp(_FP8_LEAST, _FP8_MAX)
+    scales = (largest.float().reshape(-1, 1) / (_FP4_MAX * unit)).clamp(_FP8_MIN, _FP8_MAX)
     scales = scales.to(torch.float8_e4m3fn).float() * unit
     return _to_fp4(x.float() / scales).mul_(scales)
 

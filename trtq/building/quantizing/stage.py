@@ -156,7 +156,7 @@ def _result(name: str, key: str, stages: StageLog, make: Callable[[Path, Update]
 def _scores(
     source: Checkpoint, space: Space, samples: list[Sample], inputs: str, stages: StageLog
 ) -> Scores:
-    """They do not depend on `bits`, so another size needs no new search."""
+    """The scores do not depend on `bits`, so another size needs no new search."""
     formats = {
         unit: [format_ for format_ in group.sizes if format_ != NO_FORMAT]
         for group in space.groups

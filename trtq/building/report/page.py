@@ -8,7 +8,7 @@ import jinja2
 
 from trtq.building.overview import Fold, Overview
 from trtq.building.report.chart import chart
-from trtq.building.report.precision_map import most_sensitive, rows_by_block
+from trtq.building.report.precision_map import rows_by_block, sensitive_cells
 from trtq.building.summary import built_memory, capacity_facts, fit_facts, provenance_facts
 from trtq.bundle.audit_results import audit_by_role
 from trtq.bundle.store import Bundle
@@ -36,7 +36,7 @@ def render(overview: Overview, bundle: Bundle | None = None) -> bytes:
         plan=overview,
         blocks=blocks,
         layers=sorted({layer for fold in folds for layer in fold.layers}),
-        sensitive=most_sensitive(blocks),
+        sensitive=sensitive_cells(blocks),
         quantized=quantized,
         accuracy=accuracy,
         chart=quantized and chart(quantized, accuracy),

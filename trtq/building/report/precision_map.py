@@ -37,7 +37,7 @@ def _block_of(members: list[Fold]) -> str:
 
 
 def _sensitivities(quantized: Quantized | None) -> dict[tuple[int | None, str], Sensitivity]:
-    """By layer and role."""
+    """The keys are layer and role."""
     scores = quantized.sensitivities if quantized else {}
     worst = {name: max(kl.values(), default=0.0) for name, kl in scores.items()}
     top, found = max(worst.values(), default=0.0), {}
@@ -64,7 +64,7 @@ def rows_by_block(folds: list[Fold], quantized: Quantized | None) -> dict[str, R
     return {block: dict(sorted(rows.items())) for block, rows in blocks.items() if rows}
 
 
-def most_sensitive(blocks: dict[str, Rows]) -> list[Cell]:
+def sensitive_cells(blocks: dict[str, Rows]) -> list[Cell]:
     cells = {
         cell.sensitivity.name: (-max(cell.sensitivity.kl.values(), default=0.0), cell)
         for rows in blocks.values()

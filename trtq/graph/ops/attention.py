@@ -123,7 +123,7 @@ def _body(
 
 
 def _expanded(latents: Tensor, weight: Tensor) -> Tensor:
-    """[batch, keys, 1, rank] by [heads, width, rank], as [batch, keys, heads, width]."""
+    """Multiply [batch, keys, 1, rank] by [heads, width, rank], into [batch, keys, heads, width]."""
     heads, width, rank = map(weight.width, range(3))
     rows = latents.reshape(-1, rank).op("Gemm", weight.reshape(-1, rank), transB=1)
     return rows.reshape(latents.size(0), latents.size(1), heads, width)
@@ -132,7 +132,7 @@ def _expanded(latents: Tensor, weight: Tensor) -> Tensor:
 def _mask(
     q: Tensor, keys: Tensor, table: Tensor, starts: Tensor, window: int, chunked: int
 ) -> Tensor:
-    """[batch, 1, tokens, keys] in float32: 0 where the query sees the key."""
+    """The mask is [batch, 1, tokens, keys] in float32, and 0 where the query sees the key."""
     columns = table.size(1)
     assert isinstance(columns, Tensor)
     slots = columns.to("int32") * PAGE_SIZE

@@ -55,7 +55,7 @@ class Bank(NamedTuple):
 
     @staticmethod
     def among(node: Mapping[str, Any], role: str) -> "Bank":
-        """From a node's inputs and attributes."""
+        """Rebuild a bank from a node's inputs and attributes."""
         block = node[f"{role}_block_rows"], node[f"{role}_block_columns"]
         is_fp4 = node.get(f"{role}_fp4_input")
         return Bank(
@@ -77,7 +77,7 @@ class Bank(NamedTuple):
         return 0 if rows == 1 and columns >= self.weight.codes.width() else columns
 
     def rounded(self, rows: Tensor, experts: Tensor) -> Tensor:
-        """Its input. `experts` broadcasts over the rows, and says whose each is."""
+        """Round the bank's input. `experts` broadcasts over the rows, and says whose each is."""
         if not self.input_format:
             return rows
         if self.group:
@@ -100,16 +100,16 @@ class Bank(NamedTuple):
         return self.is_in_place(dtype) and self.input_format != "nvfp4"
 
     def multiply(self, blocks: Tensor, owners: Tensor | None) -> Tensor:
-        """[blocks, rows, inputs], each by its owner's weight.
+        """Multiply [blocks, rows, inputs], each by its owner's weight.
 
         By default expert n owns block n.
         """
-        product = self._product(blocks, owners)
+        product = self._matmul(blocks, owners)
         if not self.bias:
             return product
         return product + (self.bias.take(owners) if owners else self.bias).unsqueeze(1)
 
-    def _product(self, blocks: Tensor, owners: Tensor | None) -> Tensor:
+    def _matmul(self, blocks: Tensor, owners: Tensor | None) -> Tensor:
         def each(values: Tensor) -> Tensor:  # [experts, ...] as [blocks, ...]
             return values.take(owners) if owners else values
 

@@ -14,7 +14,7 @@ _TILE = 64  # rows of a GEMM's tile
 
 
 def block_rows(tokens: int, top_k: int, experts: int, cheap_copies: bool) -> int:
-    """For steps of so many tokens, from an expert's mean share of them.
+    """Size the blocks for steps of so many tokens, from an expert's mean share of them.
 
     Larger blocks multiply more padding, and need fewer spare ones, whose weights are copied.
     Those are `cheap_copies` if they stay in the bank's own format, and are not unpacked.

@@ -79,7 +79,7 @@ def routed_experts(
     inputs: dict[str, Tensor | None] = {"x": x, "chosen": chosen, "shares": shares}
     layouts: dict[str, int] = {}
     for role, bank in read.items():
-        _record_product(step, banks[role], bank, x.dtype, step.decoding, in_place=in_place)
+        _record_gemm(step, banks[role], bank, x.dtype, step.decoding, in_place=in_place)
         if in_place and not (step.decoding or step.plan.target.has_kernels):
             label = bank.weight.codes.name.removesuffix(".weight")
             bank = bank._replace(again=step.alias(bank.weight.codes, f"{label}:again.weight"))
@@ -137,13 +137,13 @@ def _bank(step: Step, pattern: str, count: int, top_k: int, dtype: str) -> Bank:
     return Bank(weight, scale, input_format, None, ranks=ranks)
 
 
-def _record_product(
+def _record_gemm(
     step: Step, pattern: str, bank: Bank, dtype: str, summed: bool, *, in_place: bool
 ) -> None:
     """Say what the audit should find: the planned precision, and where the bank may be copied."""
     codes, plugin = bank.weight.codes, step.plan.target.has_kernels
     stored = step.stored(pattern.replace("{}", "0"))
-    step.products.append(
+    step.gemms.append(
         Gemm(
             node=pattern.replace(".{}", ""),
             modules=[pattern],
@@ -160,13 +160,13 @@ def _record_product(
 
 
 def _few_tokens(x: Tensor, chosen: Tensor, shares: Tensor, **node: Any) -> list[Tensor]:
-    """Multiply and sum. The builder fuses that with the unpacking, and writes no weight."""
+    """The builder fuses multiplying and summing with the unpacking, and writes no weight."""
     banks = _Banks.among(node)
 
     def project(bank: Bank, rows: Tensor) -> Tensor:  # [tokens, 1 or top_k, inputs]
         rows = bank.rounded(rows, chosen.unsqueeze(2))
-        products = bank.weight.unpack(chosen).float() * rows.unsqueeze(2)
-        sums = products.sum(-1) * bank.scale.take(chosen).unsqueeze(2)
+        gemms = bank.weight.unpack(chosen).float() * rows.unsqueeze(2)
+        sums = gemms.sum(-1) * bank.scale.take(chosen).unsqueeze(2)
         return sums + bank.bias.take(chosen).float() if bank.bias else sums
 
     hidden = banks.hidden(lambda bank: project(bank, x.float().unsqueeze(1)), node)

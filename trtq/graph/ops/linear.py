@@ -44,12 +44,12 @@ class _Stack:
         return self.step.number(f"{self.name}.scale", values)
 
     def pre_scaled(self, values: Tensor) -> Tensor:
-        """Times the factor that the parts share for each input, if they have one."""
+        """Apply the factor that the parts share for each input, if they have one."""
         if (name := self.parts[0].pre_scale) is None:
             return values
         factors = self.step.values(name).reshape(-1)
-        cut = ShardSpec.of([Run(len(factors))], 0, self.ranks)
-        return (values.float() * self.step.own(f"{self.name}.pre_scale", [(factors, cut)])).to(
+        spec = ShardSpec.of([Run(len(factors))], 0, self.ranks)
+        return (values.float() * self.step.own(f"{self.name}.pre_scale", [(factors, spec)])).to(
             values.dtype
         )
 
@@ -80,20 +80,20 @@ def linear(x: Tensor, names: Sequence[str], *, bias: bool = False, tied: str = "
         stack = _Stack(step, "+".join([members[0], *leaves]), parts, ranks)
         # Each rank can multiply its own term of a sum, unless that would round the term.
         given = x if plan.activations in UNQUANTIZED else step.summed(x)
-        y = _product(stack.pre_scaled(replace(given, partial=False)), stack, members, plan)
+        y = _matmul(stack.pre_scaled(replace(given, partial=False)), stack, members, plan)
         y = replace(y, partial=given.partial or ranks > 1)
         if bias:
-            biases = [(step.values(f"{n}.bias"), _cut_of_rows(part)) for n, part in group]
+            biases = [(step.values(f"{n}.bias"), _shard_of_rows(part)) for n, part in group]
             y += step.own(f"{stack.name}.bias", biases, y.dtype)
         results.update(zip(members, y.split(*(part.shape[0] for part in parts)), strict=True))
     return [results[name] for name in names]
 
 
-def _cut_of_rows(stored: Stored) -> ShardSpec | None:
-    return stored.weight_cut if stored.weight_cut and not stored.weight_cut.axis else None
+def _shard_of_rows(stored: Stored) -> ShardSpec | None:
+    return stored.weight_shard if stored.weight_shard and not stored.weight_shard.axis else None
 
 
-def _record_product(
+def _record_gemm(
     stack: _Stack,
     modules: list[str],
     activations: str,
@@ -107,7 +107,7 @@ def _record_product(
     dequantized into such a copy, except in a small decode batch, so that is recorded too.
     """
     step = stack.step
-    step.products.append(
+    step.gemms.append(
         Gemm(
             node=stack.name,
             modules=modules,
@@ -128,7 +128,7 @@ def head_weights(x: Tensor, name: str, heads: int, rows: range) -> Tensor:
     # Each use gets an input of its own, in the same memory; a shared one would be cut up in a copy.
     stack = _Stack(step, f"{name}:{rows.start}", [stored])
     modules = [] if rows.start else [name]
-    _record_product(stack, modules, x.dtype, unpacked=True)
+    _record_gemm(stack, modules, x.dtype, unpacked=True)
     whole = stack.packed(x.dtype)
     step.note_share(len(rows) * heads / stored.shape[0], *whole[:2], gathered=False)
     weight = whole.unpack()
@@ -148,10 +148,10 @@ def per_head(x: Tensor, weight: Tensor, *, transposed: bool) -> Tensor:
     )
 
 
-def _product(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> Tensor:
+def _matmul(x: Tensor, stack: _Stack, modules: list[str], plan: ModulePlan) -> Tensor:
     activations, target = plan.activations, stack.step.plan.target
     weight_only = plan.is_fused_op(target)
-    _record_product(
+    _record_gemm(
         stack, modules, activations, unpacked=weight_only, plugin=weight_only and target.has_kernels
     )
     if weight_only:
@@ -169,7 +169,7 @@ def _fp8(x: Tensor, stack: _Stack) -> Tensor:
     """The GEMM multiplies bare codes. The builder fuses the scales into the kernels around it."""
     step, first = stack.step, stack.parts[0]
     if first.scales:
-        rows = [(_row_scales(step, p.scales), _cut_of_rows(p)) for p in stack.parts if p.scales]
+        rows = [(_row_scales(step, p.scales), _shard_of_rows(p)) for p in stack.parts if p.scales]
         weight_scale = step.own(f"{stack.name}.row_scales", rows)
     else:
         weight_scale = stack.scale()

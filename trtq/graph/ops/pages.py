@@ -44,7 +44,7 @@ def after(q: Tensor, table: Tensor) -> Tensor:
 
 
 def with_past(new: Tensor, pool: Tensor, scale: Tensor | None, table: Tensor) -> Tensor:
-    """[batch, page slots + tokens, heads, width]."""
+    """The result is [batch, page slots + tokens, heads, width]."""
     past = cached_rows(pool, scale, table, new.dtype).reshape(0, -1, pool.width(2), pool.width(3))
     return concat([past, as_cached(new, scale)], 1)
 

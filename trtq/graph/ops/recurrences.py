@@ -48,7 +48,7 @@ def _recur(
 
 
 def causal_conv1d(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
-    """Depthwise, then SiLU. x is [tokens, channels]; the weight is that of the state's module."""
+    """Convolve x, [tokens, channels], depthwise by the state's module, and apply SiLU."""
     step = Step.of(x)
     stored = step.stored(state.name)
     format_ = FORMATS.get(stored.format)
@@ -248,7 +248,7 @@ def _invert(lower: Tensor, levels: int) -> Tensor:
 
 
 def _decays(logs: Tensor) -> tuple[Tensor, Tensor]:
-    """From each token's log decay, [batch, heads, tokens, 1]: the decay from token s to token t,
+    """Turn each token's log decay, [batch, heads, tokens, 1], into that from token s to token t,
     as [.., t, s] and zero where s is later; and the decay from before the chunk to each token.
 
     Each span is summed by itself. A difference of two running sums would lose the small ones.
@@ -260,7 +260,7 @@ def _decays(logs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _span_decays(logs: Tensor) -> tuple[Tensor, Tensor]:
-    """As `_decays`, for the fixed length of a span. One product replaces three passes."""
+    """A span's length is fixed, so one product replaces the three passes of `_decays`."""
     heads, token = logs.width(1), logs.graph.arange(_SPAN)
     until = token <= token.unsqueeze(1)  # [t, u]
     inside = until.unsqueeze(1) & (token.unsqueeze(1) < token)  # [t, s, u]
@@ -285,17 +285,17 @@ class _Spans:
         self._is_real = places.unsqueeze(1) < lengths.reshape(-1, 1, 1)
 
     def cut(self, x: Tensor) -> Tensor:
-        """[batch, tokens, heads, width] as [batch * spans, heads, span, width], in float32."""
+        """Cut [batch, tokens, heads, width] into float32 [batch * spans, heads, span, width]."""
         padded = x.take(self._tokens, 1).float()
         return padded.reshape(-1, _SPAN, x.width(2), x.width()).permute(0, 2, 1, 3)
 
     def masked(self, x: Tensor) -> Tensor:
-        """[batch, tokens, heads] as [batch * spans, heads, span, 1], and zero on padding."""
+        """Cut [batch, tokens, heads] into [batch * spans, heads, span, 1], zero on padding."""
         padded = x.take(self._tokens, 1).where(self._is_real, 0)
         return padded.reshape(-1, _SPAN, x.width(), 1).permute(0, 2, 1, 3)
 
     def by_row(self, x: Tensor) -> Tensor:
-        """[batch * spans, heads, width] as [batch, heads, spans, width]."""
+        """Regroup [batch * spans, heads, width] as [batch, heads, spans, width]."""
         return x.reshape(-1, self.count, x.width(1), x.width()).permute(0, 2, 1, 3)
 
     def joined(self, y: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ _LOWEST = -3e38
 
 
 def pick_keys(cache: Cache, q: Tensor, k: Tensor, weights: Tensor, top_k: int) -> Tensor:
-    """[batch, tokens, top_k]: the positions of each query's best keys, in any order, and then -1.
+    """Pick each query's best keys: [batch, tokens, top_k] positions in any order, and then -1.
 
     A key's score is the sum over the heads of `weights`, [tokens, heads], times relu(q . k).
     """
@@ -28,7 +28,7 @@ def sparse_attention(
     scale: float,
     q_latent: Tensor | None = None,
 ) -> Tensor:
-    """As `paged_attention` on a latent cache."""
+    """Attend as `paged_attention` does on a latent cache, to only the picked keys."""
     step = Step.of(q)
     inputs = {"q": step.by_row(q), **cache_inputs(cache, k=k, v=v)}
     inputs |= {"picked": picked, "q_latent": q_latent}
@@ -93,7 +93,7 @@ def _attend(
     own = (position - start).at_least(0) + (q.arange(0) * tokens).reshape(-1, 1, 1)
 
     def gathered(new: Tensor, pool: Tensor, pool_scale: Tensor | None) -> Tensor:
-        """[batch, tokens, top_k, width]."""
+        """The result is [batch, tokens, top_k, width]."""
         past = cached_rows(pool.reshape(-1, pool.width()), pool_scale, entry, q.dtype)
         fresh = as_cached(new, pool_scale).reshape(-1, new.width()).take(own)
         return past.where(is_cached.unsqueeze(3), fresh)

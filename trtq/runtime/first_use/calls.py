@@ -81,8 +81,8 @@ class CallRecorder:
         inputs = {n: x for n, x in enumerate(call.inputs) if x.name not in self._cpu.weights}
         has_pools = any(operand.name in self._pools for operand in call.inputs)
         if not has_pools:
-            most = _MAX_ROUTED_ROWS if self._is_experts(call) else _MAX_ROWS
-            rows = rows[np.unique(np.linspace(0, len(rows) - 1, most).astype(int))]
+            max_rows = _MAX_ROUTED_ROWS if self._is_experts(call) else _MAX_ROWS
+            rows = rows[np.unique(np.linspace(0, len(rows) - 1, max_rows).astype(int))]
 
         def copied(operand: Operand) -> Array:
             values = to_numpy(frame.tensor(operand).to("cpu", copy=True))

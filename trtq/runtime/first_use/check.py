@@ -53,14 +53,14 @@ class Passed(Schema):
 def checked_executor(
     bundle: Bundle,
     depth: Depth = "first use",
-    twins: InstrumentedEngines | None = None,
+    instrumented: InstrumentedEngines | None = None,
     rank: int = 0,
     device: torch.device | None = None,
     ranks: Ranks = Ranks(),  # noqa: B008
 ) -> EngineExecutor:
-    """Its weights are loaded. It raises `KernelsError` if it differs from the CPU."""
+    """Open the executor and load its weights. Raise `KernelsError` if it differs from the CPU."""
     with _blaming_the_kernels(bundle, device):
-        executor = EngineExecutor(bundle, twins, rank, device, ranks)
+        executor = EngineExecutor(bundle, instrumented, rank, device, ranks)
     known = remembered(bundle, rank) if depth == "first use" else None
     if depth != "none" and ranks.greatest(known is None):
         with _blaming_the_kernels(bundle, device):
@@ -149,15 +149,15 @@ def _compare(executor: EngineExecutor, *, every: bool) -> Passed:
 def _sequences(executor: EngineExecutor) -> int:
     """The probe has as many as a step takes and every rank has room for."""
     contract = executor.bundle.manifest.contract
-    most = min(MAX_SEQUENCES, contract.max_batch_size)
-    short = FirstUseProbe.of(contract, most).contract
-    sizes = pool_sizes(short, most, executor.memory_for_caches())
+    max_sequences = min(MAX_SEQUENCES, contract.max_batch_size)
+    short = FirstUseProbe.of(contract, max_sequences).contract
+    sizes = pool_sizes(short, max_sequences, executor.memory_for_caches())
     fitting = [
         min(sizes[pool.table], executor.max_entries(pool.table))
         // short.entries(pool, short.max_seq_len)
         for pool in short.pools
     ]
-    return max(1, -executor.ranks.greatest(-min([most, *fitting])))
+    return max(1, -executor.ranks.greatest(-min([max_sequences, *fitting])))
 
 
 def _require(executor: EngineExecutor, fault: str | None) -> None:

@@ -35,9 +35,9 @@ class FirstUseProbe(NamedTuple):
     @staticmethod
     def of(contract: Contract, sequences: int, vocabulary: int | None = None) -> "FirstUseProbe":
         """So many `sequences` run at once. It takes its tokens from so few, if that is given."""
-        room = min(contract.max_seq_len, contract.max_chunk)
-        decode = [int(room > turn + 1) for turn in range(_DECODED)]
-        total = min(_HEAD + _TAIL, room - sum(decode))
+        max_length = min(contract.max_seq_len, contract.max_chunk)
+        decode = [int(max_length > turn + 1) for turn in range(_DECODED)]
+        total = min(_HEAD + _TAIL, max_length - sum(decode))
         tail = min(_TAIL, total // 2)
         rounds = [
             [total - tail, tail, 0, *decode],

@@ -162,9 +162,9 @@ def test_a_plugin_costs_what_its_program_launches(with_plugins, monkeypatch):
         return tuple(row["experts"][key] for key in ("kernels", "bytes", "flops"))
 
     rows, parts, bank = 5 * 64 * 2, 3 * 5 * 64 * 4, 8 * (1 - (6 / 8) ** 5) * 32 * 64
-    product, add, flops = rows + bank + parts, parts + rows, 2 * 5 * 2 * 32 * 64
-    assert experts(program) == (2, product + add, flops)
-    assert experts(twice) == (3, 2 * product + add, 2 * flops)
+    gemm, add, flops = rows + bank + parts, parts + rows, 2 * 5 * 2 * 32 * 64
+    assert experts(program) == (2, gemm + add, flops)
+    assert experts(twice) == (3, 2 * gemm + add, 2 * flops)
 
 
 def test_a_prompt_that_cannot_be_modelled_is_refused_with_a_remedy(with_plugins, tmp_path):

@@ -23,7 +23,7 @@ def weight(name, dtype, shape, tensor=None, **options):
     return Weight(name=name, dtype=dtype, shape=shape, tensors=[tensor or name], **options)
 
 
-def product(name, planned):
+def gemm(name, planned):
     return Gemm(node=name, modules=[name], weight=name, stored=planned, planned=planned)
 
 
@@ -41,7 +41,7 @@ CONTRACT = Contract(
         ),
         Pool(name="s", role="state", dtype="float32", row=[5, 7], table="slots", inputs=["m.s"]),
     ],
-    products=[product("head", "bfloat16"), product("bank", "fp8")],
+    products=[gemm("head", "bfloat16"), gemm("bank", "fp8")],
 )
 
 
@@ -226,7 +226,7 @@ def test_lengths_that_the_report_hides_are_those_of_the_graph(tokens, blocks):
 
 
 def test_flops_have_the_operand_type_that_the_builder_chose():
-    def one_product(*, falls_back):
+    def one_gemm(*, falls_back):
         sketch = Sketch("prefill")
         one, x = sketch.constant(1, "float32"), sketch.embed()
         codes = quantize(x, one)
@@ -236,8 +236,8 @@ def test_flops_have_the_operand_type_that_the_builder_chose():
         sketch.kernel([x if falls_back else codes, sketch.given["bank"]], [y], "gemm")
         return counted(sketch, tokens=7).flops_by_type
 
-    assert one_product(falls_back=False) == {"fp8": 2 * 7 * 3200}
-    assert one_product(falls_back=True) == {"bfloat16": 2 * 7 * 3200}
+    assert one_gemm(falls_back=False) == {"fp8": 2 * 7 * 3200}
+    assert one_gemm(falls_back=True) == {"bfloat16": 2 * 7 * 3200}
 
 
 @pytest.mark.parametrize(("causal", "pairs"), [(0, 6 * 6), (1, 6 * 7 // 2)])
@@ -258,7 +258,7 @@ def test_the_keys_that_tokens_see_are_counted_as_one_by_one(window, context):
     assert Load(2, 7, context, 1).keys_seen(window) == 2 * sum(each)
 
 
-def test_without_a_report_elementwise_nodes_are_one_kernel_before_each_product():
+def test_without_a_report_elementwise_nodes_are_one_kernel_before_each_gemm():
     sketch = Sketch("prefill")
     one, x = sketch.constant(1, "float32"), sketch.embed()
     bank = dequantize(sketch.given["bank"], one, "bfloat16").reshape(320, 10)

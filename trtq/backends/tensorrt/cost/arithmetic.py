@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
-from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, RESHAPES, FusedCall, Load, StepGraph
+from trtq.backends.tensorrt.cost.step_graph import MATMULS, RESHAPES, FusedCall, Load, StepGraph
 from trtq.backends.tensorrt.cost.tally import RECURRENCES, Tally
 
 # For a token and an element of state. Mamba-2 updates it and reads it out, and the delta rule
@@ -14,7 +14,7 @@ _STATE_FLOPS = {"Mamba2Scan": 4, "GatedDeltaRule": 6}
 
 
 def recurrence_flops(call: FusedCall, shapes: Shapes, load: Load) -> int:
-    """Of the recurrence taken token by token. Zero for any other op."""
+    """Count the recurrence token by token. Any other op has none."""
     if call.op not in _STATE_FLOPS:
         return 0
     state = math.prod(call.given("pool", shapes).shape[1:])
@@ -23,7 +23,7 @@ def recurrence_flops(call: FusedCall, shapes: Shapes, load: Load) -> int:
 
 def node_flops(node: ShapeNode, shapes: Shapes) -> int:
     first, result = shapes[node.inputs[0]], shapes[node.outputs[0]]
-    if node.kind in PRODUCTS:
+    if node.kind in MATMULS:
         return 2 * result.elements * first.shape[0 if node.attribute("transA") else -1]
     if node.kind == "Attention":  # [batch, heads, queries or keys, width]
         queries, keys = first.shape[-2], shapes[node.inputs[1]].shape[-2]
@@ -40,15 +40,15 @@ class Arithmetic:
         self, graph: StepGraph, nodes: Iterable[ShapeNode], built: Mapping[str, str]
     ) -> None:
         self._graph = graph
-        self._products = [
+        self._matmuls = [
             (node, graph.operation(node), built.get(node.name) or _operand_type(graph, node))
             for node in nodes
-            if node.kind in (*PRODUCTS, "Attention") or graph.is_summed_product(node)
+            if node.kind in (*MATMULS, "Attention") or graph.is_summed_product(node)
         ]
 
     def add(self, tally: Tally, shapes: Shapes, load: Load) -> None:
         by_call: dict[str, int] = defaultdict(int)
-        for node, operation, operands in self._products:
+        for node, operation, operands in self._matmuls:
             flops = node_flops(node, shapes)
             tally.compute(operation, operands, flops)
             if call := self._graph.call_of.get(node.name):
@@ -68,8 +68,8 @@ def quantized_form(graph: StepGraph, tensor: str) -> ShapeNode | None:
 
 
 def _operand_type(graph: StepGraph, node: ShapeNode) -> str:
-    """Quantized only if both operands are."""
-    if node.kind in PRODUCTS:
+    """A GEMM is quantized only if both operands are."""
+    if node.kind in MATMULS:
         forms = [quantized_form(graph, name) for name in node.inputs[:2]]
         codes = {form and graph.largest[form.inputs[0]].dtype for form in forms}
         if codes in ({"fp8"}, {"fp4"}):

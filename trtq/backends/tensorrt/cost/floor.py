@@ -50,7 +50,7 @@ def floor_of(decode: StepGraph, load: Load, floor: Tally | None = None) -> Tally
             read = reader.cached_keys_read(load) if reader else kept_tokens(pool, load.context)
             floor.move(ATTENTION, CACHE, (read + kept_tokens(pool, load.tokens)) * each)
 
-    planned = {product.weight: product.planned for product in decode.contract.products}
+    planned = {gemm.weight: gemm.planned for gemm in decode.contract.products}
     head = _weights_of_the_head(decode)
     for same in _by_content(decode.weights[name] for name in planned):
         first = same[0]
@@ -72,7 +72,7 @@ def _by_content(weights: Iterable[Weight]) -> Iterable[list[Weight]]:
 
 
 def _share_read(same: list[Weight], tokens: int) -> float:
-    """Of the memory that these inputs share. A second input for a bank is no more experts."""
+    """These inputs share their memory, so a second input for a bank is no more experts."""
     picked = [distinct_share(weight.share, tokens) for weight in same if weight.gathered]
     if picked and len(same[0].shape) == 3:
         return max(picked)
@@ -80,7 +80,7 @@ def _share_read(same: list[Weight], tokens: int) -> float:
 
 
 def _weights_of_the_head(graph: StepGraph) -> set[str]:
-    """Those that only the tokens whose logits are wanted meet."""
+    """Find the weights that only the tokens whose logits are wanted meet."""
     after = {LOGIT_ROWS.name}
     for node in graph.nodes:
         if not after.isdisjoint(node.inputs):

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
-from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, RESHAPES, StepGraph, selected_share
+from trtq.backends.tensorrt.cost.step_graph import MATMULS, RESHAPES, StepGraph, selected_share
 from trtq.backends.tensorrt.cost.tally import COLLECTIVES, LINEAR, OTHER, Tally
 from trtq.graph.collectives import COLLECTIVE
 
@@ -49,7 +49,7 @@ def fuse(graph: StepGraph, nodes: list[ShapeNode], outputs: Collection[str]) -> 
     group_of: dict[str, int] = {}
     first_need: dict[str, int] = defaultdict(lambda: 2 * len(nodes) + 1)
     for index, node in reversed([pair for pair in enumerate(nodes) if pair[1].name not in inside]):
-        stands_alone = node.kind in (*PRODUCTS, COLLECTIVE) or node.name in graph.calls
+        stands_alone = node.kind in (*MATMULS, COLLECTIVE) or node.name in graph.calls
         group = 2 * index if stands_alone else min(first_need[name] for name in node.outputs)
         groups[group].insert(0, node)
         group_of.update(dict.fromkeys(node.outputs, group))
@@ -91,10 +91,10 @@ def _inside_readers(graph: StepGraph, nodes: list[ShapeNode]) -> set[str]:
         unpacks = node.kind == "DequantizeLinear" or (
             node.kind == "Cast" and before is not None and before.kind == "DequantizeLinear"
         )
-        cuts_a_weight = node.kind == "Slice" and _is_weight(graph, node.inputs[0])
+        slices_a_weight = node.kind == "Slice" and _is_weight(graph, node.inputs[0])
         after = readers[node.outputs[0]]
-        is_for_products = after and all(n.kind in PRODUCTS or n.name in unpacking for n in after)
-        if is_for_products and (unpacks or cuts_a_weight or node.kind in _FREE):
+        is_for_matmuls = after and all(n.kind in MATMULS or n.name in unpacking for n in after)
+        if is_for_matmuls and (unpacks or slices_a_weight or node.kind in _FREE):
             unpacking.add(node.name)
     return unpacking | {node.name for node in nodes if node.kind in _FREE}
 

@@ -38,7 +38,7 @@ class LaunchedStep:
         self._plugins = [(graph.calls[name], programs[text]) for name, text in texts.items()]
         self._kernels = fuse(graph, nodes, [value.name for value in plugged.output])
         self._arithmetic = Arithmetic(graph, (n for n in nodes if n.name not in graph.calls), {})
-        self._planned = {product.weight: product.planned for product in graph.contract.products}
+        self._planned = {gemm.weight: gemm.planned for gemm in graph.contract.products}
 
     def add(self, tally: Tally, shapes: Shapes, load: Load) -> None:
         for kernel in self._kernels:

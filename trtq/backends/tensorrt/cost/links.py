@@ -8,7 +8,7 @@ from trtq.graph.collectives import COLLECTIVE
 
 
 def add_links(tally: Tally, graph: StepGraph, shapes: Shapes) -> None:
-    """As in a ring, where a rank sends all of a result but its own part, and twice to reduce."""
+    """In a ring, a rank sends all of a result but its own part, and twice to reduce."""
     ranks = graph.contract.tensor_parallel
     others = (ranks - 1) / ranks
     for node in graph.nodes:

@@ -85,13 +85,13 @@ class StepCosts(CostModel):
 
     def _chunks(self, tokens: int) -> Iterator[Load]:
         """A lone prompt's. All but the last ask for as few logits as the engine allows."""
-        size, fewest = self._contract.max_chunk, self._contract.ranges("prefill")["logits"][0]
+        size, min_logits = self._contract.max_chunk, self._contract.ranges("prefill")["logits"][0]
         for start in range(0, tokens, size):
             is_last = start + size >= tokens
-            yield Load(1, min(size, tokens - start), start, 1 if is_last else fewest)
+            yield Load(1, min(size, tokens - start), start, 1 if is_last else min_logits)
 
     def _add(self, tally: Tally, load: Load, sampled: int) -> None:
-        """One step, padded as the runtime pads it."""
+        """Add one step, padded as the runtime pads it."""
         contract, padding = self._contract, Shapes(self._contract, self._kernels)
         exact = padding.exact(load.rows, load.tokens, load.context, load.logits)
         shape = padding.padded(exact)
@@ -100,8 +100,8 @@ class StepCosts(CostModel):
         lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
         lengths |= {"batch": load.rows, "tokens": load.tokens, "logits": load.logits}
         for pool in contract.pools:
-            most = contract.entries(pool, contract.max_seq_len)
-            lengths[width_axis(pool.table)] = min(shape.pages, most)
+            max_pages = contract.entries(pool, contract.max_seq_len)
+            lengths[width_axis(pool.table)] = min(shape.pages, max_pages)
         for step in self._steps(phase):
             step.add(tally, shapes := step.graph.shapes(lengths), load)
             add_links(tally, step.graph, shapes)
@@ -128,13 +128,13 @@ def _by_excess(spent: dict[str, float], floor: dict[str, float]) -> list[str]:
 
 
 def _sources(spent: Tally, floor: Tally) -> list[TrafficSource]:
-    moved, least = spent.bytes_by_source, floor.bytes_by_source
-    return [TrafficSource(n, round(moved[n]), round(least[n])) for n in _by_excess(moved, least)]
+    moved, needed = spent.bytes_by_source, floor.bytes_by_source
+    return [TrafficSource(n, round(moved[n]), round(needed[n])) for n in _by_excess(moved, needed)]
 
 
 def _arithmetic(spent: Tally, floor: Tally) -> list[OperandFlops]:
-    done, least = spent.flops_by_type, floor.flops_by_type
-    return [OperandFlops(n, round(done[n]), round(least[n])) for n in _by_excess(done, least)]
+    done, needed = spent.flops_by_type, floor.flops_by_type
+    return [OperandFlops(n, round(done[n]), round(needed[n])) for n in _by_excess(done, needed)]
 
 
 def _operations(spent: Tally, floor: Tally) -> list[Operation]:

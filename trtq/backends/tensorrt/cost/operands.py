@@ -79,7 +79,7 @@ class Operands:
         return [self._nodes[name] for name in kernel.nodes if name in self._nodes]
 
     def extent(self, operand: ReportedTensor, kernel: ReportedKernel) -> Extent:
-        """Of an operand of this kernel. A reader of whole rows takes all that was written."""
+        """A reader of whole rows takes all that was written."""
         if -1 in operand.shape and operand not in kernel.outputs:
             for writer in self._writers[operand.name]:
                 written = next(o for o in writer.outputs if o.name == operand.name)
@@ -127,7 +127,7 @@ class Operands:
         return Extent(fixed, best.tensor, best.axes, _SCALE_TILE_ROWS if is_tiled else 1)
 
     def _families(self, groups: Iterable[Iterable[str]]) -> dict[str, None]:
-        """In a fixed order, so that a tie always goes the same way."""
+        """The order is fixed, so that a tie always goes the same way."""
         names = (name for group in groups for name in group if name in self._graph.largest)
         return dict.fromkeys(map(self._family_of, names))
 

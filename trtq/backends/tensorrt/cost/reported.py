@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trtq.backends.tensorrt.cost.arithmetic import Arithmetic
 from trtq.backends.tensorrt.cost.operands import Extent, Operands
 from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
-from trtq.backends.tensorrt.cost.step_graph import PRODUCTS, Load, StepGraph, selected_share
+from trtq.backends.tensorrt.cost.step_graph import MATMULS, Load, StepGraph, selected_share
 from trtq.backends.tensorrt.cost.tally import BY_TOKEN, COPIES, OTHER, WEIGHTS, Tally
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor, plain
 
@@ -40,14 +40,14 @@ class ReportedStep:
             node.name: kernel.operand_precision
             for kernel in launched
             for node in self._operands.nodes(kernel)
-            if kernel.is_gemm and node.kind in PRODUCTS and kernel.operand_precision
+            if kernel.is_gemm and node.kind in MATMULS and kernel.operand_precision
         }
         self._arithmetic = Arithmetic(graph, graph.nodes, built)
 
     def _kernel(self, kernel: ReportedKernel) -> _Kernel:
         nodes = self._operands.nodes(kernel)
-        products = [node for node in nodes if node.kind in PRODUCTS and kernel.is_gemm]
-        votes = Counter(map(self.graph.operation, products or nodes))
+        matmuls = [node for node in nodes if node.kind in MATMULS and kernel.is_gemm]
+        votes = Counter(map(self.graph.operation, matmuls or nodes))
         distinct = {operand.name: operand for operand in kernel.inputs}
         constants = {operand.name: operand for operand in kernel.constants}
         return _Kernel(
@@ -71,7 +71,7 @@ class ReportedStep:
         return _Access(graph.source(name), operand.bits, extent, selections)
 
     def _source_of(self, tensor: str) -> str:
-        """Of a temporary that stands for this tensor."""
+        """Classify a temporary that stands for this tensor."""
         if not tensor or tensor in self.graph.constants:
             return BY_TOKEN
         return COPIES if tensor in self.graph.weights else self.graph.source(tensor)

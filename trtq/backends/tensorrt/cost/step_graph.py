@@ -30,7 +30,7 @@ from trtq.graph.inline import inline_bodies, inlined_name
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 CONVERSIONS = frozenset({"Cast", "QuantizeLinear", "DequantizeLinear"})
 REARRANGEMENTS = RESHAPES | CONVERSIONS | {"Transpose"}
-PRODUCTS = frozenset({"Gemm", "MatMul"})
+MATMULS = frozenset({"Gemm", "MatMul"})
 _SELECTIONS = frozenset({"Gather", "GatherND", "Slice"})
 _OPERATIONS = {
     "RoutedExperts": EXPERTS,
@@ -53,7 +53,7 @@ class Load(NamedTuple):
     logits: int  # the tokens whose logits are wanted
 
     def keys_seen(self, window: int | None) -> int:
-        """Summed over all the tokens. A token sees itself and those before it."""
+        """Sum the keys of all tokens. A token sees itself and those before it."""
         end = self.context + self.tokens
         rising = min(max(window or end, self.context), end)  # from here on, the window is full
         total = (rising * (rising + 1) - self.context * (self.context + 1)) // 2
@@ -78,7 +78,7 @@ class FusedCall(NamedTuple):
         return load.rows * sum(position % window + 1 for position in positions)
 
     def cached_keys_read(self, load: Load) -> int:
-        """Of one row. A sliding layer keeps only what a later token can see."""
+        """Count one row's keys. A sliding layer keeps only what a later token can see."""
         if self.op == "SparseAttention":
             return min(load.context, load.tokens * self.node.attribute("top_k"))
         if not (window := self.node.attribute("window")):
@@ -90,7 +90,7 @@ class FusedCall(NamedTuple):
         )
 
     def flops_a_key(self, shapes: Shapes) -> int:
-        """For one token's heads, if it is an attention op or an indexer."""
+        """Count one token's heads, if the op is attention or an indexer."""
         if "k_pool" not in self.roles:
             return 0
         *_, heads, width = self.given("q", shapes).shape
@@ -134,9 +134,9 @@ class StepGraph:
         # Two sets of lengths tell the axes that vary from those that do not. An axis such as
         # ceil(tokens / 64) varies for the builder even if the limits keep it at 1.
         ranges = contract.ranges(phase)
-        least = {axis: max(1, low) for axis, (low, _, _) in ranges.items()}
+        shortest = {axis: max(1, low) for axis, (low, _, _) in ranges.items()}
         beyond = {axis: high + 1031 * (low < high) for axis, (low, _, high) in ranges.items()}
-        self.smallest, self.largest = self.shapes(least), self.shapes(beyond)
+        self.smallest, self.largest = self.shapes(shortest), self.shapes(beyond)
         widths = {width_axis(pool.table): 1 for pool in contract.pools}
         self._without_context = self.shapes(beyond | widths)
         self._copies = self._copies_of_weights()
@@ -149,7 +149,7 @@ class StepGraph:
             return COLLECTIVES
         if call := self.call_of.get(node.name):
             return _OPERATIONS.get(call.op, call.op)
-        return LINEAR if node.kind in PRODUCTS or self.is_summed_product(node) else OTHER
+        return LINEAR if node.kind in MATMULS or self.is_summed_product(node) else OTHER
 
     def is_summed_product(self, node: ShapeNode) -> bool:
         """A sum over a product that broadcasts, which is a matrix product without tensor cores."""
@@ -212,7 +212,7 @@ def _selects(node: ShapeNode, tensor: str) -> bool:
 
 
 def selected_share(selections: list[ShapeNode], shapes: Shapes) -> float:
-    """Above 1 where parts are picked several times, as an expert is for each of its tokens."""
+    """The share passes 1 where parts are picked again, as an expert is for each token."""
     shares = (
         shapes[node.outputs[0]].elements / max(1, shapes[node.inputs[0]].elements)
         for node in selections

@@ -1,4 +1,4 @@
-"""`trtq verify` on whole engines and their twins, on the stand-in of `devtools.stand_in`."""
+"""`trtq verify` on shipped and instrumented engines, on the stand-in of `devtools.stand_in`."""
 
 import numpy as np
 import pytest
@@ -38,13 +38,13 @@ def halve_one_mlp(feeds):
     ("spoil", "ending"),
     [({}, "bit for bit"), ({"shipped": round_one_weight_otherwise}, "rounding")],
 )
-def test_right_engines_are_tied_to_their_twins(portable_bundle, stand_in, spoil, ending):
+def test_right_engines_match_their_instrumented_ones(portable_bundle, stand_in, spoil, ending):
     stand_in.spoil = by_kind(spoil)
     check = verify.check_engines(Bundle.open(portable_bundle))
     assert check.status == "passed" and check.detail.endswith(ending), check.detail
 
 
-@pytest.mark.parametrize("wrong", [("twin", "shipped"), ("shipped",)], ids="+".join)
+@pytest.mark.parametrize("wrong", [("instrumented", "shipped"), ("shipped",)], ids="+".join)
 @pytest.mark.parametrize(
     ("spoil", "block"),
     [
@@ -53,7 +53,7 @@ def test_right_engines_are_tied_to_their_twins(portable_bundle, stand_in, spoil,
         (halve_one_mlp, "model.layers.1.mlp"),
     ],
 )
-def test_a_wrong_engine_is_named_even_if_its_twin_is_right(
+def test_a_wrong_engine_is_named_even_if_the_instrumented_one_is_right(
     portable_bundle, stand_in, wrong, spoil, block
 ):
     stand_in.spoil = by_kind(dict.fromkeys(wrong, spoil))

@@ -1,4 +1,4 @@
-"""Tying engines to their twins. A STAND-IN on the CPU takes the place of both."""
+"""Shipped engines against instrumented ones. A STAND-IN on the CPU takes the place of both."""
 
 import numpy as np
 import pytest
@@ -12,18 +12,18 @@ from trtq.runtime.executors.evaluator import Constants, Evaluator
 from trtq.runtime.executors.interface import Executor, to_numpy, to_torch
 from trtq.runtime.executors.reference import load_stream
 from trtq.util.progress import silent
-from trtq.verify.ablation import tie
+from trtq.verify.ablation import ablate
 from trtq.verify.probe import probe_for
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
 class StandIn(Executor):
-    """The shipped one rounds at other places than its twin, and `spoil` changes its inputs."""
+    """The shipped one rounds at other places than the other, and `spoil` changes its inputs."""
 
-    def __init__(self, bundle, is_twin, spoil):
-        self._is_twin, self._spoil, self._tensors = is_twin, spoil, bundle.tensors()
-        mode = "as_typed" if is_twin else "rounded"
+    def __init__(self, bundle, is_instrumented, spoil):
+        self._is_instrumented, self._spoil, self._tensors = is_instrumented, spoil, bundle.tensors()
+        mode = "as_typed" if is_instrumented else "rounded"
         graphs = {phase: load_stream(bundle, phase).tapped()[0] for phase in PHASES}
         self._programs = {
             p: Evaluator(graph, {}, Constants(0), mode) for p, graph in graphs.items()
@@ -43,7 +43,7 @@ class StandIn(Executor):
 
     def run(self, phase, feeds):
         arrays = {name: to_numpy(tensor) for name, tensor in feeds.items()} | self._weights
-        if not self._is_twin:
+        if not self._is_instrumented:
             wide = {
                 n: x.astype(np.float32) for n, x in arrays.items() if x.dtype.name == "bfloat16"
             }
@@ -54,34 +54,36 @@ class StandIn(Executor):
 
 
 @pytest.fixture
-def tied(tmp_path, lowered):
+def ablated(tmp_path, lowered):
     def faults_of(model, spoil=lambda feeds: feeds):
         bundle = lowered(producers.save(model, tmp_path / "model"))
         given = judged(bundle), source_of(bundle), probe_for(bundle), bundle.manifest.contract
-        tally, exactly = tie(lambda twins: StandIn(bundle, twins, spoil), *given, silent)
+        tally, exactly = ablate(
+            lambda instrumented: StandIn(bundle, instrumented, spoil), *given, silent
+        )
         assert not exactly
         return faults(tally)
 
     return faults_of
 
 
-def test_a_wrong_scale_shows_though_the_block_dwarfs_the_embedding(tied):
+def test_a_wrong_scale_shows_though_the_block_dwarfs_the_embedding(ablated):
     model = producers.random_model("llama")
     with torch.no_grad():
         model.model.embed_tokens.weight /= 100
-    found = tied(model, lambda feeds: feeds | {DOWN: feeds[DOWN] * 1.25})
+    found = ablated(model, lambda feeds: feeds | {DOWN: feeds[DOWN] * 1.25})
     assert list(found) == ["model.layers.1.mlp"]
 
 
-def test_logits_that_are_not_finite_fail(tied):
+def test_logits_that_are_not_finite_fail(ablated):
     def spoil(feeds):
         return feeds | {DOWN: np.where(feeds[DOWN] > 0.3, np.float32("nan"), feeds[DOWN])}
 
-    assert list(tied(producers.random_model("llama"), spoil)) == ["model.layers.1.mlp"]
+    assert list(ablated(producers.random_model("llama"), spoil)) == ["model.layers.1.mlp"]
 
 
-def test_a_routers_near_ties_and_a_block_that_adds_nothing_pass(tied):
+def test_a_routers_near_ties_and_a_block_that_adds_nothing_pass(ablated):
     model = families.model("qwen3_moe", num_experts=128, num_experts_per_tok=8, num_hidden_layers=2)
     with torch.no_grad():
         model.model.layers[1].mlp.down_proj.weight.zero_()
-    assert tied(model) == {}
+    assert ablated(model) == {}
