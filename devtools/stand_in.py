@@ -57,7 +57,7 @@ _INTERPRETER = threading.Lock()  # it has global state
 class Gpu:
     """What a test may set, and what it may read."""
 
-    # Given an engine's kind (segment, shipped or twin) or a fused op's name, and its inputs.
+    # Given a fused op's name or an engine's kind (segment, shipped, instrumented), and its inputs.
     spoil: Callable[[str, Any], None] = lambda kind, inputs: None
     interprets: bool = False
     is_idle: bool = False  # it checks each call, and computes nothing
@@ -156,7 +156,9 @@ class Engine:
         self.num_io_tensors, self.program = len(self.io), _program(graph.read_bytes())
         declared = onnx.load(graph).graph
         self.types = {x.name: described(x.type)[0] for x in (*declared.input, *declared.output)}
-        self.kind = "segment" if "y0" in self.io else "twin" if "hidden.0" in self.io else "shipped"
+        self.kind = (
+            "segment" if "y0" in self.io else "instrumented" if "hidden.0" in self.io else "shipped"
+        )
 
     def create_execution_context(self, config: Any) -> "Context":
         return Context(self, config)
@@ -257,9 +259,11 @@ def _deserialize(gpu: Gpu, data: bytes) -> Engine:
                 weight_array(weights[name], own.tensors()) for name in entry.constants or held
             ]
             return Engine(gpu, entry.path, report, graph, dict(zip(held, values, strict=True)))
-    twin = next(p.parent for p in cache_folder().glob("twin/*/engine") if p.read_bytes() == data)
-    report = (twin / "layers.txt").read_text()
-    return Engine(gpu, twin.name, report, next(twin.glob("*.onnx")), {})
+    folder = next(
+        p.parent for p in cache_folder().glob("instrumented/*/engine") if p.read_bytes() == data
+    )
+    report = (folder / "layers.txt").read_text()
+    return Engine(gpu, folder.name, report, next(folder.glob("*.onnx")), {})
 
 
 def _fused_op(gpu: Gpu, program: Program) -> onnx.NodeProto:

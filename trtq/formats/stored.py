@@ -26,8 +26,8 @@ class Stored(NamedTuple):
     block: tuple[int, int] | None = None  # the rows and columns that one of those covers
     pre_scale: str | None = None  # the tensor that multiplies each input before it is rounded
     # If it is a rank's part of a module: how `weight` and `scales` are cut to give that.
-    weight_cut: ShardSpec | None = None
-    scales_cut: ShardSpec | None = None
+    weight_shard: ShardSpec | None = None
+    scales_shard: ShardSpec | None = None
     # If one tensor holds all of a layer's experts:
     transposed: bool = False  # each one's matrix is stored as [inputs, outputs], and its scales too
     by_expert: tuple[tuple[float, float | None], ...] = ()  # `weight_scale` and `input_scale`

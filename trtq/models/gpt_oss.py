@@ -95,7 +95,7 @@ class GptOssMoE:
         name = (self.at / leaf).name
         whole = self.at.inventory.parameters[name]
         shape = spec.shape(whole) if spec else whole
-        table = step.weight(name, step.plan.dtype, shape, [name], cuts=[spec])
+        table = step.weight(name, step.plan.dtype, shape, [name], shard_specs=[spec])
         step.note_share(self.router.config.num_experts_per_tok / shape[0], table, gathered=True)
         return table
 

@@ -68,7 +68,7 @@ class Projections:
         results = linear(x, self.names, bias=self.bias)
         if not self.is_fused:
             return results
-        spec = Step.of(x).stored(self.names[0]).weight_cut
+        spec = Step.of(x).stored(self.names[0]).weight_shard
         return results[0].split(*(spec.widths if spec else self.widths))
 
 
