@@ -1,6 +1,8 @@
 """Tiny models by name. tests/models/test_dense_parity.py has the variants of Llama itself."""
 
 import os
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -109,7 +111,7 @@ _INDEXED = _LATENT | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 3
 # The text models that are published inside a multimodal one.
 WRAPPERS = {"kimi": "kimi_k25", "mistral4": "mistral3", "gemma4-moe": "gemma4", "llama4": "llama4"}
 
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "nemotron": ("nemotron_h", _NEMOTRON),
     "nemotron-latent": (
         "nemotron_h",
@@ -202,13 +204,13 @@ ASKED = os.environ.get("TRTQ_FAMILIES")
 USUAL = ["nemotron-latent", "glm", "mimo", "qwen3_5_moe"]
 
 
-def chosen(usual=USUAL, every=FAMILIES):
+def chosen(usual: Collection[str] = USUAL, every: Iterable[str] = FAMILIES) -> list[str]:
     """For a slow test of each family. `TRTQ_FAMILIES` may list others, or say `all`."""
     wanted = ASKED.split(",") if ASKED else usual
     return [name for name in every if ASKED == "all" or name in wanted]
 
 
-def with_formats(names):
+def with_formats(names: Sequence[str]) -> list[tuple[str, str]]:
     """Each in one of ModelOpt's two formats, in turn; or in both if `TRTQ_FAMILIES` is set."""
     both = ("FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG")
     if ASKED:
@@ -216,12 +218,12 @@ def with_formats(names):
     return [(name, both[index % 2]) for index, name in enumerate(names)]
 
 
-def has_kv_scales(name):
+def has_kv_scales(name: str) -> bool:
     """transformers' latent attention has no k_proj to hang one on."""
     return "kv_lora_rank" not in FAMILIES[name][1]
 
 
-def model(name, dtype=torch.bfloat16, **changes):
+def model(name: str, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> producers.Model:
     model_type, options = FAMILIES[name]
     made = producers.random_model(model_type, dtype, WRAPPERS.get(name), **options | changes)
     for key, value in made.state_dict().items():

@@ -5,19 +5,26 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
+from typer.testing import CliRunner, Result
 
 import trtq
-from devtools.producers import logits
+from devtools.producers import Array, Model, Tensors, logits
 from trtq.cli.main import app
+from trtq.runtime.request import Request
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Process = subprocess.Popen[str]
 
 ROOT = Path(__file__).parents[1]
 EXACT = {"dtype": "float32", "activations": "unquantized", "kv_cache": "unquantized"}
@@ -27,14 +34,14 @@ PATIENCE = 300  # seconds after which a wait is a hang, however busy the machine
 
 
 @contextmanager
-def editing_json(path):
+def editing_json(path: Path) -> Iterator[Any]:
     document = json.loads(path.read_text())
     yield document
     path.write_text(json.dumps(document))
 
 
 @contextmanager
-def editing_tensors(folder):
+def editing_tensors(folder: Path) -> Iterator[Tensors]:
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     yield tensors
@@ -42,22 +49,24 @@ def editing_tensors(folder):
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
 
 
-def build(model, output, until="package", **sections):
+def build(model: Path | str, output: Path, until: str = "package", **sections: Any) -> Path:
     config = {"model": model, "output": output, "target": {"gpu": "sm_120"}, "limits": SMALL}
     return trtq.build(config | sections, until=until)
 
 
-def on_cpu(model, output, precision=EXACT, **sections):
+def on_cpu(model: Path, output: Path, precision: Json = EXACT, **sections: Any) -> trtq.Model:
     return trtq.load(build(model, output, "lower", precision=precision, **sections), "reference")
 
 
-def assert_parity(model, tokens, expected, chunks=(1, 7, None)):
+def assert_parity(
+    model: Any, tokens: Sequence[int], expected: Array, chunks: Iterable[int | None] = (1, 7, None)
+) -> None:
     for chunk in chunks:
         actual = model.logits(tokens, chunk=chunk)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4, err_msg=f"chunk={chunk}")
 
 
-def assert_scores(request, model):
+def assert_scores(request: Request, model: Model) -> None:
     """A finished greedy request has transformers' tokens, and any scores of its prompt are too."""
     prompt = request.prompt
     logprobs = torch.tensor(logits(model, prompt + request.tokens)).log_softmax(-1)
@@ -70,7 +79,7 @@ def assert_scores(request, model):
         assert likeliest == pytest.approx(best, abs=1e-4)
 
 
-def cli(*arguments, status=0, stdin=None):
+def cli(*arguments: object, status: int = 0, stdin: str | bytes | None = None) -> Result:
     result = CliRunner().invoke(
         app, [str(a) for a in arguments], input=stdin, catch_exceptions=False
     )
@@ -78,20 +87,20 @@ def cli(*arguments, status=0, stdin=None):
     return result
 
 
-def cli_json(*arguments, status=0):
+def cli_json(*arguments: object, status: int = 0) -> Any:
     return json.loads(cli(*arguments, "--json", status=status).stdout)
 
 
 @contextmanager
-def started(*arguments, prepare=lambda: None):
+def started(*arguments: object, prepare: Callable[[], object] = lambda: None) -> Iterator[Process]:
     """`trtq` as a process that takes Ctrl-C, and does not outlive the block."""
 
-    def in_child():
+    def in_child() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
         prepare()
 
     command = [sys.executable, "-m", "trtq", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, preexec_fn=in_child, **pipes) as process:
         try:
             yield process
@@ -99,7 +108,7 @@ def started(*arguments, prepare=lambda: None):
             process.kill()
 
 
-def wait_until(condition):
+def wait_until(condition: Callable[[], T | None]) -> T:
     """Its first true result."""
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
@@ -108,11 +117,11 @@ def wait_until(condition):
     return result
 
 
-def child_of(process, module):
+def child_of(process: Process, module: str) -> psutil.Process:
     """The first child that runs `python -m module`."""
 
-    def find():
-        assert process.poll() is None, process.stderr.read()
+    def find() -> psutil.Process | None:
+        assert process.poll() is None, process.communicate()[1]
         for child in psutil.Process(process.pid).children():
             with suppress(psutil.NoSuchProcess):
                 if module in child.cmdline():
@@ -122,14 +131,14 @@ def child_of(process, module):
     return wait_until(find)
 
 
-def has_ended(process):
+def has_ended(process: psutil.Process) -> bool:
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
 
-def write_yaml(folder, **config):
+def write_yaml(folder: Path, **config: Any) -> Path:
     path = folder / "build.yaml"
     path.write_text(
         json.dumps(
@@ -139,18 +148,18 @@ def write_yaml(folder, **config):
     return path
 
 
-def findings(plan, severity):
+def findings(plan: Json, severity: str) -> dict[str, str]:
     """The messages of one severity, by code."""
-    found = {}
+    found: dict[str, str] = {}
     for finding in plan["findings"]:
         if finding["severity"] == severity:
             found[finding["code"]] = f"{found.get(finding['code'], '')}{finding['message']}\n"
     return found
 
 
-def formats(plan):
+def formats(plan: Json) -> dict[str, str]:
     return {module["name"]: module["weights"] for module in plan["modules"]}
 
 
-def contents(folder):
+def contents(folder: Path) -> dict[str, bytes]:
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

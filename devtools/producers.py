@@ -4,6 +4,9 @@ import copy
 import functools
 import json
 import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import modelopt.torch.quantization as mtq
 import torch
@@ -11,8 +14,10 @@ import transformers
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from modelopt.torch.quantization.tensor_quant import fp8_eager
+from numpy.typing import NDArray
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
@@ -22,7 +27,11 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | tojson }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-SIZES = {
+Model = Any  # one of transformers'
+Tensors = dict[str, Tensor]
+Array = NDArray[Any]
+
+SIZES: dict[str, Any] = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -51,21 +60,23 @@ transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
 
 
-def auto_class(config):
+def auto_class(config: Any) -> Any:
     """With any tower, as the published checkpoints have one."""
     if hasattr(config, "vision_config") or config.model_type == "mistral4":
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
-def as_its_makers_train_it(model):
+def as_its_makers_train_it(model: Model) -> None:
     """transformers gives GLM's latent norms DeepSeek's epsilon."""
     for name, module in model.named_modules():
         if name.endswith("_a_layernorm") and model.config.model_type.startswith("glm"):
             module.variance_epsilon = model.config.rms_norm_eps
 
 
-def random_model(model_type, dtype=torch.bfloat16, wrapper=None, **options):
+def random_model(
+    model_type: str, dtype: torch.dtype = torch.bfloat16, wrapper: str | None = None, **options: Any
+) -> Model:
     """Every parameter is random and large enough to matter: norms, biases and routers too."""
     torch.manual_seed(0)
     settings = {key: value for key, value in (SIZES | options).items() if value is not ...}
@@ -92,7 +103,7 @@ def random_model(model_type, dtype=torch.bfloat16, wrapper=None, **options):
     return model
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder: Path) -> None:
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.add_special_tokens(symbols[:3])
@@ -104,18 +115,26 @@ def write_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def how_to_save(model):
+def how_to_save(model: Model) -> dict[str, bool]:
     """On the way back to Kimi's own names, transformers would call the layers `blocks`."""
     return {"save_original_format": model.config.model_type != "kimi_k25"}
 
 
-def save(model, folder, **options):
+def save(model: Model, folder: Path, **options: Any) -> Path:
     model.save_pretrained(folder, **how_to_save(model) | options)
     write_tokenizer(folder)
     return folder
 
 
-def quantize(model, folder, recipe="FP8_DEFAULT_CFG", *, kv_cache=True, exclude=(), rules=()):
+def quantize(
+    model: Model,
+    folder: Path,
+    recipe: str = "FP8_DEFAULT_CFG",
+    *,
+    kv_cache: bool = True,
+    exclude: Sequence[str] = (),
+    rules: Sequence[dict[str, Any]] = (),
+) -> Path:
     config = copy.deepcopy(getattr(mtq, recipe))
     config["quant_cfg"] += copy.deepcopy(mtq.FP8_KV_CFG["quant_cfg"]) if kv_cache else []
     config["quant_cfg"] += [{"quantizer_name": f"*{name}.*", "enable": False} for name in exclude]
@@ -132,11 +151,11 @@ def quantize(model, folder, recipe="FP8_DEFAULT_CFG", *, kv_cache=True, exclude=
     return folder
 
 
-def read_tensors(folder):
+def read_tensors(folder: Path) -> Tensors:
     return {k: v for shard in folder.glob("*.safetensors") for k, v in load_file(shard).items()}
 
 
-def _dequantize(tensors, module):
+def _dequantize(tensors: Tensors, module: str) -> Tensor:
     weight, scale = tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"]
     if weight.dtype == torch.uint8:
         shape = torch.Size((weight.shape[0], weight.shape[1] * 2))
@@ -147,10 +166,10 @@ def _dequantize(tensors, module):
     return FP8QTensor(weight.shape, torch.float32, weight).dequantize(scale=scale)
 
 
-def _dequantize_bank(tensors, bank):
+def _dequantize_bank(tensors: Tensors, bank: str) -> Tensor:
     """ModelOpt stores these as [experts, inputs, outputs], and their scales likewise."""
 
-    def expert(index):
+    def expert(index: int) -> Tensor:
         own = {}
         for leaf, suffix in (
             ("", ""),
@@ -164,7 +183,7 @@ def _dequantize_bank(tensors, bank):
     return torch.stack([expert(index) for index in range(len(tensors[bank]))])
 
 
-def _stack_experts(tensors):
+def _stack_experts(tensors: Tensors) -> None:
     for at in [name.partition(".0.up_proj")[0] for name in tensors if "experts.0.up_proj" in name]:
         count = sum(name.startswith(f"{at}.") for name in tensors) // 3
         for bank, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
@@ -172,12 +191,12 @@ def _stack_experts(tensors):
             tensors[f"{at}.{bank}_proj"] = torch.stack(list(map(torch.cat, rows)))
 
 
-def _is_scale(name):
+def _is_scale(name: str) -> bool:
     leaf = name.rpartition(".")[2]
     return "_scale" in leaf and leaf != "per_expert_scale"
 
 
-def dequantized_model(folder):
+def dequantized_model(folder: Path) -> Model:
     """transformers' model in float32, with weights that ModelOpt dequantized."""
     tensors = read_tensors(folder)
     plain = {k: v.float() for k, v in tensors.items() if not _is_scale(k)}
@@ -188,37 +207,37 @@ def dequantized_model(folder):
         elif name.endswith("_proj_weight_scale"):
             bank = name.removesuffix("_weight_scale")
             plain[bank] = _dequantize_bank(tensors, bank)
-    twin = folder.with_name(f"{folder.name}-dequantized")
-    twin.mkdir()
+    dequantized = folder.with_name(f"{folder.name}-dequantized")
+    dequantized.mkdir()
     config = json.loads((folder / "config.json").read_text())
     if config.get("text_config", config)["model_type"] in ("gemma4_text", "mistral4"):
         _stack_experts(plain)  # transformers reads theirs in no other form
-    save_file(plain, twin / "model.safetensors")
+    save_file(plain, dequantized / "model.safetensors")
     config.pop("quantization_config", None)
-    (twin / "config.json").write_text(json.dumps(config))
-    model, report = auto_class(transformers.AutoConfig.from_pretrained(twin)).from_pretrained(
-        twin, dtype=torch.float32, output_loading_info=True
-    )
+    (dequantized / "config.json").write_text(json.dumps(config))
+    model, report = auto_class(
+        transformers.AutoConfig.from_pretrained(dequantized)
+    ).from_pretrained(dequantized, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"]
-    shutil.rmtree(twin)
+    shutil.rmtree(dequantized)
     return model
 
 
-def logits(model, tokens=TOKENS):
+def logits(model: Model, tokens: Sequence[int] = TOKENS) -> Array:
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
-def round_to_nvfp4(x, scale):
+def round_to_nvfp4(x: Tensor, scale: Tensor) -> Tensor:
     packed, scales, _ = NVFP4QTensor.quantize(x, 16, weights_scaling_factor_2=scale)
     return packed.dequantize(torch.float32, scale=scales, double_scale=scale, block_sizes={-1: 16})
 
 
-def simulated_logits(folder, tokens=TOKENS):
+def simulated_logits(folder: Path, tokens: Sequence[int] = TOKENS) -> Array:
     return logits(simulated_model(folder), tokens)
 
 
-def simulated_model(folder, *, per_token=False):
+def simulated_model(folder: Path, *, per_token: bool = False) -> Model:
     """With ModelOpt's rounding of activations and of the KV cache, at the exported scales."""
     tensors, model = read_tensors(folder), dequantized_model(folder)
     for name, module in model.named_modules():
@@ -235,10 +254,12 @@ def simulated_model(folder, *, per_token=False):
     return model
 
 
-def _rounded_experts(tensors, name, hidden, chosen, shares):
+def _rounded_experts(
+    tensors: Tensors, name: str, hidden: Tensor, chosen: Tensor, shares: Tensor
+) -> Tensor:
     """In place of transformers' gated experts, which are one module and take no hooks."""
 
-    def project(expert, role, x):
+    def project(expert: int, role: str, x: Tensor) -> Tensor:
         module = f"{name}.{expert}.{role}_proj"
         rounding = round_to_nvfp4 if f"{module}.weight_scale_2" in tensors else _round_to_fp8
         scale = tensors.get(f"{module}.input_scale")
@@ -255,15 +276,17 @@ def _rounded_experts(tensors, name, hidden, chosen, shares):
     return total
 
 
-def _round_each_token(x):
+def _round_each_token(x: Tensor) -> Tensor:
     return fp8_eager(x, x.abs().amax(-1, keepdim=True))
 
 
-def _round_to_fp8(x, scale):
+def _round_to_fp8(x: Tensor, scale: Tensor) -> Tensor:
     return fp8_eager(x, scale * 448)
 
 
-def _attention_with_rounded_kv(module, query, key, value, *rest, **options):
+def _attention_with_rounded_kv(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> Any:
     if hasattr(module, "kv_scales"):
         key, value = map(_round_to_fp8, (key, value), module.kv_scales)
     return sdpa_attention_forward(module, query, key, value, *rest, **options)

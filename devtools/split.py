@@ -4,17 +4,22 @@ import functools
 import queue
 import re
 import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 import trtq
 from devtools import families, producers
-from devtools.helpers import EXACT, build, editing_json, editing_tensors
+from devtools.helpers import EXACT, Json, build, editing_json, editing_tensors
 from devtools.stand_in import AlignedTorch
 from trtq.bundle.store import Bundle
-from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT
+from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Phase
+from trtq.core.dtypes import Array
+from trtq.core.shapes import Shape
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.model_runner import ModelRunner
@@ -24,7 +29,7 @@ _WIDE = {"intermediate_size": 128, "moe_intermediate_size": 64}
 _MAMBA = _WIDE | {"mamba_num_heads": 8, "n_groups": 4, "moe_shared_expert_intermediate_size": 128}
 _DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "intermediate_size": 128}
 # Most have fewer KV heads than four ranks. Several have biases, and one a tied head.
-CHANGES = {
+CHANGES: dict[str, Json] = {
     "llama": {"intermediate_size": 128, "attention_bias": True, "mlp_bias": True},
     "nemotron": _MAMBA,
     "nemotron-latent": _MAMBA,
@@ -53,22 +58,25 @@ RECIPES = {
     "block-fp8": None,
 }
 SPLITS = ((2, 1), (4, 1), (1, 2), (2, 2))  # tensor ranks and pipeline stages
+_Inbox = queue.Queue[torch.Tensor]
 _BLOCK = (2, 16)  # small enough for a rank's two Mamba time steps
 
 
-def model(name, dtype=torch.bfloat16, **changes):
+def model(name: str, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> producers.Model:
     if name == "llama":
         return producers.random_model(name, dtype, **CHANGES[name] | changes)
     return families.model(name, dtype, **CHANGES[name] | changes)
 
 
-def checkpoint(name, format_, folder, block=_BLOCK):
+def checkpoint(
+    name: str, format_: str, folder: Path, block: tuple[int, int] = _BLOCK
+) -> producers.Model:
     """Returns transformers' model in float32, with the weights that the checkpoint stands for."""
     if recipe := RECIPES[format_]:
         producers.quantize(model(name), folder, recipe, kv_cache=False)
         return producers.dequantized_model(folder)
     producers.save(model(name), folder)
-    generator, packed = torch.Generator().manual_seed(0), {}
+    generator, packed = torch.Generator().manual_seed(0), producers.Tensors()
     with editing_tensors(folder) as tensors:
         for key in [
             key
@@ -82,9 +90,9 @@ def checkpoint(name, format_, folder, block=_BLOCK):
             codes = (tensors[key] / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
             tensors[key] = (codes.float() * steps).bfloat16()  # exactly
             packed |= {key: codes, f"{key}_scale_inv": scales}
-    twin = producers.auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32
-    )
+    dequantized = producers.auto_class(
+        transformers.AutoConfig.from_pretrained(folder)
+    ).from_pretrained(folder, dtype=torch.float32)
     with editing_tensors(folder) as tensors:
         tensors |= packed
         modules = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
@@ -95,20 +103,27 @@ def checkpoint(name, format_, folder, block=_BLOCK):
             "activation_scheme": "dynamic",
             "modules_to_not_convert": sorted(n for n in modules if f"{n}.weight" not in packed),
         }
-    return twin
+    return dequantized
 
 
-def target(tensor=1, pipeline=1, gpu="sm_120"):
+def target(tensor: int = 1, pipeline: int = 1, gpu: str = "sm_120") -> Json:
     return {"gpu": gpu, "tensor_parallel": tensor, "pipeline_parallel": pipeline}
 
 
-def lowered(folder, output, tensor=1, pipeline=1, precision=EXACT, **sections):
+def lowered(
+    folder: Path,
+    output: Path,
+    tensor: int = 1,
+    pipeline: int = 1,
+    precision: Json = EXACT,
+    **sections: Any,
+) -> Bundle:
     sections = {"target": target(tensor, pipeline), "precision": precision} | sections
     return Bundle.open(build(folder, output, "lower", **sections))
 
 
 @contextmanager
-def processes(bundle):
+def processes(bundle: Bundle) -> Iterator[trtq.Model]:
     """The loaded model, whose ranks are real processes that end with the block."""
     loaded = trtq.load(bundle.folder, "reference")
     try:
@@ -118,11 +133,16 @@ def processes(bundle):
 
 
 class _Rank(Executor):
-    def __init__(self, inner, stage, before, after):
+    def __init__(
+        self, inner: Executor, stage: int, before: _Inbox | None, after: _Inbox | None
+    ) -> None:
         self._inner, self.stage, self._before, self._after = inner, stage, before, after
-        self.pad, self._received = inner.pad, {}
+        self._received: dict[torch.Size, torch.Tensor] = {}
 
-    def run(self, phase, feeds):
+    def pad(self, shape: Shape) -> Shape:
+        return self._inner.pad(shape)
+
+    def run(self, phase: Phase, feeds: Mapping[str, torch.Tensor]) -> producers.Tensors:
         given = {}
         if self._before:  # at one address, for CUDA graphs
             stream = self._before.get(timeout=60)
@@ -137,26 +157,28 @@ class _Rank(Executor):
 class InThreads:
     """A STAND-IN for the ranks' processes, which are slow to start. It proves the graphs."""
 
-    def __init__(self, bundle, executor=reference_executor):
+    def __init__(
+        self, bundle: Bundle, executor: Callable[..., Executor] = reference_executor
+    ) -> None:
         contract = bundle.manifest.contract
         parallel, given = contract.parallel, {}
         barriers = [threading.Barrier(parallel.tensor) for _ in range(parallel.pipeline)]
-        inboxes = {rank: queue.Queue() for rank in range(parallel.gpus - parallel.tensor)}
+        inboxes = {rank: _Inbox() for rank in range(parallel.gpus - parallel.tensor)}
 
-        def gather(rank, values):
+        def gather(rank: int, values: Array) -> list[Array]:
             stage, given[rank] = parallel.stage_of(rank), values
             barriers[stage].wait(60)
             gathered = [given[peer] for peer in parallel.ranks_of(stage)]
             barriers[stage].wait(60)
             return gathered
 
-        def runner(rank):
+        def runner(rank: int) -> ModelRunner:
             inner = executor(bundle.of_rank(rank), gather=functools.partial(gather, rank))
-            links = inboxes.get(rank), inboxes.get(rank - parallel.tensor)
-            return ModelRunner(contract, _Rank(inner, parallel.stage_of(rank), *links))
+            neighbours = inboxes.get(rank), inboxes.get(rank - parallel.tensor)
+            return ModelRunner(contract, _Rank(inner, parallel.stage_of(rank), *neighbours))
 
         self._runners = Workers(parallel.gpus).map(runner, range(parallel.gpus))
 
-    def logits(self, tokens, chunk=None):
+    def logits(self, tokens: Sequence[int], chunk: int | None = None) -> Array:
         workers = Workers(len(self._runners))
         return workers.map(lambda runner: runner.logits(tokens, chunk), self._runners)[0]

@@ -84,7 +84,7 @@ class _Graph(TorchDispatchMode):
     """It records work with the addresses that it had then, and runs none until it is replayed."""
 
     def __init__(self, gpu: Gpu) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.gpu, self.work, self.bound = gpu, list[Callable[[], object]](), dict[int, Any]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +124,7 @@ class RuntimeCache:
 
 
 def runtime_config() -> SimpleNamespace:
-    config = SimpleNamespace(
+    config: SimpleNamespace = SimpleNamespace(
         set_execution_context_allocation_strategy=lambda strategy: None,
         create_runtime_cache=RuntimeCache,
         set_runtime_cache=lambda cache: setattr(config, "kernels", cache),
@@ -135,7 +135,7 @@ def runtime_config() -> SimpleNamespace:
 
 
 def _bytes_at(address: int, size: int) -> Array:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 @functools.cache

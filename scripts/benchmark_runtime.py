@@ -40,11 +40,11 @@ def tokens_per_second(bundle: Bundle, executor: Executor, steps: int) -> float:
     # A pool that just holds the run, because the plain evaluator dequantizes all of it each step.
     contract = bundle.manifest.contract.model_copy(update={"max_seq_len": CONTEXT + steps + 1})
     runner = ModelRunner(contract, executor)
-    lease = runner.allocator.reserve(contract.max_seq_len)
+    blocks = runner.allocator.reserve(contract.max_seq_len)
     times = []
     for step in range(steps + 1):
         start = time.perf_counter()
-        runner.step([(lease, CONTEXT + step, [1], 1)])
+        runner.step([(blocks, CONTEXT + step, [1], 1)])
         times.append(time.perf_counter() - start)
     return 1 / statistics.median(times[1:])
 

@@ -76,10 +76,10 @@ def _second_turn_fault(batcher: EngineCore, runner: _Recording) -> str | None:
     if not second.num_cached_tokens:
         return "the second turn found nothing in the prefix cache"
     plain, tokens = ModelRunner(runner.contract, runner.executor), second.span(0, _LONGEST)
-    lease = plain.allocator.reserve(_LONGEST)
+    blocks = plain.allocator.reserve(_LONGEST)
     for start, length, found in steps:
         end = start + length
-        expected = plain.step([(lease, start, tokens[start:end], len(found))]).cpu()
+        expected = plain.step([(blocks, start, tokens[start:end], len(found))]).cpu()
         if len(found):
             error = float((found.cpu() - expected).abs().max() / expected.abs().max())
             if not error <= _TOLERANCE:

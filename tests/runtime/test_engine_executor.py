@@ -61,11 +61,11 @@ def test_every_step_is_bound_within_the_engines_real_profile(bundles, portable_b
 
 def ragged_steps(contract, executor):
     runner = ModelRunner(contract, executor, 4)
-    leases, steps, computed = [runner.allocator.reserve(99) for _ in range(4)], [], [0] * 4
+    reserved, steps, computed = [runner.allocator.reserve(99) for _ in range(4)], [], [0] * 4
     prompts = {n: [5, n] * (15 - n) for n in range(4)}
     decoded = [{n: [t] for n in range(4)[-batch:]} for t, batch in enumerate((4, 3, 1, 2, 4, 3, 1))]
     for fed in (prompts, prompts, *decoded):
-        steps.append(runner.step([(leases[n], computed[n], new, 1) for n, new in fed.items()]))
+        steps.append(runner.step([(reserved[n], computed[n], new, 1) for n, new in fed.items()]))
         for n, new in fed.items():
             computed[n] += len(new)
     return torch.cat(steps)

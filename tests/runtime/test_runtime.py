@@ -53,23 +53,23 @@ def batched(request, tmp_path_factory):
 )
 def test_output_does_not_depend_on_neighbours_padding_chunks_or_earlier_requests(batched, schedule):
     runner, prompts, expected = batched
-    leases = [runner.allocator.reserve(len(prompt)) for prompt in prompts]
+    reserved = [runner.allocator.reserve(len(prompt)) for prompt in prompts]
     try:
         for turn, counts in enumerate(schedule):
             starts = [sum(before[i] for before in schedule[:turn]) for i in range(len(counts))]
             active = [(i, starts[i], n) for i, n in enumerate(counts) if n]
             if active:
                 actual = runner.step(
-                    [(leases[i], at, prompts[i][at : at + n], n) for i, at, n in active]
+                    [(reserved[i], at, prompts[i][at : at + n], n) for i, at, n in active]
                 )
                 wanted = np.concatenate([expected[i][at : at + n] for i, at, n in active])
                 np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-4)
     finally:
-        for lease in leases:  # as a request that overflowed would leave them
+        for blocks in reserved:  # as a request that overflowed would leave them
             for pool in runner.contract.pools:
                 for name in pool.inputs:
-                    runner.pools.feeds[name][lease.entries[pool.table]] = float("nan")
-            runner.allocator.release(lease)
+                    runner.pools.feeds[name][blocks.entries[pool.table]] = float("nan")
+            runner.allocator.release(blocks)
 
 
 def test_every_cache_starts_256_bytes_apart(batched):
@@ -81,11 +81,11 @@ def test_every_cache_starts_256_bytes_apart(batched):
 def test_full_pools_refuse_a_request_and_lose_nothing(batched):
     pools = batched[0].allocator
     for _ in range(2):
-        leases = [pools.reserve(256) for _ in range(3)]
+        reserved = [pools.reserve(256) for _ in range(3)]
         with pytest.raises(trtq.TrtqError, match="full"):
             pools.reserve(1)
-        for lease in leases:
-            pools.release(lease)
+        for blocks in reserved:
+            pools.release(blocks)
 
 
 @pytest.mark.parametrize("prompt", ["Hello", CHAT])

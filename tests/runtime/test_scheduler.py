@@ -66,12 +66,12 @@ class Memory(Allocator):
                 self.cells |= dict(zip(places, saved, strict=True))
         self.changes = []
 
-    def place(self, lease, table, position):
+    def place(self, blocks, table, position):
         pool = self.tables[table]
         if pool.role == "state":
-            return self.cells[table, lease.entries[table][0]], 0
+            return self.cells[table, blocks.entries[table][0]], 0
         page, offset = divmod(position % (self.contract.entries(pool, 100) * PAGE), PAGE)
-        return self.cells[table, lease.entries[table][page]], offset
+        return self.cells[table, blocks.entries[table][page]], offset
 
 
 class Host:
@@ -107,10 +107,10 @@ class Host:
         self.check_entries()
         self.memory.apply_changes()
         sampled = {}
-        for seq, (lease, start, tokens, logits) in zip(output.sequences, output.rows, strict=True):
+        for seq, (blocks, start, tokens, logits) in zip(output.sequences, output.rows, strict=True):
             self.prefilled += len(tokens) * (start < len(seq.prompt))
             self.feed(
-                seq, lease, start, [self.unread[seq] if t == PLACEHOLDER else t for t in tokens]
+                seq, blocks, start, [self.unread[seq] if t == PLACEHOLDER else t for t in tokens]
             )
             assert seq.num_computed_tokens == start + len(tokens)
             assert logits == (seq.num_computed_tokens >= seq.length)
@@ -127,31 +127,31 @@ class Host:
                 if len(seq.tokens) == seq.max_tokens:
                     self.scheduler.remove(seq)
 
-    def feed(self, seq, lease, start, tokens):
+    def feed(self, seq, blocks, start, tokens):
         digests = self.digests[seq]
-        assert start + len(tokens) <= lease.capacity
+        assert start + len(tokens) <= blocks.capacity
         for table, pool in self.memory.tables.items():
             reach = 1 if pool.role == "state" else (pool.window or 999) - 1
             for position in range(max(0, start - reach), start):
-                cells, offset = self.memory.place(lease, table, position)
+                cells, offset = self.memory.place(blocks, table, position)
                 assert cells.get(offset) == digests[position + 1], "it reads another's cache"
         for position, token in enumerate(tokens, start):
             assert after(digests[position], token) == digests[position + 1]
             for table in self.memory.tables:
-                cells, offset = self.memory.place(lease, table, position)
+                cells, offset = self.memory.place(blocks, table, position)
                 cells[offset] = digests[position + 1]
 
     def check_entries(self):
-        memory, leases = self.memory, [seq.blocks for seq in self.scheduler.running]
-        assert len({lease.req_index for lease in leases}) == len(leases)
+        memory, reserved = self.memory, [seq.blocks for seq in self.scheduler.running]
+        assert len({blocks.req_index for blocks in reserved}) == len(reserved)
         for table, size in memory.sizes.items():
-            held = {entry for lease in leases for entry in lease.entries[table]}
+            held = {entry for blocks in reserved for entry in blocks.entries[table]}
             grows = memory.tables[table].grows
             idle = [node.page for node in memory.prefixes.idle] if grows and memory.prefixes else []
             every = sorted([*held, *idle, *memory._free[table]])
             assert every == list(range(RESERVED, RESERVED + size)), "a page leaked"
             assert len(held) == memory.in_use()[table]
-            own = [e for x in leases for e in x.entries[table][len(x.shared) * grows :]]
+            own = [e for x in reserved for e in x.entries[table][len(x.shared) * grows :]]
             assert len(own) == len(set(own))
 
     def finish(self):

@@ -104,9 +104,9 @@ def test_rounded_inputs_match_the_simulation(checkpoint, way, request, tmp_path,
     else:
         executor = reference.reference_executor(bundle)
     runner = ModelRunner(bundle.manifest.contract, executor, 1)
-    lease = runner.allocator.reserve(len(TOKENS))
+    blocks = runner.allocator.reserve(len(TOKENS))
     steps = [
-        runner.step([(lease, start, part, len(part))]).clone()
+        runner.step([(blocks, start, part, len(part))]).clone()
         for start, part in ((0, TOKENS[:5]), (5, TOKENS[5:]))
     ]
     np.testing.assert_allclose(torch.cat(steps), expected, rtol=0, atol=1e-4)

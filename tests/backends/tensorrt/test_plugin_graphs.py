@@ -35,11 +35,11 @@ def interpreted(bundle):
 def ragged(bundle, executor):
     """Two sequences: prefilled with padding, again in a chunk, and then decoded."""
     runner = ModelRunner(bundle.manifest.contract, executor(bundle), 2)
-    leases, results = [runner.allocator.reserve(40) for _ in range(2)], [[], []]
+    reserved, results = [runner.allocator.reserve(40) for _ in range(2)], [[], []]
     for counts in ((33, 3), (2, 4), (1, 1), (1, 1)):
-        starts = [sum(map(len, result)) for result in results]
+        starts = [len(result) for result in results]
         rows = [
-            (s, at, TOKENS[at:][:n], n) for s, at, n in zip(leases, starts, counts, strict=True)
+            (s, at, TOKENS[at:][:n], n) for s, at, n in zip(reserved, starts, counts, strict=True)
         ]
         for result, logits in zip(results, runner.step(rows).split(counts), strict=True):
             result += logits.tolist()

@@ -15,7 +15,7 @@ from trtq.formats.fp8 import dequantize
 from trtq.graph.quantization import quantize
 from trtq.graph.tensor import Graph
 from trtq.runtime.kv_cache.allocator import Allocator
-from trtq.runtime.scheduler import Job, Scheduler
+from trtq.runtime.scheduler import Scheduler, Sequence
 
 
 def weight(name, dtype, shape, tensor=None, **options):
@@ -179,11 +179,10 @@ def test_a_chunk_that_wants_no_logits_reads_no_head():
 @pytest.mark.parametrize(("tokens", "padded"), [(1, 1), (40, 40), (41, 41), (100, 112)])
 def test_a_prompt_takes_the_steps_that_the_scheduler_gives_it(tokens, padded):
     scheduler = Scheduler(Allocator(CONTRACT, room_for(CONTRACT, 1)), max_queue=1)
-    scheduler.add(job := Job([0] * tokens, max_tokens=1))
+    scheduler.add(seq := Sequence([0] * tokens, max_tokens=1))
     steps = 0
-    while job.lease.position < tokens:
-        ((_, chunk),) = scheduler.plan()
-        job.lease.position += len(chunk)
+    while seq.num_computed_tokens < tokens:
+        assert len(scheduler.schedule().rows) == 1
         steps += 1
     prefill = costs().prefill(tokens)
     assert (prefill.steps, by_type(prefill)["float32"][0]) == (steps, padded * 800)
