@@ -1,37 +1,112 @@
 """The rules of docs/architecture.md that the import check cannot see."""
 
 import ast
+import graphlib
 import pkgutil
+import re
 import tomllib
 import typing
 
+import grimp
 import pytest
 
 import trtq
 from devtools.helpers import ROOT
 from trtq.backends.registry import BACKENDS
 from trtq.config import TargetSection
+from trtq.core.target import Kernels
+
+CHOICES = {*BACKENDS, *typing.get_args(Kernels)}
+# A target has the first four whatever its backend. The others are a path's and a tokenizer's.
+NEUTRAL = {"gpu", "sm", "parallel", "is_local", "parent", "model"}
+LABELS = {"backend", "kernels", "version", "name", "backend_and_kernels", "fused_ops"}
+# All that shows of a backend outside trtq/backends/. docs/architecture.md sums it up.
+ALLOWED = {
+    # TensorRT's own ONNX ops, and the CPU's versions of them.
+    "graph/collectives.py": "trt",
+    "graph/quantization.py": "TRT_FP4DynamicQuantize trt",
+    "graph/segments.py": "TRT_FP4DynamicQuantize",
+    "graph/tensor.py": "trt",
+    "runtime/executors/collectives.py": "trt",
+    "runtime/executors/evaluator.py": "TRT_FP4DynamicQuantize trt",
+    # TensorRT's runtime API.
+    "runtime/executors/contexts.py": ".compiles_on_gpu .kernels .module plugins",
+    # Whether trtq's kernels run, which changes a graph and the size of its steps.
+    "core/target.py": "plugins segments",
+    "graph/ops/attention.py": ".has_kernels",
+    "graph/ops/experts.py": ".has_kernels",
+    "graph/ops/linear.py": ".has_kernels",
+    "planning/plan.py": ".has_kernels",
+    "planning/steps.py": ".has_kernels",
+    "cli/plan_view.py": "portable",
+    # Where they run, which changes a step's outputs, its padding and its executor.
+    "bundle/store.py": ".kernels segments",
+    "core/contract.py": "plugins segments",
+    "core/graph_spec.py": "segments",
+    "core/shapes.py": "plugins portable",
+    "graph/lowering.py": ".kernels segments",
+    "runtime/executors/engine.py": ".has_segments",
+    "runtime/executors/reference.py": ".has_segments",
+    # What a backend declares of itself in its interface.
+    "building/pipeline.py": ".has_own_runtime .kernels",
+    "building/summary.py": ".has_own_runtime",
+    "cli/bundle_view.py": ".has_own_runtime",
+    "cli/evaluating.py": ".has_own_runtime",
+    "planning/planner.py": ".has_block_fp8_gemm .notes",
+    "verify/checks.py": ".has_own_runtime .has_segments",
+    # What a stored bundle was built for.
+    "building/contents.py": ".backend .kernels",
+    "bundle/old_formats.py": "tensorrt tensorrt-rtx",
+}
 
 
-def mentions_in_conditions(source):
-    """The backends that a comparison, a `case` or a lookup table names."""
-    found = set()
-    for node in ast.walk(ast.parse(source)):
-        parts = []
+def is_of_a_backend(node):
+    """Whether it reads a field or a property of a target or a backend."""
+    owner = ast.unparse(node.value)
+    return bool(re.search(r"(^|\.)_?(target|backend)$|^backend_of\(.*\)$", owner))
+
+
+def traces_of_backends(source):
+    """The names, properties, libraries and ONNX ops of a backend that a module depends on.
+
+    A label may be shown or passed on, and counts only in a condition. Calling a method is fine.
+    """
+    nodes, found = list(ast.walk(ast.parse(source))), set()
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    conditions = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp | ast.While)]
+    for node in nodes:
         if isinstance(node, ast.Compare | ast.MatchValue):
-            parts = list(ast.walk(node))
+            conditions.append(node)
+        elif isinstance(node, ast.comprehension):
+            conditions += node.ifs
         elif isinstance(node, ast.Dict):
-            parts = node.keys
-        elif isinstance(node, ast.Attribute) and node.attr == "tensorrt_llm":
-            found.add("tensorrt-llm")
-        found |= {part.value for part in parts if isinstance(part, ast.Constant)} & BACKENDS.keys()
+            conditions += filter(None, node.keys)
+    tested = {part for condition in conditions for part in ast.walk(condition)}
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if (node in tested and node.value in CHOICES) or re.fullmatch(
+                r"trt|TRT_\w+", node.value
+            ):
+                found.add(node.value)
+        elif isinstance(node, ast.Attribute) and node not in called:
+            ignored = NEUTRAL if node in tested else NEUTRAL | LABELS
+            is_trait = is_of_a_backend(node) and node.attr not in ignored
+            if is_trait or node.attr in ("tensorrt_llm", "has_segments"):
+                found.add(f".{node.attr}")
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', None) or ''}.{alias.name}"
+                found.update(re.findall(r"^\.?(?:trtq\.backends\.)?(tensorrt\w*)", path))
     return found
 
 
-def test_nothing_outside_the_backends_branches_on_the_name_of_one():
-    outside = [path for path in ROOT.glob("trtq/**/*.py") if "backends" not in path.parts[-3:]]
+def test_backends_show_outside_their_folder_only_where_it_is_listed():
+    package = ROOT / "trtq"
+    names = [path.relative_to(package) for path in package.rglob("*.py")]
+    outside = {str(n): (package / n).read_text() for n in names if n.parts[0] != "backends"}
     assert len(outside) > 100
-    assert [str(path) for path in outside if mentions_in_conditions(path.read_text())] == []
+    found = {name: " ".join(sorted(traces_of_backends(text))) for name, text in outside.items()}
+    assert {name: traces for name, traces in found.items() if traces} == ALLOWED
 
 
 @pytest.mark.parametrize(
@@ -41,10 +116,46 @@ def test_nothing_outside_the_backends_branches_on_the_name_of_one():
         "x = backend in ('tensorrt-rtx', 'other')",
         "x = {'tensorrt-llm': 1}[backend]",
         "if manifest.tensorrt_llm: pass",
+        "if target.has_plugins: pass",
+        "fast = step.plan.target.has_kernels",
+        "x = 1 if backend_of(bundle).has_own_runtime else 2",
+        "x = [m for m in modules if self._target.kernels]",
+        "if target.backend.startswith('tensor'): pass",
+        "match kind:\n case 'plugins': pass",
+        "import tensorrt_rtx",
+        "from trtq.backends.tensorrt.audit import audit",
+        "from trtq.backends import tensorrt_llm",
+        "graph.node('TRT_MXFP8DynamicQuantize')",
     ],
 )
 def test_a_branch_on_a_backend_is_noticed(planted):
-    assert mentions_in_conditions(planted)
+    assert traces_of_backends(planted)
+
+
+def import_cycle(*packages):
+    """grimp also counts imports inside functions, and those for type checkers."""
+    graph = grimp.build_graph(*packages, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return None
+
+
+def test_no_modules_import_each_other():
+    assert import_cycle("trtq", "trtq_plugins") is None
+
+
+def test_a_cycle_inside_a_folder_and_through_a_function_is_noticed(tmp_path, monkeypatch):
+    folder = tmp_path / "planted" / "inner"
+    folder.mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").touch()
+    (folder / "a.py").write_text("from planted.inner.b import late")
+    (folder / "b.py").write_text("def late():\n    from planted.inner import a")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert import_cycle("planted") == {"planted.inner.a", "planted.inner.b"}
 
 
 def test_a_config_can_name_every_backend_and_no_other():

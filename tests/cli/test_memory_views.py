@@ -9,6 +9,7 @@ from support.pages import Page
 import trtq
 from devtools import families, producers
 from devtools.helpers import build, cli, cli_json, findings, write_yaml
+from trtq.backends.registry import BACKENDS
 from trtq.bundle.store import Bundle
 from trtq.core import gpus
 from trtq.planning.memory import pool_sizes
@@ -230,3 +231,13 @@ def test_a_bundle_whose_caches_must_shrink_says_what_its_plan_said(fp8_llama, tm
     assert abs(tokens - cli_json("plan", config)["memory"]["cache_tokens"]) <= 32
     assert f"\nl4 has room for {tokens:,} tokens of cache" in text
     assert "more than one card has" not in text
+
+
+@pytest.mark.parametrize("target", [{}, LLM])
+def test_the_planner_asks_its_backend_once_for_all_cards(configs, monkeypatch, target):
+    kind, asked = type(BACKENDS[target.get("backend", "tensorrt-rtx")]), []
+    for name in ("splitter", "buildable_sms"):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *a, m=method: asked.append(m.__name__) or m(*a))
+    assert len(plan(configs(EIGHT_B), "l40s", target)["memory"]["fits"]) > 5
+    assert asked == ["splitter", "buildable_sms"]

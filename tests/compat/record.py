@@ -20,7 +20,7 @@ import typer.main
 
 import trtq
 from devtools import families, producers, split
-from devtools.helpers import build, cli_json
+from devtools.helpers import build
 from trtq.backends.tensorrt.plugins import with_plugins
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
@@ -33,16 +33,6 @@ from trtq.core.gpus import CARDS
 
 TOKENS = producers.TOKENS[:40]  # more than a page
 PROMPT = [{"role": "user", "content": "Hello"}]
-
-
-def key_paths(document, prefix=""):
-    """Every key of a JSON document, dotted. The entries of a list share one path."""
-    if isinstance(document, list):
-        return {path for entry in document for path in key_paths(entry, prefix)}
-    if not isinstance(document, dict):
-        return set()
-    nested = (key_paths(value, f"{prefix}{key}.") for key, value in document.items())
-    return {prefix + key for key in document}.union(*nested)
 
 
 def _yaml_defaults():
@@ -77,27 +67,11 @@ def _python():
             yield f"{function.__qualname__} takes {p.name} {where}{default}"
 
 
-def _json_keys(bundles, scratch):
-    engines, bench = bundles / "engines", ("--prompt-tokens", 2, "--output-tokens", 2)
-    rebuild = ("--until", "lower", "--set", f"output={scratch / 'rebuilt'}")
-    documents = {
-        "plan": [cli_json("plan", folder) for folder in bundles.iterdir()],
-        "inspect": [cli_json("inspect", folder) for folder in bundles.iterdir()],
-        "build": cli_json("build", engines, *rebuild),
-        "verify": cli_json("verify", engines),
-        "bench": cli_json("bench", engines, "--executor", "reference", "--concurrency", 1, *bench),
-        "doctor": cli_json("doctor") | {"gpu": None},  # its keys depend on the machine
-        "error": cli_json("inspect", scratch, status=1),
-    }
-    return key_paths(documents)
-
-
-def surface(bundles, scratch):
+def surface():
     """One line for each thing that a program may rely on, so that losing one shows."""
     parts = {
         "command line": _command_line(),
         "yaml": _yaml_defaults(),
-        "json": _json_keys(bundles, scratch),
         "python": _python(),
         "triton": [
             f"{side} {name} {kind}"
@@ -173,7 +147,7 @@ def record(out, scratch):
         }
         (expected / f"{folder.name}.json").write_text(json.dumps(facts))
     out.mkdir()
-    (out / "surface.json").write_text(json.dumps(surface(bundles, scratch), indent=1) + "\n")
+    (out / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
     with tarfile.open(out / "bundles.tar.xz", "w:xz", preset=9) as archive:
         for folder in (bundles, expected):
             archive.add(folder, folder.name, filter=_anonymous)

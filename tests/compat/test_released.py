@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import record
 import tensorrt_lean as trt
+from support import json_keys
 
 import trtq
 from devtools.helpers import cli, cli_json, contents, editing_json
@@ -55,9 +56,9 @@ def assert_same_results(bundle, stored, name):
         assert model.generate(facts["prompt"], max_tokens=6) == facts["text"]
 
 
-def lost(release, stored, scratch):
+def lost(release):
     offered = json.loads((release / "surface.json").read_text())
-    now = record.surface(stored / "bundles", scratch)
+    now = record.surface()
     return [
         line
         for part, lines in offered.items()
@@ -87,6 +88,7 @@ def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
     before = contents(bundle)
     assert_same_results(bundle, stored, name)
     assert name in cli("inspect", bundle).stdout
+    assert json_keys.documented("inspect").keys() <= cli_json("inspect", bundle).keys()
     checks = {check["name"]: check["status"] for check in cli_json("verify", bundle)["checks"]}
     assert checks["files"] == checks["graph"] == "passed"
     assert checks["audit"] == ("passed" if name in WITH_ENGINES else "not run")
@@ -158,19 +160,18 @@ def test_a_stored_bundle_answers_on_triton_and_on_openais_routes(stored):
     assert choice["message"]["content"] == facts["text"]
 
 
-def test_every_command_flag_key_and_tensor_of_a_release_is_still_there(release, stored, tmp_path):
-    assert lost(release, stored, tmp_path) == []
+def test_every_command_flag_key_and_tensor_of_a_release_is_still_there(release):
+    assert lost(release) == []
 
 
-def test_a_lost_flag_key_or_tensor_is_noticed(release, stored, tmp_path, copy_of):
+def test_a_lost_flag_key_or_tensor_is_noticed(release, copy_of):
     planted = {
         "command line": "run --verbose = False",
         "yaml": "limits.max_batch_size = 9",
-        "json": "inspect.audit.expected",
         "triton": "input seed TYPE_INT32",
     }
     edited = copy_of(release)
     with editing_json(edited / "surface.json") as offered:
         for part, line in planted.items():
             offered[part].append(line)
-    assert lost(edited, stored, tmp_path) == list(planted.values())
+    assert lost(edited) == list(planted.values())
