@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtq.building.copies import Copies
 from trtq.building.plan import Pinned, buildable_plan
-from trtq.building.sources import read_for_build
+from trtq.building.sources import read_local
 from trtq.checkpoint.folder import Checkpoint
 from trtq.checkpoint.identity import Pin, changed
 from trtq.checkpoint.shard import ShardChanged
@@ -36,7 +36,7 @@ def read_pinned(
     for _ in range(_TRIES):
         pin = Pin(folder)
         with suppress(ShardChanged), stages.progress.task("read") as update:
-            checkpoint = read_for_build(config, folder, files)
+            checkpoint = read_local(folder, files)
             decided = functools.cache(functools.partial(buildable_plan, checkpoint, config))
             tensors = checkpoint.tensors
             if tensors is None or checkpoint.findings.failed or not pin.is_known(tensors):

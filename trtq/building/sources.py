@@ -87,10 +87,11 @@ def read_source(config: BuildConfig, progress: Progress | None = None) -> Checkp
             if repository.has_weights_locally():
                 return read_folder(repository.folder, repository.files)
             return repository.read_headers(update)
-    return _read_local(Path(config.model), None)
+    return read_local(Path(config.model))
 
 
-def _read_local(path: Path, files: Collection[str] | None) -> Checkpoint:
+def read_local(path: Path, files: Collection[str] | None = None) -> Checkpoint:
+    """`files` lists the checkpoint, if its folder holds only what was downloaded of it."""
     if path.suffix == ".safetensors":
         raise TrtqError(f"{path} is one shard. Give the checkpoint's folder, {path.parent}.")
     if path.is_file():
@@ -99,7 +100,8 @@ def _read_local(path: Path, files: Collection[str] | None) -> Checkpoint:
         raise TrtqError(
             f"{path} does not exist. Give a checkpoint's folder, or a Hub id (org/name)."
         )
-    checkpoint = read_folder(path / CHECKPOINT if is_bundle(path) else path, files)
+    with collector_paused():
+        checkpoint = read_folder(path / CHECKPOINT if is_bundle(path) else path, files)
     if checkpoint.config is None and not checkpoint.schemes and not checkpoint.findings.failed:
         checkpoint.findings.add("config-missing", f"{path.name} has no config.json.")
     return checkpoint
@@ -118,14 +120,6 @@ def read_recipe(section: QuantizeSection | None) -> Checkpoint | None:
             "hf_quant_config.json, or the folder that holds one."
         )
     return read_lone_config(path)
-
-
-def read_for_build(
-    config: BuildConfig, folder: Path, files: Collection[str] | None = None
-) -> Checkpoint:
-    """`files` lists the checkpoint, if `folder` holds only what was downloaded of it."""
-    with collector_paused():
-        return _read_local(folder, files)
 
 
 def source_bundle(config: BuildConfig) -> Bundle | None:

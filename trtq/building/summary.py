@@ -33,11 +33,8 @@ class BuiltMemory(NamedTuple):
 
 def built_memory(bundle: Bundle) -> BuiltMemory:
     manifest, backend = bundle.manifest, backend_of(bundle)
-    memory, gpu, capacity = (
-        manifest.memory,
-        gpu_named(manifest.target.gpu),
-        backend.capacity_of(bundle),
-    )
+    memory, gpu = manifest.memory, gpu_named(manifest.target.gpu)
+    capacity = backend.capacity_of(bundle)
     caveat = None
     if capacity is None:
         caveat = shortfall(memory.total, gpu, "With whole caches, it")

@@ -1,8 +1,8 @@
-"""Builds, bundles and checks on a terminal."""
+"""Builds and bundles on a terminal."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from trtq.backends.interface import DecodeStep, Prefill
 from trtq.backends.registry import backend_of
@@ -10,7 +10,6 @@ from trtq.building.pipeline import Outcome
 from trtq.building.summary import built_memory, capacity_facts, provenance_facts
 from trtq.bundle.audit_results import audit_by_role
 from trtq.bundle.layout import CHECKPOINT
-from trtq.bundle.manifest import Check
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.text_files import why_no_text
 from trtq.cli.cost_view import show_costs
@@ -54,10 +53,13 @@ def show_outcome(outcome: Outcome) -> None:
 
 def show_inspection(bundle: Bundle, step: DecodeStep | None, prefill: Prefill | None) -> None:
     show_bundle(bundle)
-    show_provenance(bundle)
+    say("\nProvenance:")
+    table(provenance_facts(bundle.manifest.provenance))
     show_audit(bundle)
     show_costs(step, prefill)
-    show_image(bundle)
+    if argument := bundle.image_build_arg():
+        say("\nTo serve these engines from Docker, build the `serve` image with:")
+        say(f"  --build-arg {shlex.quote(argument)}")
 
 
 def show_bundle(bundle: Bundle) -> None:
@@ -66,11 +68,10 @@ def show_bundle(bundle: Bundle) -> None:
     backend = backend_of(bundle)
     say(f"{bundle.folder}", "bold")
     say("A bundle: one folder with all that is needed to run and serve this model.", "dim")
-    counts: dict[str, int] = {}
+    counts = Counter[str]()
     for gemm in contract.products:
         math = "" if gemm.stored == gemm.planned else f" computed in {gemm.planned}"
-        label = gemm.stored + math
-        counts[label] = counts.get(label, 0) + len(each_expert(gemm.modules, gemm.experts))
+        counts[gemm.stored + math] += len(each_expert(gemm.modules, gemm.experts))
     kv_types = {pool.dtype for pool in contract.pools if pool.role == "kv_cache"}
     parts = ", ".join(
         f"{part} {'unknown' if size is None else human_bytes(size)}" for part, size in memory.parts
@@ -108,11 +109,6 @@ def _conversions(conversions: list[Conversion]) -> Iterator[tuple[str, str]]:
         yield "converted", f"{len(found):,} {label}: weights change by up to {max(found):.2%}"
 
 
-def show_provenance(bundle: Bundle) -> None:
-    say("\nProvenance:")
-    table(provenance_facts(bundle.manifest.provenance))
-
-
 def show_audit(bundle: Bundle) -> None:
     rows, headers = audit_by_role(bundle.manifest), ("module", "count>", "stored", "planned")
     if bundle.manifest.engines:
@@ -132,13 +128,3 @@ def show_audit(bundle: Bundle) -> None:
         ((role, count, *rest) for (role, *rest), count in counts.items()),
         *("role", "count>", "type", "entry", "window"),
     )
-
-
-def show_image(bundle: Bundle) -> None:
-    if argument := bundle.image_build_arg():
-        say("\nTo serve these engines from Docker, build the `serve` image with:")
-        say(f"  --build-arg {shlex.quote(argument)}")
-
-
-def show_checks(checks: Iterable[Check]) -> None:
-    table((check.name, check.status, check.detail) for check in checks)

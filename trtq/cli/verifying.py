@@ -4,8 +4,7 @@ from pathlib import Path
 
 from trtq.building.fetch import fetch_named
 from trtq.bundle.store import Bundle
-from trtq.cli.bundle_view import show_checks
-from trtq.cli.output import err, print_json, say
+from trtq.cli.output import err, print_json, say, table
 from trtq.cli.progress_view import showing_progress
 from trtq.verify import checks
 
@@ -21,7 +20,7 @@ def verify(folder: Path, against: str | None, *, as_json: bool) -> bool:
     if as_json:
         print_json({"checks": [check.model_dump() for check in results], "passed": passed})
     else:
-        show_checks(results)
+        table((check.name, check.status, check.detail) for check in results)
     for check in unchecked:
         say(f"Not verified: `{check.name}` did not run, because {check.detail}.", "bold red", err)
     return passed

@@ -84,9 +84,6 @@ class Weight(Schema):
     def size(self) -> int:
         return byte_size(self.dtype, self.shape)
 
-    def read_by(self, tokens: int) -> int:
-        return round(self.size * self.share * (tokens if self.gathered else 1))
-
     @property
     def content(self) -> object:
         """Two weights with equal content, such as tied embeddings, can share their memory."""

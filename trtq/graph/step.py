@@ -241,33 +241,23 @@ class Step(Graph):
 
     def kv_pool(self, name: str, rows: Tensor, scale: Tensor | None, window: int | None) -> Tensor:
         """A cache's pages, [pages, page, heads, width]. The step returns `rows` to add to them."""
-        row = [rows.width(1), rows.width(2)]
-        table = self.page_table(window).name
-        dtype = self.plan.kv_cache.dtype
-        rows = rows.float() / scale if scale else rows
-        self._write("kv_cache", dtype, row, table, window, name, rows)
+        table, dtype = self.page_table(window).name, self.plan.kv_cache.dtype
+        row = self._write(name, rows.float() / scale if scale else rows, dtype, table, window)
         return self.input(name, dtype, [pool_axis(table), PAGE_SIZE, *row])
 
     def state_pool(self, name: str, shape: Sequence[int]) -> Tensor:
         return self.input(name, "float32", [pool_axis(SLOTS.name), *shape])
 
     def set_state(self, name: str, state: Tensor) -> None:
-        row = [state.width(axis) for axis in range(1, len(state.shape))]
-        self._write("state", "float32", row, self.slots.name, None, name, state)
+        self._write(name, state, "float32", self.slots.name)
 
     def _write(
-        self,
-        role: Literal["kv_cache", "state"],
-        dtype: str,
-        row: list[int],
-        table: str,
-        window: int | None,
-        name: str,
-        rows: Tensor,
-    ) -> None:
-        """Caches of one shape return their new rows stacked, for one scatter."""
-        key = table, *row
-        if key not in self._writes:
+        self, name: str, rows: Tensor, dtype: str, table: str, window: int | None = None
+    ) -> list[int]:
+        """Return the shape of a row. Caches of one shape are stacked, for one scatter."""
+        row = [rows.width(axis) for axis in range(1, len(rows.shape))]
+        if (key := (table, *row)) not in self._writes:
+            role: Literal["kv_cache", "state"] = "state" if table == SLOTS.name else "kv_cache"
             stage = self.placement.stage
             output = f"new_{role}_{len(self._writes)}" + (f"_stage{stage}" if stage else "")
             self._writes[key] = _Writes(
@@ -285,6 +275,7 @@ class Step(Graph):
         writes = self._writes[key]
         writes.pool.inputs.append(name)
         writes.rows.append(rows.unsqueeze(0))
+        return row
 
     def finish(self, result: Tensor) -> list[Pool]:
         """`result` is the logits, or the stream that the next pipeline stage takes."""

@@ -73,9 +73,8 @@ def tokens_of(tokenizer: Tokenizer, samples: Sequence[Prompt], max_tokens: int) 
             raise TrtqError(f"sample {number} of the text: {error}") from None
         if (limit := limit - len(parts[-1])) < 0:
             break
-    return tokenizer.encode("\n\n".join(parts)[: _CHARACTERS_A_TOKEN * (max_tokens + 1)])[
-        : max_tokens + 1
-    ]
+    text = "\n\n".join(parts)[: _CHARACTERS_A_TOKEN * (max_tokens + 1)]
+    return tokenizer.encode(text)[: max_tokens + 1]
 
 
 def compare(

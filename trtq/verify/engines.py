@@ -77,8 +77,6 @@ def check_on_gpu(
         detail = "there was no ablation, because weights of zero give logits that are not finite"
         return Check(name="engine", status="not run", detail=f"{detail} ({check.detail})")
     if any(verdict.fault for verdict in ablation.tally.verdicts.values()):
-        return ablation.tally.check(
-            "engine", f"the engines against right instrumented ones, on {gpu}"
-        )
+        return ablation.tally.check("engine", f"shipped against instrumented engines, on {gpu}")
     how = "bit for bit" if ablation.is_exact else "within rounding"
     return check.model_copy(update={"detail": f"{check.detail}; the engines match them {how}"})

@@ -119,9 +119,8 @@ class Source:
                 shared.compute(shared.owner.norm(x.slice(x.width() - width, x.width())))
             return block.scaled(block.mixer(block.norm(x.slice(0, width))))
 
-        return Part(
-            block.name, apply, inside, kept=kept, indexer_owner=shared and shared.owner.name
-        )
+        owner = shared and shared.owner.name
+        return Part(block.name, apply, inside, kept=kept, indexer_owner=owner)
 
     def parts(self) -> Iterator[Part]:
         decoder = self.decoder

@@ -4,7 +4,7 @@ import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -106,14 +106,12 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Audit
 
         folder, reused = cached("build", key, make)
         kernels = parse_report((folder / REPORT_FILE).read_text())
-        entry = _describe(phase, ranks, folder, contract, kernels)
+        path, audited = engine_path(phase, ranks[0]), audit(contract, kernels)
+        entry = describe(phase, path, folder, kernels, built=audited, ranks=list(ranks))
         found = departures(contract, phase, entry.built)
         faults = graph_faults(graph, contract, kernels, plugins=bool(cubins))
         found += [fault._replace(message=f"{fault.message} ({phase})") for fault in faults]
-        files = {
-            entry.path: folder / ENGINE_FILE,
-            layer_report_path(entry.path): folder / REPORT_FILE,
-        }
+        files = {path: folder / ENGINE_FILE, layer_report_path(path): folder / REPORT_FILE}
         seconds = 0 if reused else BuildFacts.read(folder).seconds
         return BuiltEngine(key, reused, entry, files, seconds, found, in_order(kernels))
 
@@ -150,18 +148,17 @@ def _builders_at_once(groups: int) -> int:
     return max(2, min(2 * groups, cores, memory))
 
 
-def _describe(
-    phase: Phase, ranks: range, folder: Path, contract: Contract, kernels: list[ReportedKernel]
+def describe(
+    phase: Phase, path: str, folder: Path, kernels: list[ReportedKernel], **rest: Any
 ) -> Engine:
     return Engine(
         phase=phase,
-        path=engine_path(phase, ranks[0]),
+        path=path,
         bytes=(folder / ENGINE_FILE).stat().st_size,
         scratch_bytes=BuildFacts.read(folder).scratch_bytes,
         kernels=sum(kernel.is_launch for kernel in kernels),
-        built=audit(contract, kernels),
-        ranks=list(ranks),
         collectives=sum(kernel.is_collective for kernel in kernels),
+        **rest,
     )
 
 

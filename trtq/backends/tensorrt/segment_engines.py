@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtq.backends.interface import BuildJob
-from trtq.backends.tensorrt.engines import AuditedEngines, Builder, builder_key
-from trtq.backends.tensorrt.layer_report import ReportedKernel, parse_report
+from trtq.backends.tensorrt.engines import AuditedEngines, Builder, builder_key, describe
+from trtq.backends.tensorrt.layer_report import parse_report
 from trtq.backends.tensorrt.network import ENGINE_FILE, REPORT_FILE, BuildFacts
 from trtq.backends.tensorrt.plugins import call_programs, kernel_work
 from trtq.backends.tensorrt.segment_audit import StoredList, audit_uses
@@ -63,7 +63,9 @@ def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
                 segment = Path(orders[key].graph).stem
                 path = segment_engine_path(phase, segment, variants[phase, segment])
                 variants[phase, segment] += 1
-                engine = _describe(stored, path, orders[key], folders[key], reports[key])
+                constants = [weight.name for weight in orders[key].constants.values()]
+                fields = {"segment": segment, "constants": constants, "built": {}, "ranks": []}
+                engine = describe(phase, path, folders[key], reports[key], uses=0, **fields)
                 built.files[path] = folders[key] / ENGINE_FILE
                 built.files[layer_report_path(path)] = folders[key] / REPORT_FILE
                 built.seconds.append(BuildFacts.read(folders[key]).seconds if key in fresh else 0)
@@ -97,23 +99,6 @@ def _order(call: Call, stored: StoredList, contract: Contract, lowered: Path) ->
         graph=str(lowered / segment_name(call.target)),
         rows=(1, opt_rows, max_rows),
         constants={own.name: embedded[x.name] for own, x in inputs if x.name in embedded},
-    )
-
-
-def _describe(
-    stored: StoredList, path: str, order: SegmentOrder, folder: Path, kernels: list[ReportedKernel]
-) -> Engine:
-    return Engine(
-        phase=stored.phase,
-        path=path,
-        bytes=(folder / ENGINE_FILE).stat().st_size,
-        scratch_bytes=BuildFacts.read(folder).scratch_bytes,
-        kernels=sum(kernel.is_launch for kernel in kernels),
-        built={},
-        ranks=[],
-        segment=Path(order.graph).stem,
-        constants=[weight.name for weight in order.constants.values()],
-        uses=0,
     )
 
 

@@ -50,12 +50,8 @@ class RankWriter:
     def __init__(
         self, plan: Plan, inventory: Inventory, config: Mapping[str, Any], tensors: Tensors
     ) -> None:
-        self.plan, self.route, self.inventory, self.tensors = (
-            plan,
-            route_of(plan),
-            inventory,
-            tensors,
-        )
+        self.plan, self.route = plan, route_of(plan)
+        self.inventory, self.tensors = inventory, tensors
         self.config, self.parallel = LlamaConfig.read(dict(config)), plan.target.parallel
         self.kv_heads, self.head_size = inventory.caches[0].key
         # For each projection that is stored fused: the module that holds it, its rows and split.

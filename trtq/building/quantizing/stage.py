@@ -14,7 +14,7 @@ from trtq.building.quantizing.export import KV_CACHE_COST, UNREACHED, QuantizeJo
 from trtq.building.quantizing.measure import MeasureJob
 from trtq.building.quantizing.samples import EVALUATION_TEXT, Sample, calibration_samples
 from trtq.building.quantizing.search import ScoreJob, Scores
-from trtq.building.sources import read_for_build, read_recipe
+from trtq.building.sources import read_local, read_recipe
 from trtq.bundle.accuracy import Accuracy, KvCacheCost, Quantized
 from trtq.checkpoint.dialects.modelopt import ALGORITHMS
 from trtq.checkpoint.folder import TOKENIZER_FILES, Checkpoint
@@ -182,7 +182,7 @@ def _complete(source: Path, out: Path) -> None:
 def _checked_bits(out: Path, formats: dict[str, str], config: BuildConfig) -> float:
     """The export's size, once each module is seen to be stored as was asked."""
     as_stored = config.model_copy(update={"quantize": None})
-    plan = plan_checkpoint(read_for_build(as_stored, out), as_stored)[0]
+    plan = plan_checkpoint(read_local(out), as_stored)[0]
     plan.raise_errors()
     asked = {common_name(unit): ALGORITHMS[format_].weights for unit, format_ in formats.items()}
     for name, module in plan.modules.items():

@@ -125,9 +125,8 @@ class CallRecorder:
                 if fault := fault_in_outputs(
                     outputs, np.repeat(range(len(steps)), counts), allowance
                 ):
-                    op = (
-                        f" ({self._contract.op_kind(call.target)})" if call.kind == "kernel" else ""
-                    )
+                    kind = self._contract.op_kind(call.target)
+                    op = f" ({kind})" if call.kind == "kernel" else ""
                     yield f"{call.name}{op}, in {phase}: {fault}"
 
     def _on_cpu(self, uses: list[_Use], mode: Mode) -> Iterator[list[Array]]:

@@ -16,9 +16,8 @@ from trtq.backends.tensorrt.cost.tally import (
     WEIGHTS,
     Tally,
 )
-from trtq.backends.tensorrt.plugins import with_plugins
+from trtq.backends.tensorrt.plugins import programs_of, with_plugins
 from trtq.core.dtypes import byte_size
-from trtq.graph.tensor import attributes_of
 from trtq_plugins.program import BITS, Launch, Program, Size
 from trtq_plugins.program import Shapes as Lengths
 
@@ -31,11 +30,8 @@ class LaunchedStep:
         self.graph, self._reported = graph, reported
         plugged = with_plugins(graph.model, graph.contract, graph.phase, sm)[0].graph
         nodes = [ShapeNode.of(node) for node in plugged.node]
-        texts = {
-            n.name: str(attributes_of(n.proto)["program"]) for n in nodes if n.name in graph.calls
-        }
-        programs = {text: Program.from_json(text) for text in set(texts.values())}
-        self._plugins = [(graph.calls[name], programs[text]) for name, text in texts.items()]
+        programs = programs_of(graph.model, graph.contract, graph.phase, sm)
+        self._plugins = [(call, programs[call.node.kind]) for call in graph.calls.values()]
         self._kernels = fuse(graph, nodes, [value.name for value in plugged.output])
         self._arithmetic = Arithmetic(graph, (n for n in nodes if n.name not in graph.calls), {})
         self._planned = {gemm.weight: gemm.planned for gemm in graph.contract.products}
