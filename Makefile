@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS ?= dev,serve
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: install quickstart quickstart-nvfp4 test lint format constraints gpu-check gpu-kit
+.PHONY: install quickstart quickstart-nvfp4 test test-fast lint format constraints gpu-check gpu-kit
 .PHONY: check-resolution check-install check-extras check-images check-clients
 
 install: $(VENV)/.installed
@@ -20,6 +20,9 @@ quickstart quickstart-nvfp4: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+test-fast: install
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup -p support.fast
 
 lint: install
 	$(BIN)/ruff check .

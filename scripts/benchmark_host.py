@@ -2,7 +2,7 @@
 
     python scripts/benchmark_host.py [COMMIT]
 
-It needs no GPU and no bundle: the executor is a stand-in that computes nothing. COMMIT is f58c3ac
+It needs no GPU and no bundle: the executor is a stand-in that computes nothing. COMMIT is a19bb08
 by default. Its code and this tree's each run in a process, and take turns. A time is the CPU
 time of the quickest round, which other work on the machine disturbs least.
 """

@@ -6,8 +6,9 @@ from typing import Any
 BASE = {
     **{"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2},
     **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64},
-    **{"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_DENSE = ("llama", "mistral", "qwen3_5")
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 20},
@@ -66,7 +67,7 @@ class ModelCase:
             "ignore": ["lm_head"],
         }
         own = {"model_type": self.family, "quantization_config": quantization}
-        return BASE | FAMILIES[self.family] | own
+        return BASE | ({} if self.family in _DENSE else _EXPERTS) | FAMILIES[self.family] | own
 
     def precision(self) -> dict[str, str]:
         return {

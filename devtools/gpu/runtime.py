@@ -38,7 +38,8 @@ class _Recording(ModelRunner):
 
     def run(self, step: PreparedStep, latest: torch.Tensor | None = None) -> torch.Tensor:
         logits, inputs = super().run(step, latest), step.model_input.inputs
-        self.steps.append((inputs[POSITIONS.name][0], inputs[LENGTHS.name][0], logits.clone()))
+        start, length = int(inputs[POSITIONS.name][0]), int(inputs[LENGTHS.name][0])
+        self.steps.append((start, length, logits.clone()))
         return logits
 
 

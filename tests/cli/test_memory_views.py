@@ -134,7 +134,7 @@ def test_the_tokens_are_those_that_the_runtimes_allocator_admits(family, tmp_pat
             allocator = None
         admitted = 0
         for length in range(200, 0, -1):
-            while allocator and allocator.has_room(length):
+            while allocator and allocator.can_reserve(length):
                 admitted += allocator.reserve(length).capacity
         result = plan(model, "h100", **limits)
         assert result["memory"]["cache_tokens"] == admitted

@@ -23,7 +23,7 @@ from trtq.runtime import sampling, session
 from trtq.runtime.executors import engine
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.first_use.check import checked_executor
-from trtq.runtime.kv_cache import pools
+from trtq.runtime.kv_cache.allocator import Allocator
 from trtq.runtime.model_runner import ModelRunner
 from trtq.runtime.session import Session
 from trtq.verify import checks as verify
@@ -226,15 +226,15 @@ def test_a_wait_for_the_gpu_ends_when_another_rank_fails(bundles, stand_in, kern
 
 
 def ignore_block_tables(monkeypatch):
-    """Every sequence keeps the pages of the first that had its seat."""
-    take = pools.Pools.take_changes
+    """Every sequence keeps the pages of the first that had its index."""
+    take = Allocator.take_changes
 
     def stale(self):
         self._changed -= vars(self).setdefault("seen", set())
         self.seen |= self._changed
         return take(self)
 
-    monkeypatch.setattr(pools.Pools, "take_changes", stale)
+    monkeypatch.setattr(Allocator, "take_changes", stale)
 
 
 def read_too_early(monkeypatch):

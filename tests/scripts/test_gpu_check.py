@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import trtq
+from devtools.gpu.cases import MAIN_CASES, OTHER_CASES
 from devtools.gpu.catalogue import Catalogue
 from devtools.gpu.isolated import Result
 from devtools.gpu.report import exit_status
@@ -94,6 +96,13 @@ def test_engines_bundles_and_timings_are_rehearsed(fp8_bundle, tmp_path):
         f"speed of bundle {fp8_bundle} in transformers": "measured",
     }
     assert "kernels and segments match" in results[f"bundle {fp8_bundle}: each block"]["detail"]
+
+
+@pytest.mark.parametrize("case", [*MAIN_CASES, *OTHER_CASES], ids=lambda case: case.name)
+def test_each_small_model_plans_without_a_warning(case, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(case.config()))
+    config = {"model": tmp_path, "target": {"gpu": "sm_120"}, "precision": case.precision()}
+    assert [f for f in trtq.plan(config)["findings"] if f["severity"] != "note"] == []
 
 
 def test_a_wrong_kernel_fails_by_itself_and_inside_its_model(tmp_path):
