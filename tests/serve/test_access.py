@@ -15,8 +15,8 @@ from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
 from devtools.helpers import PATIENCE
 from devtools.serving import grpc_stream, own_files, post, wait_for, wait_until_idle
-from trtq.serve.front.access import Access
-from trtq.serve.front.middleware import AccessMiddleware
+from trtq.serve.api_server.access import Access
+from trtq.serve.api_server.middleware import AccessMiddleware
 from trtq.util.privacy import private_files
 
 pytestmark = pytest.mark.xdist_group("front")

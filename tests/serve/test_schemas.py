@@ -16,8 +16,8 @@ from trtq.runtime.request import Event
 from trtq.serve.protocol import GenerateRequest, StatusError, StructuredOutput
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton import grammar, grammar_trial
-from trtq.serve.triton.asks import AskReply
 from trtq.serve.triton.grammar import Grammars, SchemaError
+from trtq.serve.triton.reply import AskReply
 from trtq.serve.triton.schema_check import why_unfit
 from trtq.util import confined
 

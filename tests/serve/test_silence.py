@@ -9,7 +9,7 @@ import pytest
 from devtools.helpers import PATIENCE, wait_until
 from trtq.runtime.engine_core import EngineThread
 from trtq.runtime.request import Event
-from trtq.serve.front import silence
+from trtq.serve.api_server import silence
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 VARIABLE = "TRTQ_DRAIN_FILE"
-ASKED = "Another node was told to stop."
+REQUESTED = "Another node was told to stop."
 
 
 def ask(path: Path) -> None:

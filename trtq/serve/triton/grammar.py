@@ -17,9 +17,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from trtq.errors import TrtqError
 from trtq.runtime.sampling import Mask
 from trtq.runtime.text.tokenizer import Tokenizer
+from trtq.serve.budget import Budget
 from trtq.serve.protocol import Json, StatusError, StructuredOutput, Thinking
 from trtq.serve.syntax import Syntax, pieces
-from trtq.serve.triton.budget import Budget
 from trtq.serve.triton.grammar_trial import survive
 from trtq.util.confined import Busy, Refused
 

@@ -18,12 +18,12 @@ from trtq.runtime.request import Event, Request
 from trtq.runtime.scheduler import QueueFull
 from trtq.runtime.session import Session
 from trtq.serve import protocol
+from trtq.serve.budget import Budget
 from trtq.serve.protocol import StatusError
-from trtq.serve.triton import asks
-from trtq.serve.triton.budget import Budget
+from trtq.serve.tensors import TensorReply
+from trtq.serve.triton import reply as asks
 from trtq.serve.triton.grammar import Grammars, SchemaError
-from trtq.serve.triton.replies import Client, Outputs, Reply, is_news
-from trtq.serve.triton.tensors import TensorReply
+from trtq.serve.triton.request_state import Client, Outputs, Reply, is_news
 
 _READERS = 8  # threads, for each of the two kinds of request
 _QUICK = 2**16  # characters of plain text, which are tokenized in milliseconds

@@ -25,7 +25,7 @@ from trtq.serve.protocol import stopping
 from trtq.serve.triton import draining
 from trtq.serve.triton.handler import RequestHandler
 from trtq.serve.triton.metrics import Metrics
-from trtq.serve.triton.replies import gather
+from trtq.serve.triton.request_state import gather
 from trtq.serve.triton.server import HEARTBEAT, STOP, STOPPING
 from trtq.util.messages import brief
 from trtq.util.privacy import close_shared_memory
@@ -117,7 +117,7 @@ class TritonPythonModel:
             if path := os.environ.get(draining.VARIABLE):
                 draining.ask(Path(path))
             else:  # Triton drains in its own way
-                self._stop(draining.ASKED)
+                self._stop(draining.REQUESTED)
 
     def _stop_if_steps_have(self) -> None:
         has_ranks_failed = self._session.runner.executor.followers.failure  # which ends each step

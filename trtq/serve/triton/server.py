@@ -156,7 +156,7 @@ class Server:
         return not (self.folder / "drain").exists()
 
     @property
-    def is_asked_to_drain(self) -> bool:
+    def is_drain_requested(self) -> bool:
         """Another node of a split bundle has been told to stop."""
         return draining.is_asked(self.folder / "drain")
 

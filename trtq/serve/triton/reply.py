@@ -16,7 +16,7 @@ from trtq.serve.protocol import Chat, CompletionDelta, GenerateRequest, Start, T
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton.grammar import Constraint, Grammars, SchemaError, too_many_slow
 from trtq.serve.triton.logprobs import Scores, count_echoed, require_few_logprobs
-from trtq.serve.triton.replies import Outputs, Reply
+from trtq.serve.triton.request_state import Outputs, Reply
 from trtq.serve.triton.schema_check import why_unfit
 from trtq.util.confined import Busy
 

@@ -21,11 +21,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trtq.errors import TrtqError
 from trtq.runtime.distributed.hosts import rank_timeout
-from trtq.serve.front import relay, silence
-from trtq.serve.front.access import Access
-from trtq.serve.front.generate import generate
-from trtq.serve.front.grpc_relay import GrpcRelay, Health
-from trtq.serve.front.middleware import CONNECTION, HEALTH, METRICS, AccessMiddleware
+from trtq.serve.api_server import relay, silence
+from trtq.serve.api_server.access import Access
+from trtq.serve.api_server.generate import generate
+from trtq.serve.api_server.grpc_relay import GrpcRelay, Health
+from trtq.serve.api_server.middleware import CONNECTION, HEALTH, METRICS, AccessMiddleware
 from trtq.serve.openai.routes import OpenAi
 from trtq.serve.protocol import Description, StatusError, stopping
 from trtq.serve.sockets import Ports, share
@@ -184,7 +184,7 @@ class ApiServer:
 
     @property
     def _must_stop(self) -> bool:
-        is_asked = bool(self._own and self._own.is_asked_to_drain)
+        is_asked = bool(self._own and self._own.is_drain_requested)
         return bool(self._signals) or is_asked or self._has_failed
 
     @property

@@ -10,7 +10,7 @@ from trtq.runtime.request import Event
 from trtq.runtime.session import Session
 from trtq.runtime.text.tokenizer import Prompt
 from trtq.serve.protocol import END_USER_KEYS, parse_json, salt_of
-from trtq.serve.triton.replies import Outputs, Reply
+from trtq.serve.triton.request_state import Outputs, Reply
 from trtq.util.messages import brief
 
 _COUNTS = ("num_input_tokens", "num_output_tokens")

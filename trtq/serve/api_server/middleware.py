@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Message, Receive, Scope, Send
 
+from trtq.serve.api_server.access import Access
 from trtq.serve.exchange import Exchange, own_fault
-from trtq.serve.front.access import Access
 from trtq.serve.protocol import MAX_BYTES, StatusError
 from trtq.util.connections import Connection, Crowded
 

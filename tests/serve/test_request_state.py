@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from devtools.idle_runtime import request
 from trtq.runtime.engine_core import Delivery
 from trtq.runtime.request import Event
-from trtq.serve.triton.replies import Client, gather
+from trtq.serve.triton.request_state import Client, gather
 
 
 def test_a_clients_waiting_tokens_make_one_response_and_each_step_is_timed():

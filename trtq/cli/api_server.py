@@ -19,7 +19,7 @@ from trtq.util.extras import require
 from trtq.util.messages import brief
 
 if TYPE_CHECKING:
-    from trtq.serve.front.server import Remote
+    from trtq.serve.api_server.server import Remote
     from trtq.serve.triton.server import Server
 
 _MODULES = ("grpc", "starlette", "transformers", "uvicorn")
@@ -66,7 +66,7 @@ def alone(bundle: Path, address: str, options: Options, given: Iterable[str | No
     if not found or not 0 < int(found[2]) < 2**16:
         raise TrtqError(f"--triton is {brief(address)}. Give its gRPC port, as in localhost:8001.")
     require("`trtq serve`", "run", *_MODULES)
-    from trtq.serve.front.server import Remote
+    from trtq.serve.api_server.server import Remote
 
     triton = Remote(found[0], bundle.name or Path.cwd().name)
     with options.ports(with_grpc=False) as ports:
@@ -79,7 +79,7 @@ def run(
     triton: "Server | Remote", ports: Ports, options: Options, name: str, where: str
 ) -> int | None:
     """Until a signal, whose number it returns, or until our own Triton fails."""
-    from trtq.serve.front.server import ApiServer, Remote, ServerSettings
+    from trtq.serve.api_server.server import ApiServer, Remote, ServerSettings
 
     def announce() -> None:
         port, url = options.port, f"http://{bracketed(options.host)}:{options.port}"

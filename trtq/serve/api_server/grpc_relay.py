@@ -16,7 +16,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from trtq.serve.front.access import Access
+from trtq.serve.api_server.access import Access
 from trtq.serve.protocol import MAX_BYTES, StatusError
 from trtq.serve.triton_client import OPTIONS
 from trtq.util.connections import UNREAD_SECONDS, Connection, Crowded

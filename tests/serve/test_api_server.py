@@ -20,8 +20,8 @@ from devtools.serving import (
     wait_for,
     wait_until_idle,
 )
+from trtq.serve.api_server import middleware
 from trtq.serve.exchange import Exchange
-from trtq.serve.front import middleware
 
 pytestmark = pytest.mark.xdist_group("front")
 MODEL = "/v2/models/org_tiny"
