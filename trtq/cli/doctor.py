@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trtq import __version__
 from trtq.backends.interface import NEEDS_A_GPU, Ability
 from trtq.backends.registry import BACKENDS, why_no_backend_runs
-from trtq.cli import fronting
+from trtq.cli import api_server
 from trtq.cli.output import print_json, say, table
 from trtq.core.gpus import Gpu, local_gpu
 from trtq.errors import TrtqError
@@ -35,7 +35,7 @@ def doctor(*, as_json: bool) -> None:
 def _abilities(gpu: Gpu | None) -> list[Ability]:
     no_quantize = why_missing("quantize", "torch", "transformers", "modelopt")
     no_engines = why_no_cuda() or why_no_backend_runs(gpu) if gpu else NEEDS_A_GPU
-    no_server = _why_no_server() or why_missing("serve", *fronting.ALL_MODULES)
+    no_server = _why_no_server() or why_missing("serve", *api_server.ALL_MODULES)
     return [
         Ability("plan", True, "checkpoints, configs and Hub ids"),
         Ability.unless(no_quantize, "quantize", versions("nvidia-modelopt")),

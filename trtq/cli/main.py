@@ -283,14 +283,14 @@ def serve(
     """Serve a bundle with Triton Inference Server, and with OpenAI's API."""
     if api_key:
         hide_argument(api_key, "--api-key")
-    from trtq.cli import fronting, running
+    from trtq.cli import api_server, running
     from trtq.runtime.distributed.hosts import Hosts
 
     with _reported():
-        options = fronting.Options.checked(host, port, name, api_key, drain_seconds)
+        options = api_server.Options.checked(host, port, name, api_key, drain_seconds)
         if triton is not None:
             given = [p.name for p in context.command.params if _is_given(context, p.name)]
-            return fronting.alone(bundle, triton, options, given)
+            return api_server.alone(bundle, triton, options, given)
         hosts = Hosts.parse(nodes, master)
         if node_rank:
             return running.follow(bundle, hosts, node_rank)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtq.bundle.store import Bundle
-from trtq.cli import fronting
+from trtq.cli import api_server
 from trtq.cli.output import err, harmless, print_json, say, table
 from trtq.cli.progress_view import showing_progress
 from trtq.errors import TrtqError
@@ -93,20 +93,20 @@ def follow(folder: Path, hosts: Hosts, node: int) -> None:
     say(f"Running rank {spans(ranks)} for node 0 at {hosts.address}:{hosts.port}.", console=err)
     with noting_signals() as signals:
         run_node(bundle, hosts, ranks, signals)
-    fronting.exit_for(signals[0] if signals else None)
+    api_server.exit_for(signals[0] if signals else None)
 
 
 def serve(
     folder: Path,
     executor: str,
-    options: fronting.Options,
+    options: api_server.Options,
     max_queue: int,
     *,
     hosts: Hosts,
     prefix_cache: bool,
     verbose: bool,
 ) -> None:
-    from trtq.serve.triton.draining import ASKED
+    from trtq.serve.triton.draining import REQUESTED
     from trtq.serve.triton.server import STOPPING, find_server, model_name, serving
 
     bundle = Bundle.open(folder)
@@ -117,7 +117,7 @@ def serve(
     if executor == "engine":
         require_engine(bundle, hosts.nodes)
     find_server()
-    require("`trtq serve`", "serve", *fronting.ALL_MODULES)
+    require("`trtq serve`", "serve", *api_server.ALL_MODULES)
     started, failures = False, list[str]()
 
     def log(line: str) -> None:
@@ -140,12 +140,12 @@ def serve(
     ):
         started = True
         where = "the GPU" if executor == "engine" else "the CPU, with the reference executor"
-        number = fronting.run(server, ports, options, name, where)
+        number = api_server.run(server, ports, options, name, where)
         failure = None if number else server.failure()
-        if not number and server.is_asked_to_drain:
-            failures.append(ASKED)
+        if not number and server.is_drain_requested:
+            failures.append(REQUESTED)
     if failures:
         raise TrtqError(f"{failures[0]} The server and all ranks have stopped.")
     if failure:
         raise TrtqError(f"{failure} Run again with --verbose to see Triton's log.")
-    fronting.exit_for(number)
+    api_server.exit_for(number)

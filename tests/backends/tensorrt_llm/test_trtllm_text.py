@@ -17,7 +17,7 @@ import tokenizers.decoders
 from devtools import families, producers
 from devtools.helpers import PATIENCE, build, editing_json
 from trtq.runtime.text.tokenizer import Tokenizer
-from trtq.serve.triton.tensors import LABEL
+from trtq.serve.tensors import LABEL
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PAD, BOS, EOS = 0, 1, 2  # the tokenizer's special tokens, whose own end token is EOS
