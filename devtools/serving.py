@@ -1,4 +1,4 @@
-"""The real Triton server on loopback, alone or under `trtq serve`, and ways to ask it."""
+"""The real Triton server on loopback, alone or under `trtq serve`, and clients of it."""
 
 import json
 import queue
@@ -27,7 +27,7 @@ _claims = []
 
 
 def free_ports():
-    """The first of three in a row, which no other test process will be given.
+    """Return the first of three ports in a row, which no other test process will be given.
 
     Triton takes seconds to listen, so a port that is merely free could be given out twice. The
     claim is an abstract socket's name, which the kernel frees when this process ends.
@@ -47,7 +47,7 @@ def free_ports():
 
 
 def tritonserver(folder, *arguments, **settings):
-    """Started in `folder`. Returns a context in which it runs, and its HTTP port."""
+    """Return a context in which Triton runs in `folder`, and its HTTP port."""
     shutil.rmtree(folder / "backends", ignore_errors=True)
     (command, environment), port = server_command(folder), free_ports()
     for offset, service in enumerate(("http", "grpc", "metrics")):
@@ -57,7 +57,7 @@ def tritonserver(folder, *arguments, **settings):
 
 @contextmanager
 def served(bundle, *options, key=None, files=None):
-    """`trtq serve`, once it has said that it is ready. It is stopped as Ctrl-C would.
+    """Run `trtq serve`, yield once it has said that it is ready, and stop it as Ctrl-C would.
 
     `files` is a hard limit on the open files of each of its processes.
     """
@@ -89,7 +89,7 @@ def served(bundle, *options, key=None, files=None):
 
 
 def own_files(process):
-    """The temporary folder of a running `trtq serve`, and its files in /dev/shm."""
+    """List the temporary folder of a running `trtq serve`, and its files in /dev/shm."""
     (triton,) = psutil.Process(process.pid).children()
     shared = {each.path for each in triton.memory_maps() if each.path.startswith("/dev/shm/")}
     return [Path(triton.cwd()), *map(Path, shared)]
@@ -97,7 +97,7 @@ def own_files(process):
 
 @contextmanager
 def connections(port, count, first=b""):
-    """So many, which each send `first` and then nothing."""
+    """Open `count` connections, which each send `first` and then nothing."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     with ExitStack() as stack:
@@ -109,7 +109,7 @@ def connections(port, count, first=b""):
 
 
 def is_closed(connection):
-    """By the other side. It discards what has come."""
+    """Tell whether the other side has closed the connection, and discard what has come."""
     connection.setblocking(False)
     try:
         return not connection.recv(2**16)
@@ -123,7 +123,7 @@ def post(server, path, body=None, stream=False, **options):
 
 
 def unread(server, path, body, missing=0):
-    """The socket of a request that has been sent, but for `missing` bytes."""
+    """Send a request but for `missing` bytes, and return its socket."""
     data = json.dumps(body)
     headers = server.headers | {"host": "localhost", "content-length": len(data) + missing}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
@@ -133,7 +133,7 @@ def unread(server, path, body, missing=0):
 
 
 def grpc_stream(server, model, headers=None, **values):
-    """A client that has sent one request, and a queue of the replies and errors."""
+    """Send one request, and return the client and a queue of its replies and errors."""
     client, replies = grpc.InferenceServerClient(f"127.0.0.1:{server.port + 1}"), queue.Queue()
     client.start_stream(lambda result, error: replies.put(error or result), headers=headers)
     types = {str: object, bool: bool, int: np.int32, float: np.float32, list: object}
@@ -152,7 +152,7 @@ def events(response):
 
 
 def metrics(server):
-    """By a metric's name, and then the values of its labels but for the model and its version."""
+    """A key is a metric's name, and the values of its labels but for the model and its version."""
     url = f"http://127.0.0.1:{server.port + 2}/metrics"
     text, found = http.get(url, headers=server.headers, timeout=PATIENCE).text, {}
     for name, labels, value in re.findall(r"^(\w+)\{(.*)\} (\S+)", text, re.M):

@@ -15,7 +15,7 @@ def chat_bundle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def front(chat_bundle):
+def api_server(chat_bundle):
     """One `trtq serve` for all the tests that leave it running. They share an xdist group."""
     pytest.importorskip("pytriton", reason="needs the serve extra")
     options = ("--executor", "reference", "--name", "org/tiny", "--max-queue", "12")

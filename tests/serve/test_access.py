@@ -19,7 +19,7 @@ from trtq.serve.api_server.access import Access
 from trtq.serve.api_server.middleware import AccessMiddleware
 from trtq.util.privacy import private_files
 
-pytestmark = pytest.mark.xdist_group("front")
+pytestmark = pytest.mark.xdist_group("api server")
 NOBODY = 65534
 
 
@@ -33,27 +33,29 @@ def readable(paths, texts, user):
     return found.stdout.splitlines()
 
 
-def test_a_second_user_reads_no_prompt_and_no_credential(front):
+def test_a_second_user_reads_no_prompt_and_no_credential(api_server):
     try:
         readable(["/dev/null"], ["a"], NOBODY)
     except OSError:
         pytest.skip("needs the right to change user")
-    prompt, digest = "PRIVATE-4471", hashlib.sha256(front.key.encode()).hexdigest()
+    prompt, digest = "PRIVATE-4471", hashlib.sha256(api_server.key.encode()).hexdigest()
     chat = {"messages": [{"role": "user", "content": prompt * 99}], "max_tokens": 1}
-    assert post(front, "/v1/chat/completions", chat).status_code == 200
-    assert post(front, "/v1/completions", {"prompt": prompt * 999}).status_code == 400
+    assert post(api_server, "/v1/chat/completions", chat).status_code == 200
+    assert post(api_server, "/v1/completions", {"prompt": prompt * 999}).status_code == 400
 
-    server = psutil.Process(front.process.pid)
+    server = psutil.Process(api_server.process.pid)
     processes, (folder, *shared) = [server, *server.children(recursive=True)], own_files(server)
     paths = [folder, *shared, os.environ["TRTQ_CACHE"]]
     for process in processes:
         paths += [f"/proc/{process.pid}/{name}" for name in ("cmdline", "environ")]
         paths += [file.path for file in process.open_files() if file.mode != "r"]
-    secrets = [prompt, front.key, digest]
+    secrets = [prompt, api_server.key, digest]
     assert readable(shared, [prompt], 0)  # so it is there to be found
     assert readable(paths, ["--api-key"], NOBODY) == [f"/proc/{server.pid}/cmdline"]
     assert readable(paths, secrets, NOBODY) == []
-    assert not [line for line in front.log + front.said if any(s in line for s in secrets)]
+    assert not [
+        line for line in api_server.log + api_server.said if any(s in line for s in secrets)
+    ]
 
     # Triton's own services have no guard but their folder.
     assert not [c for each in processes[1:] for c in each.net_connections("inet")]
@@ -63,11 +65,11 @@ def test_a_second_user_reads_no_prompt_and_no_credential(front):
 def test_a_childs_file_is_never_public_though_it_asks_for_that(tmp_path):
     """As Triton makes its shared memory."""
     code = "import os, sys; os.fchmod(os.open(sys.argv[1], os.O_CREAT, 0o644), int(sys.argv[2]))"
-    for number, (prepare, asked, mode) in enumerate(
+    for number, (prepare, requested, mode) in enumerate(
         [(None, 0o644, 0o644), (private_files(), 0o644, 0o600), (private_files(), 0o700, 0o700)]
     ):
         path = tmp_path / str(number)
-        subprocess.run([sys.executable, "-c", code, path, str(asked)], preexec_fn=prepare)
+        subprocess.run([sys.executable, "-c", code, path, str(requested)], preexec_fn=prepare)
         assert path.stat().st_mode & 0o777 == mode
 
 
@@ -97,47 +99,52 @@ def test_a_prompt_or_a_key_does_not_stay_in_the_command_line(arguments, shown):
     assert said.stdout.replace("\0", " ").strip().endswith(shown)
 
 
-def test_grpc_takes_the_key_itself_and_nothing_else(front):
-    digest = hashlib.sha256(front.key.encode()).hexdigest()
+def test_grpc_takes_the_key_itself_and_nothing_else(api_server):
+    digest = hashlib.sha256(api_server.key.encode()).hexdigest()
     wrong = [{}, {"triton-grpc-protocol-key": digest}, {"authorization": f"Bearer {digest}"}]
-    with InferenceServerClient(f"127.0.0.1:{front.port + 1}") as client:
+    with InferenceServerClient(f"127.0.0.1:{api_server.port + 1}") as client:
         assert client.is_server_live() and client.is_server_ready()
-        assert client.is_model_ready(front.model) and not client.is_model_ready("other")
+        assert client.is_model_ready(api_server.model) and not client.is_model_ready("other")
         for headers in wrong:
             with pytest.raises(InferenceServerException, match=r"UNAUTHENTICATED.*Bearer KEY"):
-                client.get_model_config(front.model, headers=headers)
+                client.get_model_config(api_server.model, headers=headers)
         assert (
-            client.get_model_config(front.model, headers=front.headers).config.backend == "python"
+            client.get_model_config(api_server.model, headers=api_server.headers).config.backend
+            == "python"
         )
-        assert client.get_inference_statistics(headers=front.headers).model_stats
+        assert client.get_inference_statistics(headers=api_server.headers).model_stats
         with pytest.raises(InferenceServerException, match=r"NOT_FOUND.*unknown model"):
-            client.get_model_metadata("other", headers=front.headers)
+            client.get_model_metadata("other", headers=api_server.headers)
         for call, *given in (
             (client.update_log_settings, {"log_error": False}),
             (client.get_system_shared_memory_status,),
             (client.get_trace_settings,),
-            (client.unload_model, front.model),
+            (client.unload_model, api_server.model),
         ):
             with pytest.raises(InferenceServerException, match="PERMISSION_DENIED"):
-                call(*given, headers=front.headers)
-    with grpc.insecure_channel(f"127.0.0.1:{front.port + 1}") as channel:
+                call(*given, headers=api_server.headers)
+    with grpc.insecure_channel(f"127.0.0.1:{api_server.port + 1}") as channel:
         assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"  # SERVING
 
 
-def test_a_grpc_stream_is_answered_limited_and_cancelled(front):
-    client, replies = grpc_stream(front, front.model, front.headers, text_input="a", max_tokens=1)
+def test_a_grpc_stream_is_answered_limited_and_cancelled(api_server):
+    client, replies = grpc_stream(
+        api_server, api_server.model, api_server.headers, text_input="a", max_tokens=1
+    )
     assert replies.get(timeout=PATIENCE).as_numpy("num_output_tokens") == 1
     client.close()
-    client, replies = grpc_stream(front, front.model, front.headers, text_input="a" * 2**23)
+    client, replies = grpc_stream(
+        api_server, api_server.model, api_server.headers, text_input="a" * 2**23
+    )
     assert "RESOURCE_EXHAUSTED" in str(replies.get(timeout=PATIENCE))
     client.close()
 
-    cancelled = wait_until_idle(front)["requests_total cancelled"]
+    cancelled = wait_until_idle(api_server)["requests_total cancelled"]
     endless = {"text_input": "a", "max_tokens": 4000, "ignore_eos": True}
-    client, _ = grpc_stream(front, front.model, front.headers, **endless)
-    wait_for(front, requests_running=1)
+    client, _ = grpc_stream(api_server, api_server.model, api_server.headers, **endless)
+    wait_for(api_server, requests_running=1)
     client.stop_stream(cancel_requests=True)
-    wait_for(front, requests_running=0, **{"requests_total cancelled": cancelled + 1})
+    wait_for(api_server, requests_running=0, **{"requests_total cancelled": cancelled + 1})
 
 
 OPEN, EVERYWHERE, KEYED = Access(None, "MyBox"), Access(), Access("k", "127.0.0.1")

@@ -21,13 +21,14 @@ from devtools.serving import (
     wait_until_idle,
 )
 from trtq.serve.api_server import middleware
+from trtq.serve.api_server.access import Access
 from trtq.serve.exchange import Exchange
 
-pytestmark = pytest.mark.xdist_group("front")
+pytestmark = pytest.mark.xdist_group("api server")
 MODEL = "/v2/models/org_tiny"
 GENERATE, COMPLETE, CHAT = f"{MODEL}/generate", "/v1/completions", "/v1/chat/completions"
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
-FORM = {"content-type": "application/x-www-form-urlencoded"}  # as `curl -d` sends
+URLENCODED = {"content-type": "application/x-www-form-urlencoded"}  # as `curl -d` sends
 
 
 def get(url, **options):
@@ -38,26 +39,26 @@ def chat(content, count=1):
     return {"messages": [{"role": "user", "content": content}] * count, "max_tokens": 1}
 
 
-def test_the_key_guards_every_route_but_health(front):
+def test_the_key_guards_every_route_but_health(api_server):
     for path in ("/health", "/v2/health/live", "/v2/health/ready", f"{MODEL}/ready"):
-        assert get(front.url + path).status_code == 200
+        assert get(api_server.url + path).status_code == 200
     paths = ("/v1/models", "/v2", MODEL, f"{MODEL}/config", f"{MODEL}/stats", "/v2/models/stats")
     for url in (
-        *(front.url + path for path in paths),
-        f"http://127.0.0.1:{front.port + 2}/metrics",
+        *(api_server.url + path for path in paths),
+        f"http://127.0.0.1:{api_server.port + 2}/metrics",
     ):
         assert get(url).status_code == 401
-        assert get(url, headers={"authorization": f"Basic {front.key}"}).status_code == 401
-        assert get(url, headers=front.headers).status_code == 200
+        assert get(url, headers={"authorization": f"Basic {api_server.key}"}).status_code == 401
+        assert get(url, headers=api_server.headers).status_code == 200
     for path in (GENERATE, f"{GENERATE}_stream", COMPLETE, CHAT, "/v2/repository/index"):
-        assert post(front, path, {}, headers={"authorization": "Bearer é"}).status_code == 401
-    assert post(front, "/v2/repository/index").json()[0]["state"] == "READY"
+        assert post(api_server, path, {}, headers={"authorization": "Bearer é"}).status_code == 401
+    assert post(api_server, "/v2/repository/index").json()[0]["state"] == "READY"
 
 
-def test_the_images_health_check_passes_only_with_status_200(front):
+def test_the_images_health_check_passes_only_with_status_200(api_server):
     line = re.search(r"^HEALTHCHECK .* CMD (.*)", (ROOT / "Dockerfile").read_text(), re.M)[1]
     _, *arguments = json.loads(line)
-    for port, status in ((front.port, 0), (front.port + 2, 1)):
+    for port, status in ((api_server.port, 0), (api_server.port + 2, 1)):
         command = [sys.executable, *(word.replace("8000", str(port)) for word in arguments)]
         assert subprocess.run(command).returncode == status
 
@@ -71,28 +72,33 @@ def test_the_images_health_check_passes_only_with_status_200(front):
         "/v2/models/org_tiny%2Ftrace%2Fsetting",
     ],
 )
-def test_routes_that_change_triton_are_not_relayed(front, path):
-    for response in (get(front.url + path, headers=front.headers), post(front, path, {})):
+def test_routes_that_change_triton_are_not_relayed(api_server, path):
+    for response in (
+        get(api_server.url + path, headers=api_server.headers),
+        post(api_server, path, {}),
+    ):
         assert response.status_code == 404 and "no such route" in response.text
 
 
 @pytest.mark.parametrize("version", ["1", "2", "9" * 18, "9" * 5000, "²"], ids=len)
-def test_any_version_gets_an_answer_and_no_fault(front, version):
+def test_any_version_gets_an_answer_and_no_fault(api_server, version):
     model = f"{MODEL}/versions/{version}"
-    responses = [get(front.url + model + end, headers=front.headers) for end in ("", "/ready")]
-    responses.append(post(front, f"{model}/generate", {"text_input": "a", "max_tokens": 1}))
+    responses = [
+        get(api_server.url + model + end, headers=api_server.headers) for end in ("", "/ready")
+    ]
+    responses.append(post(api_server, f"{model}/generate", {"text_input": "a", "max_tokens": 1}))
     assert {each.status_code for each in responses} <= ({200} if version == "1" else {400, 404})
 
 
-def test_a_request_is_one_line_of_the_log_without_its_text(front):
-    assert post(front, CHAT, chat("secret") | {"secret": 1}).status_code == 400
+def test_a_request_is_one_line_of_the_log_without_its_text(api_server):
+    assert post(api_server, CHAT, chat("secret") | {"secret": 1}).status_code == 400
     reply = post(
-        front, f"{COMPLETE}?secret", {"prompt": "secret", "max_tokens": 2, "ignore_eos": True}
+        api_server, f"{COMPLETE}?secret", {"prompt": "secret", "max_tokens": 2, "ignore_eos": True}
     ).json()
-    (line,) = wait_until(lambda: [line for line in front.log if reply["id"] in line])
+    (line,) = wait_until(lambda: [line for line in api_server.log if reply["id"] in line])
     counts = "prompt=7 cached=0 output=2"
     assert re.fullmatch(rf"\S+Z 127.0.0.1 POST {COMPLETE} 200 \d+ms id=\S+ {counts}\n", line)
-    assert not [line for line in front.log if "secret" in line or front.key in line]
+    assert not [line for line in api_server.log if "secret" in line or api_server.key in line]
 
 
 @pytest.mark.parametrize(
@@ -106,20 +112,24 @@ def test_a_request_is_one_line_of_the_log_without_its_text(front):
         ({"min_tokens": 2}, "Send the input min_length"),
         ({"beam_width": 2}, "no such option"),
         ({"max_tokens": 2**32 + 1}, "does not fit"),
+        ({"seed": -1}, "does not fit"),
+        ({"temperature": 10**39}, "does not fit"),
+        ({"trtq_method": "describe-2"}, "no such option"),
         ({"max_tokens": 1.5}, "must be a whole number"),
     ],
 )
-def test_generate_refuses_an_option_that_it_would_not_obey(front, option, complaint):
+def test_generate_refuses_an_option_that_it_would_not_obey(api_server, option, complaint):
     for path in (GENERATE, f"{GENERATE}_stream"):
-        response = post(front, path, {"text_input": "a"} | option)
+        response = post(api_server, path, {"text_input": "a"} | option)
         assert response.status_code == 400 and complaint in response.json()["error"]
 
 
-def test_generate_obeys_ignore_eos_and_takes_options_that_change_nothing(front):
+def test_generate_obeys_ignore_eos_and_takes_options_that_change_nothing(api_server):
     body = {"text_input": "a", "max_tokens": 3.0, "logit_bias": {"2": 100}}
     body |= {"n": 1, "tools": [], "logprobs": False, "trace": "mine"}
-    assert post(front, GENERATE, body).json()["num_output_tokens"] == 1
-    assert post(front, GENERATE, body | {"ignore_eos": True}).json()["num_output_tokens"] == 3
+    body |= {"priority": "high", "timeout": 0.5}  # labels, though Triton has such parameters
+    assert post(api_server, GENERATE, body).json()["num_output_tokens"] == 1
+    assert post(api_server, GENERATE, body | {"ignore_eos": True}).json()["num_output_tokens"] == 3
 
 
 @pytest.mark.parametrize(
@@ -144,19 +154,21 @@ def test_generate_obeys_ignore_eos_and_takes_options_that_change_nothing(front):
     ],
 )
 def test_a_body_past_the_limits_is_refused_and_the_server_lives(
-    front, path, make, status, complaint
+    api_server, path, make, status, complaint
 ):
     data = json.dumps(body) if isinstance(body := make(), dict) else body
-    response = post(front, path, data=data, headers=front.headers | FORM)
+    response = post(api_server, path, data=data, headers=api_server.headers | URLENCODED)
     assert response.status_code == status and complaint in response.text
-    assert post(front, GENERATE, {"text_input": "a", "max_tokens": 1}).status_code == 200
+    assert post(api_server, GENERATE, {"text_input": "a", "max_tokens": 1}).status_code == 200
 
 
-def test_a_template_that_loops_is_refused_and_nobody_waits_for_it(front):
+def test_a_template_that_loops_is_refused_and_nobody_waits_for_it(api_server):
     with ThreadPoolExecutor(1) as pool:
-        looping = pool.submit(post, front, CHAT, chat("loop"))
+        looping = pool.submit(post, api_server, CHAT, chat("loop"))
         for _ in range(10):
-            assert post(front, GENERATE, {"text_input": "a", "max_tokens": 1}).status_code == 200
+            assert (
+                post(api_server, GENERATE, {"text_input": "a", "max_tokens": 1}).status_code == 200
+            )
         assert not looping.done()
         assert looping.result().status_code == 400
         assert "ran for more than 2 s" in looping.result().text
@@ -171,51 +183,53 @@ def test_a_template_that_loops_is_refused_and_nobody_waits_for_it(front):
         (CHAT, chat("a") | {"stream": True}),
     ],
 )
-def test_hanging_up_cancels(front, path, body):
-    before = wait_until_idle(front)
-    with unread(front, path, body | ENDLESS):
-        wait_for(front, requests_running=min(body.get("n", 1), 4))
+def test_hanging_up_cancels(api_server, path, body):
+    before = wait_until_idle(api_server)
+    with unread(api_server, path, body | ENDLESS):
+        wait_for(api_server, requests_running=min(body.get("n", 1), 4))
     after = wait_for(
-        front, **{"requests_total cancelled": before["requests_total cancelled"] + 1}, pages_used=0
+        api_server,
+        **{"requests_total cancelled": before["requests_total cancelled"] + 1},
+        pages_used=0,
     )
     assert after["requests_total completed"] == before["requests_total completed"]
     assert after["generated_tokens_total"] - before["generated_tokens_total"] < 4000
 
 
-def test_a_full_queue_is_429_and_failures_are_not_counted_as_successes(front):
-    before = wait_until_idle(front)
-    with unread(front, COMPLETE, {"prompt": "a", "n": 16} | ENDLESS):
-        wait_for(front, requests_running=4, requests_waiting=12)
+def test_a_full_queue_is_429_and_failures_are_not_counted_as_successes(api_server):
+    before = wait_until_idle(api_server)
+    with unread(api_server, COMPLETE, {"prompt": "a", "n": 16} | ENDLESS):
+        wait_for(api_server, requests_running=4, requests_waiting=12)
         for path, body in ((GENERATE, {"text_input": "a"}), (CHAT, chat("a") | {"stream": True})):
-            response = post(front, path, body)
+            response = post(api_server, path, body)
             assert (response.status_code, response.headers["retry-after"]) == (429, "1")
             assert "The queue is full" in response.text
-    assert post(front, GENERATE, {"text_input": "a" * 5000}).status_code == 400
+    assert post(api_server, GENERATE, {"text_input": "a" * 5000}).status_code == 400
     more = {
         **{"requests_total unavailable": 2, "requests_total refused": 1},
         **{"requests_total cancelled": 1, "requests_total completed": 0},
         **{"nv_inference_request_failure REJECTED": 3, "nv_inference_request_failure CANCELED": 1},
         **{"nv_inference_request_success": 0, "http_responses_total chat 429": 1},
     }
-    wait_for(front, **{name: before.get(name, 0) + count for name, count in more.items()})
+    wait_for(api_server, **{name: before.get(name, 0) + count for name, count in more.items()})
 
 
-def test_a_stream_is_in_ascii_and_ends_with_done(front):
+def test_a_stream_is_in_ascii_and_ends_with_done(api_server):
     body = {"prompt": "\u2028", "echo": True, "stream": True, "max_tokens": 1}
-    response = post(front, COMPLETE, body)
+    response = post(api_server, COMPLETE, body)
     first, last = events(response)
     assert response.content.isascii() and last == b"[DONE]"
     assert first["choices"][0]["text"].startswith("\u2028")
 
 
 def test_slow_bodies_time_out_and_together_hold_only_so_much(monkeypatch):
-    """The gate alone, with small limits."""
+    """The middleware runs alone, with small limits."""
     monkeypatch.setattr(middleware, "BODY_SECONDS", 0.05)
     monkeypatch.setattr(middleware, "MAX_HELD", 150_000)
-    app, statuses = middleware.AccessMiddleware(None, print), []
+    app, statuses = middleware.AccessMiddleware(Access(), print), []
     app.routes[1] = [Route("/", Response(), methods=["POST"])]
 
-    async def ask(size, is_whole):
+    async def send_body(size, is_whole):
         inbox = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": b" " * size, "more_body": not is_whole})
 
@@ -226,14 +240,16 @@ def test_slow_bodies_time_out_and_together_hold_only_so_much(monkeypatch):
         await app(scope | {"server": ("", 1), "client": None}, inbox.get, send)
 
     async def all_of_them():
-        await asyncio.gather(ask(149_999, False), ask(100_000, True), ask(10, True))
-        await ask(100_000, True)
+        await asyncio.gather(
+            send_body(149_999, False), send_body(100_000, True), send_body(10, True)
+        )
+        await send_body(100_000, True)
 
     asyncio.run(all_of_them())
     assert (statuses[0], sorted(statuses[1:3]), statuses[3]) == (429, [200, 408], 200)
 
 
-def test_a_fault_of_the_fronts_own_ends_a_stream_with_an_error_and_is_logged():
+def test_a_fault_of_the_servers_own_ends_a_stream_with_an_error_and_is_logged():
     async def items():
         yield 1
         yield 0
@@ -245,7 +261,7 @@ def test_a_fault_of_the_fronts_own_ends_a_stream_with_an_error_and_is_logged():
         sent.append(message.get("body", b""))
 
     log, sent = [], []
-    app = middleware.AccessMiddleware(None, log.append)
+    app = middleware.AccessMiddleware(Access(), log.append)
     app.routes[1] = [Route("/", stream)]
     scope = {"type": "http", "method": "GET", "path": "/", "raw_path": b"/", "headers": []}
     asyncio.run(app(scope | {"server": ("", 1), "client": None}, asyncio.Queue().get, send))

@@ -25,7 +25,7 @@ from trtq import TrtqError
 from trtq.serve.sockets import bound, share
 from trtq.util import connections as limited
 
-pytestmark = pytest.mark.xdist_group("front")
+pytestmark = pytest.mark.xdist_group("api server")
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 MORE_MEMORY = 512 * 2**20  # for each process
@@ -52,10 +52,10 @@ COSTLY = [
 
 @contextmanager
 def memory_capped(server):
-    front = psutil.Process(server.process.pid)
-    (triton,) = front.children()
+    parent = psutil.Process(server.process.pid)
+    (triton,) = parent.children()
     with ExitStack() as stack:
-        for process in (front, triton, *triton.children()):
+        for process in (parent, triton, *triton.children()):
             before = process.rlimit(resource.RLIMIT_DATA)
             stack.callback(process.rlimit, resource.RLIMIT_DATA, before)
             cap = process.memory_info().data + MORE_MEMORY
@@ -76,46 +76,52 @@ def assert_answers(server):
     client.close()
 
 
-def test_with_1024_files_and_capped_memory_a_crowd_leaves_health_and_chat_answering(front):
-    assert psutil.Process(front.process.pid).rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
-    cancelled = wait_until_idle(front)["requests_total cancelled"]
+def test_with_1024_files_and_capped_memory_a_crowd_leaves_health_and_chat_answering(api_server):
+    assert psutil.Process(api_server.process.pid).rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
+    cancelled = wait_until_idle(api_server)["requests_total cancelled"]
     long = {"max_tokens": 4000, "ignore_eos": True}
-    stream = post(front, COMPLETE, long | {"prompt": "a", "stream": True}, stream=True)
-    client, _ = grpc_stream(front, front.model, front.headers, text_input="a", **long)
-    wait_for(front, requests_running=2)
+    stream = post(api_server, COMPLETE, long | {"prompt": "a", "stream": True}, stream=True)
+    client, _ = grpc_stream(
+        api_server, api_server.model, api_server.headers, text_input="a", **long
+    )
+    wait_for(api_server, requests_running=2)
 
-    head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {front.key}\r\n"
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {api_server.key}\r\n"
     beginnings = {
-        front.port: (b"", head.encode(), f"{head}content-length: 9\r\n\r\n{{".encode()),
-        front.port + 1: (b"", HTTP2[:5], HTTP2),
-        front.port + 2: (b"", b"GET /met", b"GET /metrics HTTP/1.1\r\nhost: localhost\r\n\r\n"),
+        api_server.port: (b"", head.encode(), f"{head}content-length: 9\r\n\r\n{{".encode()),
+        api_server.port + 1: (b"", HTTP2[:5], HTTP2),
+        api_server.port + 2: (
+            b"",
+            b"GET /met",
+            b"GET /metrics HTTP/1.1\r\nhost: localhost\r\n\r\n",
+        ),
     }
-    with memory_capped(front), ExitStack() as stack, ThreadPoolExecutor(len(COSTLY)) as pool:
+    with memory_capped(api_server), ExitStack() as stack, ThreadPoolExecutor(len(COSTLY)) as pool:
         for port, kinds in beginnings.items():
             crowds = [stack.enter_context(connections(port, 400, first)) for first in kinds]
             wait_until(lambda crowds=crowds: all(map(is_closed, crowds[0])))
         # Those that were being answered have kept their connections.
-        assert metrics(front)["requests_total cancelled"] == cancelled
+        assert metrics(api_server)["requests_total cancelled"] == cancelled
         stream.close()
         client.stop_stream(cancel_requests=True)
 
-        costly = [pool.submit(post, front, path, body) for path, body, _ in COSTLY]
-        assert_answers(front)
+        costly = [pool.submit(post, api_server, path, body) for path, body, _ in COSTLY]
+        assert_answers(api_server)
         for future, (*_, statuses) in zip(costly, COSTLY, strict=True):
             assert (reply := future.result()).status_code in statuses, reply.text[:200]
-        assert_answers(front)
-    assert "Traceback" not in "".join(front.log)
+        assert_answers(api_server)
+    assert "Traceback" not in "".join(api_server.log)
     http.close()
-    wait_until_idle(front)
+    wait_until_idle(api_server)
 
 
-def with_a_port(most, idle_seconds, test):
+def with_a_port(limit, idle_seconds, test):
     """`test` gets a function that connects, and returns the client's and the server's side."""
 
     async def run():
         accepted = asyncio.Queue()
 
-        def speak(connection):
+        def protocol_factory(connection):
             accepted.put_nowait(connection)
             return asyncio.Protocol()
 
@@ -126,7 +132,7 @@ def with_a_port(most, idle_seconds, test):
             return client, connection
 
         with socket.create_server(("127.0.0.1", 0)) as port, ExitStack() as stack:
-            server = await limited.Connections(most, idle_seconds).listen(port, speak)
+            server = await limited.Connections(limit, idle_seconds).listen(port, protocol_factory)
             async with asyncio.timeout(60):
                 await test(connect)
             server.close()

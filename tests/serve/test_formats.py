@@ -1,4 +1,4 @@
-"""Each family's way to write reasoning and tool calls, however the reply arrives in pieces."""
+"""Each family's way to write reasoning and tool calls, however the reply arrives in chunks."""
 
 import itertools
 import json
@@ -146,15 +146,15 @@ REPLIES = {
 }
 
 
-def parsed(style, thinking, pieces, finish="stop", is_constrained=False):
+def parsed(style, thinking, chunks, finish="stop", is_constrained=False):
     parser = ReplyParser(thinking, syntax_of(TEMPLATES[style]), TOOLS, is_constrained)
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", finish)
+    parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", finish)
     texts = ("".join(v for f, v in parts if f == field) for field in ("reasoning", "content"))
     return *texts, [(v.name, json.loads(v.arguments)) for f, v in parts if f == "call"]
 
 
 @pytest.mark.parametrize("name", REPLIES)
-def test_a_reply_is_the_same_wherever_it_is_cut_into_pieces(name):
+def test_a_reply_is_the_same_wherever_it_is_cut_into_chunks(name):
     style, thinking, reply, *expected = REPLIES[name]
     assert [*parsed(style, thinking, reply)] == expected
     for cut in range(len(reply) + 1):
@@ -223,9 +223,9 @@ def parsing_seconds(name, size, step):
     style, thinking, *_ = REPLIES[name]
     seconds = []
     for reply in long_replies(name, size):
-        pieces = [reply[start : start + step] for start in range(0, len(reply), step)]
+        chunks = [reply[start : start + step] for start in range(0, len(reply), step)]
         began = time.thread_time()
-        parsed(style, thinking, pieces)
+        parsed(style, thinking, chunks)
         seconds.append(time.thread_time() - began)
     return seconds
 
@@ -265,14 +265,15 @@ def test_a_calls_id_has_the_form_that_its_template_needs():
     assert [len(each) for each in set(ids("mistral", MISTRAL))] == [9, 9]
 
 
-def test_gpt_oss_is_given_back_the_reasoning_before_its_call(monkeypatch):
-    monkeypatch.setattr("trtq.serve.openai.chat.Answer", lambda body, ask, *_: ask)
+def test_gpt_oss_is_given_back_the_reasoning_before_its_call():
     call = {"id": "a", "type": "function", "function": {"name": "now", "arguments": "{}"}}
     turn = {"role": "assistant", "content": None, "reasoning": THOUGHT, "tool_calls": [call]}
     body = ChatBody(model="m", messages=[turn, turn | {"content": SAID}])
     text = TEMPLATES["harmony"]
-    model = Description(chat_template=text, tool_template=text, generation_config={}, longest=9)
-    (prompt,) = chat(body, [], "m", model).prompts
+    model = Description(
+        chat_template=text, tool_template=text, generation_config={}, max_model_len=9
+    )
+    (prompt,) = chat(body, [], "m", model).request.prompts
     assert [message.get("thinking") for message in prompt.messages] == [THOUGHT, None]
 
 

@@ -14,7 +14,7 @@ from devtools.serving import events, post, unread, wait_for, wait_until_idle
 from trtq.bundle.triton_config import INPUTS
 from trtq.serve.openai.bodies import ChatBody, CompletionBody
 
-pytestmark = pytest.mark.xdist_group("front")
+pytestmark = pytest.mark.xdist_group("api server")
 GENERATE, COMPLETE, CHAT = "/v2/models/org_tiny/generate", "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
 YES_OR_NO = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
@@ -62,10 +62,10 @@ def unsound(server, number):
 
 
 def resident(server):
-    """Of the front, Triton and the model. Renderers of templates come and go with the load."""
-    front = psutil.Process(server.process.pid)
-    (triton,) = front.children()
-    return [process.memory_info().rss for process in (front, triton, *triton.children())]
+    """Measure the API server, Triton and the model. Renderers come and go with the load."""
+    parent = psutil.Process(server.process.pid)
+    (triton,) = parent.children()
+    return [process.memory_info().rss for process in (parent, triton, *triton.children())]
 
 
 def run(server, count):
@@ -99,12 +99,12 @@ def run(server, count):
     assert outcomes["cancelled"] <= unread_tokens < 1000 * outcomes["cancelled"]
 
 
-def test_2000_mixed_requests_leave_memory_flat_every_page_free_and_the_counters_right(front):
-    run(front, 300)
-    warm = resident(front)
-    run(front, 2000)
-    growth = [after - before for before, after in zip(warm, resident(front), strict=True)]
-    print("KiB more in the front, Triton and the model:", [each >> 10 for each in growth])
+def test_2000_mixed_requests_leave_memory_flat_every_page_free_and_the_counters_right(api_server):
+    run(api_server, 300)
+    warm = resident(api_server)
+    run(api_server, 2000)
+    growth = [after - before for before, after in zip(warm, resident(api_server), strict=True)]
+    print("KiB more in the API server, Triton and the model:", [each >> 10 for each in growth])
     assert max(growth) < 4 * 2**20
 
 
@@ -146,7 +146,7 @@ def containers(value):
 
 @settings(max_examples=300)
 @given(st.sampled_from(BODIES), st.data())
-def test_no_body_gets_status_500(front, sound_request, data):
+def test_no_body_gets_status_500(api_server, sound_request, data):
     path, body = json.loads(json.dumps(sound_request))
     for _ in range(data.draw(st.integers(1, 2))):
         if data.draw(st.booleans()):
@@ -159,7 +159,7 @@ def test_no_body_gets_status_500(front, sound_request, data):
         place[key] = data.draw(VALUES)
     if body.get("max_tokens") is None:
         body["max_tokens"] = 2
-    response = post(front, path, body)
+    response = post(api_server, path, body)
     assert response.status_code in (200, 400, 404), response.text
     if response.headers["content-type"].startswith("text/event-stream"):
         assert not [part for part in events(response) if part != b"[DONE]" and "error" in part]

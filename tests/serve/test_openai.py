@@ -18,8 +18,14 @@ from devtools.helpers import PATIENCE
 from devtools.serving import post
 from trtq.serve.openai.bodies import Body
 from trtq.serve.openai.sampling import sampling
+from trtq.serve.protocol import Chat, GenerateRequest
+from trtq.serve.tensors import TensorAdapter
+from trtq.serve.triton.reply import Reply
 
-pytestmark = [pytest.mark.xdist_group("front"), pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = [
+    pytest.mark.xdist_group("api server"),
+    pytest.mark.filterwarnings("ignore:deprecated"),
+]
 HI = [{"role": "user", "content": "Grüße"}]
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"$defs": {"city": {"enum": ["Köln", "Oslo"]}}, "additionalProperties": False}
@@ -32,10 +38,12 @@ RECITE = {"chat_template_kwargs": {"recite": True}}
 
 
 @pytest.fixture(scope="module")
-def client(front):
+def client(api_server):
     plain = openai.DefaultHttpxClient(trust_env=False)
     options = {"max_retries": 0, "timeout": PATIENCE, "http_client": plain}
-    with openai.OpenAI(base_url=f"{front.url}/v1", api_key=front.key, **options) as client:
+    with openai.OpenAI(
+        base_url=f"{api_server.url}/v1", api_key=api_server.key, **options
+    ) as client:
         yield client
 
 
@@ -88,7 +96,7 @@ def test_chat_gives_the_models_text_whole_and_streamed(client, model, tokenizer)
 
 
 def test_messages_in_parts_and_earlier_calls_are_the_same_prompt_on_every_route(
-    front, client, model, tokenizer
+    api_server, client, model, tokenizer
 ):
     def history(content, said, arguments):
         call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
@@ -108,12 +116,12 @@ def test_messages_in_parts_and_earlier_calls_are_the_same_prompt_on_every_route(
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (text, len(ids))
     assert reply.usage.prompt_tokens_details.cached_tokens >= 32
     body = {"messages": json.dumps(sent), "max_tokens": 12}
-    old = post(front, "/v2/models/org_tiny/generate", body).json()
+    old = post(api_server, "/v2/models/org_tiny/generate", body).json()
     assert (old["text_output"], old["num_input_tokens"]) == (text, len(ids))
     assert model.generate(sent, max_tokens=12) == text
 
 
-def test_a_clients_text_is_never_a_control_token_but_a_raw_prompts_is(front, client, model):
+def test_a_clients_text_is_never_a_control_token_but_a_raw_prompts_is(api_server, client, model):
     def sizes(text):
         messages = [{"role": "user", "content": text}]
         tools = [{"type": "function", "function": {"name": "f", "description": text}}]
@@ -122,7 +130,7 @@ def test_a_clients_text_is_never_a_control_token_but_a_raw_prompts_is(front, cli
             [
                 chat(client, messages, max_tokens=1).usage.prompt_tokens,
                 chat(client, tools=tools, max_tokens=1).usage.prompt_tokens,
-                post(front, GENERATE, body).json()["num_input_tokens"],
+                post(api_server, GENERATE, body).json()["num_input_tokens"],
                 len(model._session.request(messages).prompt),
                 complete(client, f"a{text}", max_tokens=1).usage.prompt_tokens,
             ]
@@ -133,13 +141,13 @@ def test_a_clients_text_is_never_a_control_token_but_a_raw_prompts_is(front, cli
 
 
 @pytest.mark.parametrize("key", ["user", "safety_identifier", "prompt_cache_key"])
-def test_the_name_of_an_end_user_salts_the_prefix_cache_on_every_route(front, client, key):
+def test_the_name_of_an_end_user_salts_the_prefix_cache_on_every_route(api_server, client, key):
     def cached(**names):
         reply = complete(client, prompt, max_tokens=1, extra_body=names)
         return reply.usage.prompt_tokens_details.cached_tokens
 
     prompt = f"{key:.<40}"
-    assert post(front, GENERATE, {"text_input": prompt, "max_tokens": 1, key: "a"}).ok
+    assert post(api_server, GENERATE, {"text_input": prompt, "max_tokens": 1, key: "a"}).ok
     others = [{}, {key: "b"}, {"cache_salt": "a"}, {key: "a", "cache_salt": "a"}]
     assert [cached(**names) for names in others] == [0, 0, 0, 0]
     assert cached(**{key: "a"}) == cached(**{key: "b"}) == cached(**{key: ""}) == 32
@@ -164,9 +172,9 @@ def test_the_name_of_an_end_user_salts_the_prefix_cache_on_every_route(front, cl
     ids=str,
 )
 def test_generate_takes_labels_and_refuses_every_other_key_that_it_does_not_read(
-    front, option, complaint
+    api_server, option, complaint
 ):
-    response = post(front, GENERATE, {"text_input": "a", "max_tokens": 1} | option)
+    response = post(api_server, GENERATE, {"text_input": "a", "max_tokens": 1} | option)
     assert response.status_code == (400 if complaint else 200)
     assert (complaint or "text_output") in response.text
 
@@ -186,10 +194,10 @@ def test_choices_seeds_stops_and_several_prompts(client, model):
 
     three = texts(n=3, seed=-5)
     assert len(set(three)) == 3 and texts(n=3, seed=-5) == three != texts(n=3, seed=50)
-    pieces = ["", "", ""]
+    streamed_texts = ["", "", ""]
     for chunk in complete(client, n=3, seed=-5, stream=True):
-        pieces[chunk.choices[0].index] += chunk.choices[0].text
-    assert pieces == three
+        streamed_texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed_texts == three
 
     reply = complete(client, ["Hello", "Bye"], n=2, temperature=0)
     hello, bye = (model.generate(prompt, max_tokens=16) for prompt in ("Hello", "Bye"))
@@ -298,6 +306,17 @@ def test_reasoning_and_a_call_are_parsed_whole_and_streamed(client, strict):
         assert call.function.arguments in [f'{{"city": "{city}"}}' for city in cities]
 
 
+def test_only_a_chat_that_is_parsed_keeps_the_special_tokens_that_mark_its_parts(
+    model, monkeypatch
+):
+    """On /generate, nothing would take them out again."""
+    session, markers = model._session, []
+    monkeypatch.setattr(session.tokenizer, "stream", lambda ids, stops, own: markers.append(own))
+    Reply(session, TensorAdapter({"messages": json.dumps(HI)}, {}).request)
+    Reply(session, GenerateRequest(prompts=[Chat(messages=HI)]))
+    assert ["<think>" in each for each in markers] == [False, True]
+
+
 def test_a_call_is_text_if_none_is_allowed_and_dropped_if_it_is_cut_off(client):
     options = {"tools": TOOLS, "extra_body": RECITE, "temperature": 0}
     (choice,) = chat(client, tool_choice="none", **options).choices
@@ -363,17 +382,22 @@ SCHEMAS = [
 
 
 def test_100_schema_requests_are_valid_and_change_no_plain_one_in_their_batch(client, model):
-    def ask(number):
+    def request(number):
         if number % 6 == 5:
             return complete(client, f"{number}", temperature=0, max_tokens=12).choices[0].text
-        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMAS[number % 6]}}
-        (choice,) = chat(client, response_format=form, seed=number, temperature=1.5).choices
+        response_format = {
+            "type": "json_schema",
+            "json_schema": {"name": "x", "schema": SCHEMAS[number % 6]},
+        }
+        (choice,) = chat(
+            client, response_format=response_format, seed=number, temperature=1.5
+        ).choices
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.message.content), SCHEMAS[number % 6])
         return choice.message.content
 
     with ThreadPoolExecutor(8) as pool:
-        texts = list(pool.map(ask, range(120)))
+        texts = list(pool.map(request, range(120)))
     assert texts[5::6] == [model.generate(f"{n}", max_tokens=12) for n in range(5, 120, 6)]
     assert len(set(texts)) > 50
 
@@ -390,19 +414,19 @@ def test_a_schema_may_allow_long_integers_that_it_does_not_need(client):
 def test_a_reply_that_says_stop_fits_its_schema_even_with_a_stop_string(client):
     def ending(**options):
         (choice,) = chat(client, **schema(const="a</s>b"), **options).choices
-        (piecewise,) = streamed(client, **schema(const="a</s>b"), **options).choices
-        assert piecewise.finish_reason == choice.finish_reason
+        (chunked,) = streamed(client, **schema(const="a</s>b"), **options).choices
+        assert chunked.finish_reason == choice.finish_reason
         return choice.message.content, choice.finish_reason
 
     assert ending(stop="c") == ('"a</s>b"', "stop")
     assert ending(stop="b") == ('"a</s>', "length")
 
 
-def test_chats_are_answered_while_slow_schemas_compile(front, client):
+def test_chats_are_answered_while_slow_schemas_compile(api_server, client):
     slow = {"messages": HI, **schema(type="integer", multipleOf=99_999_989)}
     assert chat(client, **schema(type="null")).choices
     with ThreadPoolExecutor(9) as pool:
-        waiting = [pool.submit(post, front, "/v1/chat/completions", slow) for _ in range(9)]
+        waiting = [pool.submit(post, api_server, "/v1/chat/completions", slow) for _ in range(9)]
         for _ in range(3):
             assert chat(client, max_tokens=1).choices
         assert chat(client, **schema(const=0)).choices[0].message.content == "0"
@@ -477,7 +501,7 @@ COMPLETION_REFUSALS = [
     [*((chat, *r) for r in CHAT_REFUSALS), *((complete, *r) for r in COMPLETION_REFUSALS)],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_is_in_openais_form_and_names_its_cause(client, send, body, param, complaint):
+def test_a_refusal_is_in_openais_format_and_names_its_cause(client, send, body, param, complaint):
     for stream in (False, True):
         with pytest.raises(openai.BadRequestError) as raised:
             send(client, stream=stream, extra_body=body)

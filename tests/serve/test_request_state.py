@@ -5,13 +5,13 @@ from types import SimpleNamespace
 from devtools.idle_runtime import request
 from trtq.runtime.engine_core import Delivery
 from trtq.runtime.request import Event
-from trtq.serve.triton.request_state import Client, gather
+from trtq.serve.triton.request_state import RequestState, gather
 
 
 def test_a_clients_waiting_tokens_make_one_response_and_each_step_is_timed():
     streaming, whole, ending, cancelled = requests = [request([1], 9) for _ in range(4)]
-    clients = {
-        r: Client(None, False, 1.0, SimpleNamespace(streams=r is streaming), unfinished=1)
+    states = {
+        r: RequestState(None, 1.0, reply=SimpleNamespace(streams=r is streaming), unfinished=1)
         for r in requests[:3]
     }
     steps = [
@@ -19,11 +19,20 @@ def test_a_clients_waiting_tokens_make_one_response_and_each_step_is_timed():
         Delivery(2.5, [Event(streaming, "b"), Event(cancelled, "b")]),
         Delivery(4.0, [Event(streaming, "c"), Event(ending, "b", "stop")]),
     ]
-    owed, tokens, seconds = gather(steps, clients)
+    owed, tokens, seconds = gather(steps, states)
     texts = {c.events[0].request: [event.text for event in c.events] for c in owed}
     assert texts == {streaming: [*"abc"], ending: [*"ab"]}
-    assert (tokens, list(clients)) == (8, [streaming, whole])
+    assert (tokens, list(states)) == (8, [streaming, whole])
     assert seconds == [
         *[("time_to_first_token_seconds", 1.0)] * 3,
         *(("inter_token_seconds", 0.5), ("request_seconds", 3.0), ("inter_token_seconds", 2.0)),
     ]
+
+
+def test_a_request_that_its_own_thread_closes_as_it_ends_does_not_end_the_responder():
+    class Closing(dict):
+        get = dict.pop  # the other thread removes the request just after it has been looked up
+
+    ending = request([1], 9)
+    states = Closing({ending: RequestState(None, reply=SimpleNamespace(streams=True))})
+    assert gather([Delivery(2.0, [Event(ending, "a", "stop")])], states).tokens == 1

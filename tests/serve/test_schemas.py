@@ -17,11 +17,11 @@ from trtq.serve.protocol import GenerateRequest, StatusError, StructuredOutput
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton import grammar, grammar_trial
 from trtq.serve.triton.grammar import Grammars, SchemaError
-from trtq.serve.triton.reply import AskReply
+from trtq.serve.triton.reply import Reply
 from trtq.serve.triton.schema_check import why_unfit
 from trtq.util import confined
 
-pytestmark = pytest.mark.xdist_group("front")
+pytestmark = pytest.mark.xdist_group("api server")
 
 
 @pytest.fixture(scope="module")
@@ -101,12 +101,12 @@ def test_the_check_tells_a_reply_that_fits_from_one_that_does_not(schema, fits, 
     assert cause in why_unfit(breaks, StructuredOutput(answer=schema), "closed", Syntax())
 
 
-def test_the_check_reads_calls_and_reasoning_as_the_front_does():
-    def why(name, days, **form):
+def test_the_check_reads_calls_and_reasoning_as_the_api_server_does():
+    def why(name, days, **output):
         call = json.dumps({"name": name, "arguments": {"days": days}})
         text = f"Hm.</think><tool_call>\n{call}\n</tool_call>"
         calls = {"f": {"properties": {"days": {"maximum": 2}}}}
-        return why_unfit(text, StructuredOutput(calls=calls, **form), "open", syntax)
+        return why_unfit(text, StructuredOutput(calls=calls, **output), "open", syntax)
 
     syntax = syntax_of("<think> tools <tool_call>")
     assert why("f", 2) is why("f", 2, text=True) is None
@@ -118,30 +118,30 @@ def test_the_check_reads_calls_and_reasoning_as_the_front_does():
     )
 
 
-def test_a_reply_that_slips_through_the_masks_is_an_error_and_never_says_stop(session, grammars):
-    def pieces(reply, index, text):
+def test_a_reply_that_slips_through_the_masks_is_an_error_and_never_says_stop(session):
+    def deltas(reply, index, text):
         request = reply.requests[index]
         request.tokens += session.tokenizer.end_ids
-        return json.loads(reply.outputs([Event(request, text, "stop")])["text_output"])
+        return reply.deltas([Event(request, text, "stop")])
 
-    ask = GenerateRequest(
-        prompts=["a"], n=2, form=StructuredOutput(answer={"type": "null"}), stream=True
+    params = GenerateRequest(
+        prompts=["a"], n=2, structured_output=StructuredOutput(answer={"type": "null"}), stream=True
     )
-    sound, unsound = (AskReply(session, grammars, ask) for _ in range(2))
-    assert pieces(sound, 0, "null") == pieces(unsound, 0, "true") == []
-    assert [piece["finish"] for piece in pieces(sound, 1, "null")] == ["stop", "stop"]
+    sound, unsound = (Reply(session, params) for _ in range(2))
+    assert deltas(sound, 0, "null") == deltas(unsound, 0, "true") == []
+    assert [delta["finish"] for delta in deltas(sound, 1, "null")] == ["stop", "stop"]
     with pytest.raises(SchemaError, match="breaks `type`"):
-        pieces(unsound, 1, "null")
+        deltas(unsound, 1, "null")
 
 
 def test_a_schema_is_compiled_once_for_all_prompts_and_choices(session, grammars, monkeypatch):
     made, real = [], grammar.LLMatcher
     monkeypatch.setattr(grammar, "LLMatcher", lambda *a, **k: made.append(a) or real(*a, **k))
-    ask = GenerateRequest(
-        prompts=["a", "b", [5]], n=2, form=StructuredOutput(answer={"type": "null"})
+    params = GenerateRequest(
+        prompts=["a", "b", [5]], n=2, structured_output=StructuredOutput(answer={"type": "null"})
     )
     with ExitStack() as closing:
-        (reply := AskReply(session, grammars, ask)).compile(closing)
+        (reply := Reply(session, params)).compile(grammars, closing)
     assert len(made) == 1
     assert [walk(session, request.constraint, 0) for request in reply.requests] == ["null"] * 6
 
@@ -176,13 +176,13 @@ def test_slow_schemas_wait_in_a_lane_of_their_own_which_holds_only_so_many(gramm
 
 
 def test_large_schemas_together_hold_only_so_much_memory(grammars, monkeypatch):
-    monkeypatch.setattr(grammars.memory, "most", 0)
+    monkeypatch.setattr(grammars.memory, "limit", 0)
     large = {"type": "integer", "multipleOf": 49_999}
     with pytest.raises(StatusError, match="Too many large schemas"):
         compiled(grammars, large)
     assert compiled(grammars, {"type": "null"})
     monkeypatch.setattr(grammar, "survive", lambda _: grammar_trial.GrammarCost(False, 2**30))
-    monkeypatch.setattr(grammars.memory, "most", 2**30)
+    monkeypatch.setattr(grammars.memory, "limit", 2**30)
     with ExitStack() as closing:
         grammars.constraint(StructuredOutput(answer={}), "closed", Syntax(), closing)
         with pytest.raises(StatusError, match="Too many large schemas"):

@@ -90,11 +90,11 @@ def test_generate_gives_the_text_and_its_counts(server, alone):
     assert echoed["text_output"] == "Hello" + reply["text_output"]
 
 
-def test_generate_stream_gives_the_same_text_in_pieces(server, alone):
-    pieces = list(events(open_stream(server, text_input="Hello", max_tokens=20)))
-    assert len(pieces) > 1  # tokens that are waiting share a response
-    assert "".join(piece["text_output"] for piece in pieces) == alone("Hello", max_tokens=20)
-    assert sum(piece["num_output_tokens"] for piece in pieces) == 20
+def test_generate_stream_gives_the_same_text_in_chunks(server, alone):
+    chunks = list(events(open_stream(server, text_input="Hello", max_tokens=20)))
+    assert len(chunks) > 1  # tokens that are waiting share a response
+    assert "".join(chunk["text_output"] for chunk in chunks) == alone("Hello", max_tokens=20)
+    assert sum(chunk["num_output_tokens"] for chunk in chunks) == 20
 
 
 def test_messages_stop_words_and_seeds(server, alone):
@@ -161,6 +161,14 @@ def test_grpc_streams_a_request_as_the_openai_frontend_sends_it(server, alone):
     assert text.decode() == alone("Hello", max_tokens=20)
 
 
+def test_a_refusal_is_an_ordinary_triton_error_with_no_status_in_its_text(server):
+    client, replies = grpc_stream(server, "tiny", text_input="a", max_tokens=0)
+    error = replies.get(timeout=PATIENCE)
+    client.close()
+    assert isinstance(error, grpc.InferenceServerException)
+    assert error.message().startswith("max_tokens is 0")
+
+
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_a_cancelled_request_stops_and_frees_its_pages(server, protocol):
     before = wait_until_idle(server)
@@ -193,7 +201,7 @@ def test_bad_requests_and_a_full_queue_disturb_no_other_request(server, alone):
         ({"max_tokens": 3}, "either text_input or messages"),
     ]:
         assert message in generate(server, **body)["error"]
-    text = "".join(piece["text_output"] for piece in events(good))
+    text = "".join(chunk["text_output"] for chunk in events(good))
     assert (
         text == generate(server, text_input="Hello", max_tokens=200, min_length=200)["text_output"]
     )
@@ -209,7 +217,7 @@ def test_bad_requests_and_a_full_queue_disturb_no_other_request(server, alone):
     assert wait_until_idle(server)["time_to_first_token_seconds_count"] >= 12
 
 
-def test_the_front_runs_alone_and_answers_generate_as_triton_does(server, alone):
+def test_the_api_server_runs_alone_and_answers_generate_as_triton_does(server, alone):
     """It must be the last to use the server, because it ends by killing the model."""
     bodies = [
         {"text_input": "Grüße\n", "max_tokens": 4},
@@ -223,24 +231,25 @@ def test_the_front_runs_alone_and_answers_generate_as_triton_does(server, alone)
             "seed": 1,
         },
         {"messages": json.dumps([{"role": "user", "content": "a"}]), "max_tokens": 2},
+        {"text_input": "a", "max_tokens": 2, "exclude_input_in_output": False},
     ]
     address = f"127.0.0.1:{server.port + 1}"
-    with served("tiny", "--triton", address, "--drain-seconds", 0) as front:
+    with served("tiny", "--triton", address, "--drain-seconds", 0) as api_server:
         for body in bodies:
             for path in (GENERATE, "/v2/models/tiny/versions/1/generate"):
-                assert post(front, path, body).json() == post(server, path, body).json()
-            ours, theirs = (post(each, f"{GENERATE}_stream", body) for each in (front, server))
+                assert post(api_server, path, body).json() == post(server, path, body).json()
+            ours, theirs = (post(each, f"{GENERATE}_stream", body) for each in (api_server, server))
             assert list(events(ours)) == list(events(theirs))
-        reply = post(front, "/v1/completions", {"prompt": "Hello", "temperature": 0}).json()
+        reply = post(api_server, "/v1/completions", {"prompt": "Hello", "temperature": 0}).json()
         assert reply["choices"][0]["text"] == alone("Hello", max_tokens=16)
-        assert http.get(f"{front.url}/health", timeout=PATIENCE).status_code == 200
-        stream = open_stream(front, **ENDLESS)
+        assert http.get(f"{api_server.url}/health", timeout=PATIENCE).status_code == 200
+        stream = open_stream(api_server, **ENDLESS)
         absent = cli("serve", "other", "--triton", address, "--port", free_ports(), status=1)
         assert "has no model other" in absent.stderr
 
         triton = psutil.Process(server.pid)
         triton.children()[0].kill()
-        assert http.get(f"{front.url}/health", timeout=PATIENCE).status_code == 503
+        assert http.get(f"{api_server.url}/health", timeout=PATIENCE).status_code == 503
     error = list(events(stream))[-1]["error"]
     if "is stopping" not in error:  # Triton aborts if the model held their shared lock as it died
         wait_until(lambda: has_ended(triton))

@@ -27,14 +27,14 @@ def test_silence_is_found_and_a_long_request_is_none(frozen, found, monkeypatch)
         await asyncio.sleep(PATIENCE if is_frozen else 0)
         return True
 
-    link = SimpleNamespace(
+    client = SimpleNamespace(
         silence=PATIENCE,  # a request that is no stream has been open for long
         has_model=lambda: answer(frozen == "Triton"),
-        answers=lambda seconds: answer(frozen == "its intake"),
+        is_responsive=lambda seconds: answer(frozen == "its intake"),
     )
 
     async def watch():
-        task = asyncio.create_task(silence.watch_own(link, Server(), 0.05))
+        task = asyncio.create_task(silence.watch_own(client, Server(), 0.05))
         while not task.done() and len(beats) < 40:  # which is four times the limit
             await asyncio.sleep(0.005)
 
@@ -43,7 +43,7 @@ def test_silence_is_found_and_a_long_request_is_none(frozen, found, monkeypatch)
     assert failures == ([f"{found} has not answered for 0.05 s."] if found else [])
 
 
-class Batcher:
+class Engine:
     scheduler, is_idle = SimpleNamespace(waiting=[], running=[]), False
 
     def __init__(self, step, require_device=lambda: None):
@@ -56,12 +56,12 @@ class Batcher:
 
 def test_a_step_that_hangs_is_a_failure_until_it_ends():
     released = threading.Event()
-    worker = EngineThread(Batcher(lambda: released.wait(PATIENCE) and []))
-    assert wait_until(lambda: worker.failure(0.05)) == "A step has taken over 0.05 s."
-    assert worker.failure(PATIENCE) is None
+    thread = EngineThread(Engine(lambda: released.wait(PATIENCE) and []))
+    assert wait_until(lambda: thread.failure(0.05)) == "A step has taken over 0.05 s."
+    assert thread.failure(PATIENCE) is None
     released.set()
-    worker.stop(RuntimeError())
-    assert worker.failure(0) is None
+    thread.stop(RuntimeError())
+    assert thread.failure(0) is None
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
@@ -70,8 +70,8 @@ def test_a_failed_step_is_a_failure_only_if_the_device_is_lost(is_lost):
         if is_lost:
             raise RuntimeError("an illegal memory access")
 
-    worker = EngineThread(Batcher(lambda: [Event(None, error=RuntimeError())], require_device))
-    assert worker.collect(PATIENCE)
-    worker.stop(RuntimeError())
+    thread = EngineThread(Engine(lambda: [Event(None, error=RuntimeError())], require_device))
+    assert thread.collect(PATIENCE)
+    thread.stop(RuntimeError())
     lost = "The GPU takes no more work: an illegal memory access"
-    assert worker.failure(PATIENCE) == (lost if is_lost else None)
+    assert thread.failure(PATIENCE) == (lost if is_lost else None)

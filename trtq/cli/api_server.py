@@ -1,4 +1,4 @@
-"""The part of `trtq serve` that clients reach over HTTP, in front of our Triton or another."""
+"""The part of `trtq serve` that clients reach over the network, for our Triton or another."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from trtq.serve.api_server.server import Remote
     from trtq.serve.triton.server import Server
 
-_MODULES = ("grpc", "starlette", "transformers", "uvicorn")
+_MODULES = ("grpc", "httpx2", "starlette", "transformers", "uvicorn")
 ALL_MODULES = ("torch", "llguidance", *_MODULES)  # with those of the model
 _OWN_OPTIONS = ("bundle", "host", "port", "name", "api_key", "drain_seconds", "triton")
 
@@ -78,17 +79,18 @@ def alone(bundle: Path, address: str, options: Options, given: Iterable[str | No
 def run(
     triton: "Server | Remote", ports: Ports, options: Options, name: str, where: str
 ) -> int | None:
-    """Until a signal, whose number it returns, or until our own Triton fails."""
-    from trtq.serve.api_server.server import ApiServer, Remote, ServerSettings
+    """Serve until a signal, whose number is the result, or until our own Triton fails."""
+    from trtq.serve.api_server.access import Access
+    from trtq.serve.api_server.server import ApiServer, Remote
 
     def announce() -> None:
         port, url = options.port, f"http://{bracketed(options.host)}:{options.port}"
         grpc = "" if isinstance(triton, Remote) else f", gRPC on {port + 1}"
         key = " -H 'Authorization: Bearer KEY'" if options.key else ""
-        prompt, most = "The capital of France is", {"max_tokens": 16}
+        prompt, limit = "The capital of France is", {"max_tokens": 16}
         requests = {
-            f"v2/models/{triton.model}/generate": {"text_input": prompt, **most},
-            "v1/completions": {"prompt": prompt, **most},
+            f"v2/models/{triton.model}/generate": {"text_input": prompt, **limit},
+            "v1/completions": {"prompt": prompt, **limit},
         }
         say(f"Serving {name} on {where}.", "bold")
         say(f"HTTP on {url.removeprefix('http://')}{grpc} and metrics on {port + 2}. Try:\n")
@@ -97,8 +99,9 @@ def run(
         say(f"\nThe base URL for OpenAI's clients is {url}/v1.")
         sys.stdout.flush()
 
-    settings = ServerSettings(name, options.key, options.drain_seconds, options.host)
-    return ApiServer(triton, settings).run(ports, announce)
+    is_loopback = ip_address(ports.http.getsockname()[0]).is_loopback
+    access = Access(options.key, options.host if is_loopback else None)
+    return ApiServer(triton, name, access, options.drain_seconds).run(ports, announce)
 
 
 def exit_for(number: int | None) -> None:

@@ -1,27 +1,44 @@
-"""A limit on what all open requests may hold together."""
+"""Limits on what all open requests may hold together."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self
 
 from trtq.serve.protocol import StatusError
 
 
+@dataclass
 class Budget:
-    """Any thread may use it. A `small` amount is granted even past the `most`."""
+    limit: int
+    small: int  # what one request may hold even past the limit
+    refusal: str
+    used: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def __init__(self, most: int, small: int, what: str) -> None:
-        self.most, self._small, self._what = most, small, what
-        self._lock, self._held = threading.Lock(), 0
 
-    @contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
-        with self._lock:
-            if amount > self._small and self._held + amount > self.most:
-                raise StatusError(429, f"Too many {self._what} are in use. Try again later.")
+class Share:
+    """One request's part of a budget, which it gives back on exit. Any thread may use it."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._held = budget, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def add(self, amount: int) -> None:
+        budget = self._budget
+        with budget.lock:
+            is_large = self._held + amount > budget.small
+            if amount and is_large and budget.used + amount > budget.limit:
+                raise StatusError(429, budget.refusal)
             self._held += amount
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._held -= amount
+            budget.used += amount
+
+    def release(self, amount: int | None = None) -> None:
+        with self._budget.lock:
+            amount = self._held if amount is None else min(amount, self._held)
+            self._held -= amount
+            self._budget.used -= amount

@@ -22,7 +22,7 @@ _CHUNK = 2**18  # bytes
 class Exchange:
     """One HTTP request, whose body has been read."""
 
-    is_openai: bool  # which decides the form of its errors
+    is_openai: bool  # which decides the format of its errors
     body: bytearray = field(default_factory=bytearray)
     status: int = 499  # as nginx calls a client that hung up; a stream's is that of its end
     notes: dict[str, object] = field(default_factory=dict)  # for the log, so never any text
@@ -33,7 +33,7 @@ class Exchange:
         return request.scope["exchange"]
 
     def json(self) -> Json:
-        """Whatever the content type says, since `curl -d` calls everything a form."""
+        """Parse the body whatever its content type, since `curl -d` always sends the wrong one."""
         try:
             parsed = parse_json(self.body.decode("utf-8-sig"), "The body")
         except UnicodeDecodeError:
@@ -51,7 +51,7 @@ class Exchange:
         return {"error": {"message": str(error), **fields}}
 
     async def begun(self, items: AsyncGenerator[Item]) -> AsyncIterator[Item]:
-        """The same items, once the first has come, so that an early error sets the status."""
+        """Wait for the first item, so that an early error sets the status."""
         self.closing.push_async_callback(items.aclose)
         first = await anext(items)
 
@@ -63,7 +63,7 @@ class Exchange:
         return all_of_them()
 
     def events(self, items: AsyncIterator[Item], convert: Callable[[Item], list[Json]]) -> Response:
-        """Server-sent events. A stream that fails ends with its error."""
+        """Stream the items as server-sent events. A stream that fails ends with its error."""
 
         async def lines() -> AsyncIterator[bytes]:
             try:
@@ -89,7 +89,7 @@ def own_fault() -> StatusError:
 
 
 def long_json(value: Any) -> Response:
-    """It is sent in chunks, so that its bytearrays are never copied whole."""
+    """Send the value in chunks, so that its bytearrays are never copied whole."""
     parts = _json_parts(value)
 
     async def chunks() -> AsyncIterator[memoryview]:
@@ -118,5 +118,5 @@ def _json_parts(value: Any) -> list[bytes | bytearray]:
 
 
 def _event(value: Any) -> bytes:
-    """In ASCII, since some clients also split lines at U+2028 and its like."""
+    """An event is in ASCII, since some clients also split lines at U+2028 and its like."""
     return b"".join([b"data: ", *_json_parts(value), b"\n\n"])

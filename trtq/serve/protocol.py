@@ -1,6 +1,6 @@
-"""What the HTTP front and the Triton model say to each other.
+"""What the API server and the Triton model say to each other.
 
-A stored bundle's config.pbtxt cannot gain tensors. So a request parameter marks the front's
+A stored bundle's config.pbtxt cannot gain tensors. So a request parameter marks the API server's
 requests, and they carry JSON in `text_input` and `text_output`, which every bundle has.
 """
 
@@ -15,13 +15,10 @@ from pydantic import Field
 from trtq.core.schema import Schema
 from trtq.errors import TrtqError
 
-# The parameter. With it, an error's message starts with an HTTP status and a space.
-FRONT = "trtq_front"
-TENSORS = "tensors"  # its value for a request that has the documented inputs
-ASK = "ask-2"  # `GenerateRequest` in, lists of `CompletionDelta` out
-DESCRIBE = "describe-1"  # `Description` out
-WITHDRAW = "withdraw-1"  # cancels the request that has the same ticket
-TICKET = "trtq_ticket"  # another parameter
+METHOD = "trtq_method"  # the parameter, whose values follow
+GENERATE = "generate-3"  # takes a `GenerateRequest`
+DESCRIBE = "describe-2"
+ABORT = "abort-2"  # ends the request that has the same id
 
 MAX_BYTES = 8 * 2**20
 MAX_ITEMS = 250_000  # strings, lists and objects; handling them holds up other threads
@@ -47,7 +44,7 @@ def stopping() -> StatusError:
 
 
 def parse_json(text: str, what: str, max_bytes: int = MAX_BYTES) -> Any:
-    """It also refuses nesting beyond 200 levels, NaN, and halves of surrogate pairs."""
+    """The parser also refuses nesting beyond 200 levels, NaN, and halves of surrogate pairs."""
     if len(text) > max_bytes:
         raise StatusError(413, f"{what} has more than {max_bytes:,} bytes. Shorten it.")
     if len(text) > MAX_ITEMS and _ITEM.subn("", text, MAX_ITEMS + 1)[1] > MAX_ITEMS:
@@ -77,13 +74,14 @@ class Description(Schema):
     chat_template: str | None
     tool_template: str | None
     generation_config: Json
-    longest: int  # tokens in a prompt and its output
+    max_model_len: int  # tokens in a prompt and its output
 
 
 class Chat(Schema):
     messages: list[Json]
     tools: list[Json] | None = None
     variables: Json = {}  # noqa: RUF012
+    is_parsed: bool = True  # its reply then keeps the tokens that mark reasoning and calls
 
 
 class StructuredOutput(Schema):
@@ -101,7 +99,7 @@ class GenerateRequest(Schema):
     prompts: Annotated[list[str | list[int] | Chat], Field(min_length=1, max_length=MAX_CHOICES)]
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     sampling: Json = {}  # noqa: RUF012  # the runtime's `Sampling`
-    form: StructuredOutput | None = None
+    structured_output: StructuredOutput | None = None
     stream: bool = False
     echo: bool = False
     only_echo: bool = False  # the runtime always gives a token, which is then left out
@@ -115,7 +113,7 @@ class Start(TypedDict):
 
 
 class CompletionDelta(TypedDict):
-    """What one choice has gained since its last piece."""
+    """What one choice has gained since its last delta."""
 
     index: int
     start: NotRequired[Start]  # in its first
@@ -123,5 +121,15 @@ class CompletionDelta(TypedDict):
     tokens: int
     # For each array of OpenAI's `logprobs`, its new items as JSON text, with those of any echo.
     # As objects they would take twenty times the memory.
-    scores: dict[str, str]
+    logprobs: dict[str, str]
     finish: Literal["stop", "length"] | None
+
+
+class ModelResponse(TypedDict, total=False):
+    """One response to the API server. Triton's own errors have no place for a status."""
+
+    deltas: list[CompletionDelta]
+    description: Json
+    status: int  # of HTTP, with `message`, if the request has failed
+    message: str
+    model_version: str  # Triton's, which the client adds

@@ -8,12 +8,12 @@ from trtq.errors import TrtqError
 
 class Ports(NamedTuple):
     http: socket.socket
-    grpc: socket.socket | None  # None in front of a Triton that somebody else runs
+    grpc: socket.socket | None  # None for a Triton that somebody else runs
     metrics: socket.socket
 
 
 def bound(host: str, port: int) -> socket.socket:
-    """Not yet listening, so clients are refused until the model is ready. Nobody else can bind."""
+    """Claim a port without listening, so that clients are refused until the model is ready."""
     claim = None
     try:
         *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

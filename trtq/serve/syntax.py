@@ -40,12 +40,12 @@ class Syntax(NamedTuple):
 
     @property
     def is_tagged(self) -> bool:
-        """Or else a call is the whole reply."""
+        """A call that has no tags is the whole reply."""
         return self.style not in ("bare", "python")
 
     @property
     def tokens(self) -> list[str]:
-        """Those that the front must see, even where the tokenizer calls them special."""
+        """The parser must see these tokens, even where the tokenizer calls them special."""
         texts = self.think, self.end_think, self.answer, self.call, self.end_call
         return [
             *dict.fromkeys(token for text in texts for token in _TOKEN.findall(text)),
@@ -61,8 +61,8 @@ class Syntax(NamedTuple):
         return "open" if end.endswith(self.think.rstrip()) else "may"
 
 
-def pieces(text: str) -> list[str]:
-    """Split where a tokenizer may have a token of its own."""
+def split_markers(text: str) -> list[str]:
+    """Split the text where a tokenizer may have a token of its own."""
     return list(filter(None, _TOKEN.split(text)))
 
 
@@ -120,7 +120,7 @@ def syntax_of(template: str) -> Syntax:
         syntax = Syntax("python")
     elif syntax.style is None and re.search(r'"parameters\\?":', template):
         syntax = Syntax("bare")
-    marks = pieces(syntax.think)[0], pieces(syntax.end_think)[0]
+    marks = split_markers(syntax.think)[0], split_markers(syntax.end_think)[0]
     return syntax._replace(
         style=syntax.style if "tools" in template else None,
         thinks=any(mark in template for mark in marks),

@@ -1,18 +1,26 @@
-"""A request that has the model's documented inputs, and its responses."""
+"""The model's documented tensors, as a `GenerateRequest` and from its deltas.
+
+The model converts the tensors of Triton's own clients, and the API server a body on /generate.
+"""
 
 import difflib
 import re
-from typing import Any
 
 from trtq.bundle.triton_config import INPUTS, RUNTIME_INPUTS
-from trtq.errors import TrtqError
-from trtq.runtime.request import Event
-from trtq.runtime.session import Session
-from trtq.runtime.text.tokenizer import Prompt
-from trtq.serve.protocol import END_USER_KEYS, parse_json, salt_of
-from trtq.serve.triton.request_state import Outputs, Reply
+from trtq.serve.protocol import (
+    END_USER_KEYS,
+    Chat,
+    CompletionDelta,
+    GenerateRequest,
+    Json,
+    StatusError,
+    parse_json,
+    salt_of,
+)
 from trtq.util.messages import brief
 
+MAX_VALUES = 1024  # in a tensor that is worth reading
+Outputs = dict[str, str | int]  # by the name of a tensor
 _COUNTS = ("num_input_tokens", "num_output_tokens")
 _OTHER_NAMES = {  # that other servers have for an input
     **dict.fromkeys(("min_tokens", "min_new_tokens"), "min_length"),
@@ -47,55 +55,64 @@ LABEL = re.compile(
 
 def _check_parameter(name: str, value: object) -> None:
     """No list could have every option of every other server, so what is not known is refused."""
-    if LABEL.fullmatch(name) or value in ("", "[]", "{}", _NEUTRAL.get(name)):
+    if LABEL.fullmatch(name) or value in ("", [], {}, "[]", "{}", _NEUTRAL.get(name)):
         return
-    unread = f"The parameter {brief(name)} is not read."
-    if name == "random_seed":
-        raise TrtqError(f"{unread} Only seed and stop_words are.")
-    if name in _ON_V1:
-        raise TrtqError(f"{unread} Use /v1/chat/completions or /v1/completions for that.")
     guesses = difflib.get_close_matches(name[:64].lower(), INPUTS, 1, 0.8)
-    if known := _OTHER_NAMES.get(name) or next(iter(guesses), None):
-        raise TrtqError(f"{unread} Send the input {known}.")
-    raise TrtqError(
-        f"{unread} trtq has no such option, so leave it out. "
-        "If it is only a label of your own, begin its name with x_."
-    )
+    if name == "random_seed":
+        remedy = "Only seed and stop_words are."
+    elif name in _ON_V1:
+        remedy = "Use /v1/chat/completions or /v1/completions for that."
+    elif known := _OTHER_NAMES.get(name) or next(iter(guesses), None):
+        remedy = f"Send the input {known}."
+    else:
+        remedy = (
+            "trtq has no such option, so leave it out. "
+            "If it is only a label of your own, begin its name with x_."
+        )
+    raise StatusError(400, f"The parameter {brief(name)} is not read. {remedy}")
 
 
-def _prompt(text: str | None, messages: str | None) -> Prompt:
+def _prompt(text: str | None, messages: str | None) -> str | Chat:
     if text is not None and messages is None:
         return text
     if text is not None or messages is None:
-        raise TrtqError("Give either text_input or messages.")
+        raise StatusError(400, "Give either text_input or messages.")
     parsed = parse_json(messages, "messages")
     if not (isinstance(parsed, list) and parsed and all(isinstance(m, dict) for m in parsed)):
-        raise TrtqError('messages must be JSON text such as [{"role": "user", "content": "Hi"}].')
-    return parsed
+        example = '[{"role": "user", "content": "Hi"}]'
+        raise StatusError(400, f"messages must be JSON text such as {example}.")
+    return Chat(messages=parsed, is_parsed=False)
 
 
-class TensorReply(Reply):
-    def __init__(self, session: Session, given: dict[str, Any], parameters: dict[str, Any]) -> None:
-        # Triton passes on whatever is no input as a parameter.
-        given = {n: parameters.pop(n) for n in RUNTIME_INPUTS if n in parameters} | given
+class TensorAdapter:
+    def __init__(self, inputs: Json, parameters: Json) -> None:
+        # Triton passes on whatever is no input as a parameter, and an older config.pbtxt has fewer.
+        given = {n: parameters.pop(n) for n in RUNTIME_INPUTS if n in parameters} | inputs
         if len(parameters) > 64:
-            raise TrtqError(f"There are {len(parameters):,} parameters, and the limit is 64.")
+            raise StatusError(
+                400, f"There are {len(parameters):,} parameters, and the limit is 64."
+            )
         given["cache_salt"] = salt_of(given.get("cache_salt", ""), parameters)
         is_sampled = bool(given.get("temperature", given.keys() & {"top_k", "top_p", "min_p"}))
         for name, value in parameters.items():
             if name not in END_USER_KEYS and (name, value) != ("do_sample", is_sampled):
                 _check_parameter(name, value)
         prompt = _prompt(given.pop("text_input", None), given.pop("messages", None))
-        echoes = not given.pop("exclude_input_in_output", True)
-        self._echo = prompt if echoes and isinstance(prompt, str) else ""
+        echo, stream = not given.pop("exclude_input_in_output", True), given.pop("stream", False)
         self._counts = [name for name in _COUNTS if given.pop(f"return_{name}", True)]
-        self.streams = given.pop("stream", False)
         if "logit_bias" in given:
             given["logit_bias"] = parse_json(str(given["logit_bias"]), "logit_bias", 2**16)
-        self.requests = [session.request(prompt, **given)]
+        self.request = GenerateRequest(prompts=[prompt], sampling=given, stream=stream, echo=echo)
+        self.prompt_tokens = self.output_tokens = 0
 
-    def outputs(self, events: list[Event]) -> Outputs:
-        text, self._echo = self._echo + "".join([event.text for event in events]), ""
-        counts = dict(zip(_COUNTS, (len(self.requests[0].prompt), len(events)), strict=True))
-        texts: Outputs = {"text_output": text, "finish_reason": events[-1].finish or ""}
+    def outputs(self, deltas: list[CompletionDelta]) -> Outputs:
+        (delta,), echo = deltas, ""
+        if start := delta.get("start"):
+            self.prompt_tokens, echo = start["prompt_tokens"], start["echo"]
+        self.output_tokens += delta["tokens"]
+        counts = dict(zip(_COUNTS, (self.prompt_tokens, delta["tokens"]), strict=True))
+        texts: Outputs = {
+            "text_output": echo + delta["text"],
+            "finish_reason": delta["finish"] or "",
+        }
         return texts | {name: counts[name] for name in self._counts}

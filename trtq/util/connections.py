@@ -24,22 +24,22 @@ class Crowded(TrtqError):
 class Connections:
     """At the limit, a new connection takes the place of the one that has been idle for longest."""
 
-    def __init__(self, most: int, idle_seconds: float) -> None:
-        self._most, self._idle_seconds = most, idle_seconds
+    def __init__(self, limit: int, idle_seconds: float) -> None:
+        self._limit, self._idle_seconds = limit, idle_seconds
         self._idle: dict[Connection, asyncio.TimerHandle] = {}  # oldest first
         self._busy: Counter[Connection] = Counter()
 
     async def listen(
-        self, port: socket.socket, speak: Callable[["Connection"], asyncio.Protocol]
+        self, port: socket.socket, protocol_factory: Callable[["Connection"], asyncio.Protocol]
     ) -> asyncio.Server:
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self, speak), sock=port, backlog=_AT_ONCE
+            lambda: Connection(self, protocol_factory), sock=port, backlog=_AT_ONCE
         )
         port.listen(_BACKLOG)
         return server
 
     def add(self, connection: "Connection") -> None:
-        if len(self._idle) + len(self._busy) >= self._most:
+        if len(self._idle) + len(self._busy) >= self._limit:
             self.remove(oldest := next(iter(self._idle)))
             oldest.transport.abort()
         self._rest(connection)
@@ -57,8 +57,8 @@ class Connections:
     @contextmanager
     def busy(self, connection: "Connection") -> Iterator[None]:
         if connection in self._idle:
-            if len(self._busy) >= (most := self._most * 3 // 4):  # the rest are for health checks
-                raise Crowded(f"{most:,} connections have requests open. Try again later.")
+            if len(self._busy) >= (limit := self._limit * 3 // 4):  # the rest are for health checks
+                raise Crowded(f"{limit:,} connections have requests open. Try again later.")
             self._idle.pop(connection).cancel()
             self._busy[connection] = 0
         if connection in self._busy:  # or else it has been lost
@@ -77,13 +77,15 @@ class Connections:
 
 
 class Connection(asyncio.Protocol):
-    """It counts itself, and hands all else to the protocol that `speak` makes."""
+    """A connection counts itself, and hands all else to the protocol that the factory makes."""
 
-    def __init__(self, port: Connections, speak: Callable[["Connection"], asyncio.Protocol]):
-        self._port, self._inner = port, speak(self)
+    def __init__(
+        self, port: Connections, protocol_factory: Callable[["Connection"], asyncio.Protocol]
+    ):
+        self._port, self._inner = port, protocol_factory(self)
 
     def renew(self) -> None:
-        """Start its idle time anew."""
+        """Start the connection's idle time anew."""
         self._port.renew(self)
 
     @contextmanager

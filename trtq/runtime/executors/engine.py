@@ -188,9 +188,7 @@ class EngineExecutor(Executor):
                 self._capture(phase, feeds, launch._replace(is_capturing=True))
         return outputs | {LOGITS: outputs[LOGITS].clone()} if LOGITS in outputs else outputs
 
-    def _capture(
-        self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: Submission
-    ) -> None:
+    def _capture(self, phase: Phase, feeds: Mapping[str, torch.Tensor], launch: Submission) -> None:
         """It runs nothing, so the state that kernels update in place moves on only once."""
         self.mark()()
         graph, failure = torch.cuda.CUDAGraph(), None

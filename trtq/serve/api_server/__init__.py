@@ -1,1 +1,1 @@
-"""The HTTP server of `trtq serve`, which stands in front of Triton."""
+"""The HTTP and gRPC server of `trtq serve`, which stands between its clients and Triton."""

@@ -1,7 +1,7 @@
 """The gRPC port. It checks the key, and passes the calls that clients may make on to Triton.
 
-gRPC's own listener cannot drop a silent connection to make room. So the front accepts, and carries
-each connection's bytes to a gRPC server of its own on a Unix socket.
+gRPC's own listener cannot drop a silent connection to make room. So the API server accepts, and
+carries each connection's bytes to a gRPC server of its own on a Unix socket.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -18,7 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from trtq.serve.api_server.access import Access
 from trtq.serve.protocol import MAX_BYTES, StatusError
-from trtq.serve.triton_client import OPTIONS
+from trtq.serve.triton_client import OPTIONS, PROBE_SECONDS
 from trtq.util.connections import UNREAD_SECONDS, Connection, Crowded
 
 MAX_CALLS = 4096
@@ -33,7 +33,6 @@ _RELAYED = frozenset(
 _CHECK = "/grpc.health.v1.Health/Check"  # which Kubernetes calls
 _SERVING = {True: b"\x08\x01", False: b"\x08\x02"}  # its reply
 _PROBES = (_CHECK, *(_SERVICE + name for name in ("ServerLive", "ServerReady", "ModelReady")))
-_PROBE_SECONDS = 5
 _MAX_PROBES = 8  # whose messages are being read, since they need no key
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BYTES),
@@ -42,18 +41,21 @@ _OPTIONS = (
 )
 _CODES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
 _CHUNK = 2**16
-
-
-class Health(NamedTuple):
-    is_live: Callable[[], bool]
-    is_ready: Callable[[str | None, str], Awaitable[bool]]  # for a model and a version, or ""
+_IsReady = Callable[[str | None, str], Awaitable[bool]]  # for a model and a version, or ""
 
 
 class GrpcRelay:
-    """Make it on the event loop that will use it."""
+    """Make the relay on the event loop that will use it."""
 
-    def __init__(self, triton: str, path: Path, access: Access, health: Health) -> None:
-        self._path, self._access, self._health = path, access, health
+    def __init__(
+        self,
+        triton: str,
+        path: Path,
+        access: Access,
+        is_live: Callable[[], bool],
+        is_ready: _IsReady,
+    ) -> None:
+        self._path, self._access, self._is_live, self._is_ready = path, access, is_live, is_ready
         self._channel = grpc.aio.insecure_channel(triton, OPTIONS)
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
         self._connections: dict[str, Connection] = {}  # by what gRPC calls the peer
@@ -68,7 +70,7 @@ class GrpcRelay:
         await self._server.stop(grace=0.5)
         await self._channel.close()
 
-    def speak(self, connection: Connection) -> asyncio.Protocol:
+    def protocol_factory(self, connection: Connection) -> asyncio.Protocol:
         return asyncio.StreamReaderProtocol(
             asyncio.StreamReader(), partial(self._carry, connection)
         )
@@ -99,7 +101,7 @@ class GrpcRelay:
             await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
 
     def service(self, details: Any) -> Any:
-        """gRPC asks it for each call's handler. On the wire, every kind of call is two streams."""
+        """gRPC gets each call's handler here. On the wire, every kind of call is two streams."""
         return grpc.stream_stream_rpc_method_handler(partial(self._serve, details.method))
 
     async def _serve(self, method: str, requests: AsyncIterator[bytes], context: Any) -> None:
@@ -139,18 +141,17 @@ class GrpcRelay:
             call.cancel()
 
     async def _probe(self, method: str, context: Any) -> bytes:
-        health = self._health
         if method.endswith("ServerLive"):
-            return service_pb2.ServerLiveResponse(live=health.is_live()).SerializeToString()
-        asked = service_pb2.ModelReadyRequest()
+            return service_pb2.ServerLiveResponse(live=self._is_live()).SerializeToString()
+        request = service_pb2.ModelReadyRequest()
         if method.endswith("ModelReady"):
-            async with asyncio.timeout(_PROBE_SECONDS), self._probes:
+            async with asyncio.timeout(PROBE_SECONDS), self._probes:
                 message = await context.read()
             try:
-                asked.ParseFromString(message or b"")
+                request.ParseFromString(message or b"")
             except DecodeError:
                 raise StatusError(400, "The message is no ModelReadyRequest.") from None
-        is_ready = await health.is_ready(asked.name or None, asked.version)
+        is_ready = await self._is_ready(request.name or None, request.version)
         if method == _CHECK:
             return _SERVING[is_ready]
         return service_pb2.ModelReadyResponse(ready=is_ready).SerializeToString()  # as the server's

@@ -6,15 +6,14 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NoReturn
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Message, Receive, Scope, Send
 
 from trtq.serve.api_server.access import Access
+from trtq.serve.budget import Budget, Share
 from trtq.serve.exchange import Exchange, own_fault
 from trtq.serve.protocol import MAX_BYTES, StatusError
 from trtq.util.connections import Connection, Crowded
@@ -31,11 +30,12 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class AccessMiddleware:
     """An ASGI app over routes, which are chosen by the port that a request came to."""
 
-    def __init__(self, access: Access | None, log: Callable[[str], None]) -> None:
-        self._access, self._log = access or Access(), log
+    def __init__(self, access: Access, log: Callable[[str], None]) -> None:
+        self._access, self._log = access, log
         self.routes: dict[int, list[Route]] = {}
         self.refusal: StatusError | None = None  # of every new request but probes
-        self.open = self._held = 0
+        self.open = 0
+        self._bodies = Budget(MAX_HELD, _SHORT, "Too many long requests are open. Try again later.")
         self.answered: Counter[tuple[str, int]] = Counter()  # by the route's name and the status
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +67,6 @@ class AccessMiddleware:
                 await response(scope, receive, send)
         finally:
             self.open -= 1
-            self._held -= len(exchange.body)
             exchange.body.clear()  # now, and not when a cycle is collected
             self.answered[name, exchange.status] += 1
             if name not in (HEALTH, METRICS) or exchange.status != 200:
@@ -106,7 +105,8 @@ class AccessMiddleware:
             await self._answer(route, request, send)
 
     async def _answer(self, route: BaseRoute, request: Request, send: Send) -> None:
-        work = asyncio.ensure_future(route.handle(request.scope, _nothing, send))
+        # Routes get no messages, since the middleware has the body and watches for a hang-up.
+        work = asyncio.ensure_future(route.handle(request.scope, asyncio.Future[Message], send))
         hang_up = asyncio.ensure_future(_hang_up(request.receive))
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
@@ -118,19 +118,19 @@ class AccessMiddleware:
             work.result()
 
     async def _read_body(self, request: Request) -> None:
-        body, declared = Exchange.of(request).body, int(request.headers.get("content-length", 0))
+        """Starlette's own limit answers in plain text, which names no size, and in place of 401."""
+        exchange = Exchange.of(request)
+        share = exchange.closing.enter_context(Share(self._bodies))
         too_long = f"The body has more than {MAX_BYTES:,} bytes. Shorten it."
-        if declared > MAX_BYTES:
+        if int(request.headers.get("content-length", 0)) > MAX_BYTES:
             raise StatusError(413, too_long)
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
-                    body += chunk
-                    self._held += len(chunk)
-                    if len(body) > MAX_BYTES:
+                    exchange.body += chunk
+                    if len(exchange.body) > MAX_BYTES:
                         raise StatusError(413, too_long)
-                    if self._held > MAX_HELD and len(body) > _SHORT:
-                        raise StatusError(429, "Too many long requests are open. Try again later.")
+                    share.add(len(chunk))
         except TimeoutError:
             raise StatusError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
 
@@ -139,23 +139,15 @@ class AccessMiddleware:
             return error
         if isinstance(error, Crowded):
             return StatusError(429, str(error))
-        if isinstance(error, HTTPException):
-            return StatusError(error.status_code, error.detail)
         # Its message may quote the request.
         self._log("".join([*traceback.format_tb(error.__traceback__), type(error).__name__]))
         return own_fault()
 
 
 async def _hang_up(receive: Receive) -> None:
-    """It also returns once the response is whole."""
+    """Wait for a disconnect, which also comes once the response is whole."""
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def _nothing() -> NoReturn:
-    """Routes read no messages, since the gate has the body and watches for a hang-up."""
-    await asyncio.Future()
-    raise AssertionError
 
 
 def _line(scope: Scope, exchange: Exchange, seconds: float) -> str:

@@ -1,12 +1,11 @@
 """Triton's metadata, statistics and metrics, fetched from its own HTTP sockets."""
 
 import asyncio
-import http.client
 import re
-import socket
 from collections import Counter
 from pathlib import Path
 
+import httpx2
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,6 +15,7 @@ from trtq.util.messages import brief
 
 _MAX_BYTES = 2**16  # these routes take no prompts
 _SECONDS = 60
+_HEADERS = {"content-type": "application/json", "accept-encoding": "identity"}
 # Triton's reasons for a failure, and the outcomes that the model counts under each.
 _REASONS = {
     "REJECTED": ("refused", "unavailable"),
@@ -24,41 +24,34 @@ _REASONS = {
 }
 
 
-def _fetch(path: Path, method: str, target: str, body: bytes) -> tuple[bytes, int, str | None]:
-    connection = http.client.HTTPConnection("localhost")
-    connection.sock = own = socket.socket(socket.AF_UNIX)
+def _fetch(path: Path, method: str, target: str, body: bytes = b"") -> httpx2.Response:
+    transport = httpx2.HTTPTransport(uds=str(path), verify=False)  # which loads no certificates
     try:
-        own.settimeout(_SECONDS)
-        own.connect(str(path))
-        connection.request(method, target, body, {"content-type": "application/json"})
-        response = connection.getresponse()
-        return response.read(), response.status, response.getheader("content-type")
-    except (OSError, http.client.HTTPException):
+        with httpx2.Client(transport=transport, timeout=_SECONDS, headers=_HEADERS) as client:
+            return client.request(method, f"http://localhost{target}", content=body)
+    except httpx2.HTTPError:
         raise StatusError(503, "Triton did not answer.") from None
-    finally:
-        connection.close()
 
 
 async def relay(path: Path, model: str, request: Request) -> Response:
     exchange = Exchange.of(request)
-    # So Triton sees only paths that the front knows, and cannot take one for another route.
-    if (asked := request.path_params.get("model", model)) != model:
-        raise StatusError(400, f"There is no model {brief(asked)}. Use {model}.")
+    # So Triton sees only paths that this server knows, and cannot take one for another route.
+    if (named := request.path_params.get("model", model)) != model:
+        raise StatusError(400, f"There is no model {brief(named)}. Use {model}.")
     if len(exchange.body) > _MAX_BYTES:
         raise StatusError(413, f"On this route a body may have {_MAX_BYTES:,} bytes.")
     if exchange.body:
         exchange.json()  # Triton's parser has no limit on nesting
     method, target = "POST" if request.method == "POST" else "GET", request.scope["path"].strip()
-    body, status, kind = await asyncio.to_thread(_fetch, path, method, target, bytes(exchange.body))
-    return Response(body, status, media_type=kind)
+    got = await asyncio.to_thread(_fetch, path, method, target, bytes(exchange.body))
+    return Response(got.content, got.status_code, media_type=got.headers.get("content-type"))
 
 
-async def metrics(path: Path | None, answered: Counter[tuple[str, int]]) -> Response:
-    """Triton's, if `path` has them, and the front's own."""
+async def metrics(path: Path | None, answered: Counter[tuple[str, int]], _: Request) -> Response:
+    """Serve Triton's metrics, if `path` has them, and the API server's own."""
     text = ""
     if path:
-        body, *_ = await asyncio.to_thread(_fetch, path, "GET", "/metrics", b"")
-        text = _corrected(body.decode())
+        text = _corrected((await asyncio.to_thread(_fetch, path, "GET", "/metrics")).text)
     name = "trtq_http_responses_total"
     text += f"# HELP {name} HTTP requests that have ended\n# TYPE {name} counter\n"
     for (route, status), count in sorted(answered.items()):

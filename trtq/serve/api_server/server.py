@@ -1,4 +1,4 @@
-"""Running the front: its routes, its watch over Triton, and draining before it stops."""
+"""Running the API server: its routes, its watch over Triton, and draining before it stops."""
 
 import asyncio
 import os
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from ipaddress import ip_address
 
 import uvicorn
 from starlette.convertors import StringConvertor, register_url_convertor
@@ -24,18 +23,17 @@ from trtq.runtime.distributed.hosts import rank_timeout
 from trtq.serve.api_server import relay, silence
 from trtq.serve.api_server.access import Access
 from trtq.serve.api_server.generate import generate
-from trtq.serve.api_server.grpc_relay import GrpcRelay, Health
+from trtq.serve.api_server.grpc_relay import GrpcRelay
 from trtq.serve.api_server.middleware import CONNECTION, HEALTH, METRICS, AccessMiddleware
-from trtq.serve.openai.routes import OpenAi
+from trtq.serve.openai.routes import OpenAiRoutes
 from trtq.serve.protocol import Description, StatusError, stopping
 from trtq.serve.sockets import Ports, share
 from trtq.serve.triton.server import Server
-from trtq.serve.triton_client import TritonClient
+from trtq.serve.triton_client import PROBE_SECONDS, TritonClient
 from trtq.util.connections import Connection, Connections
 from trtq.util.signals import noting_signals
 from trtq.util.threads import WAKE_SECONDS
 
-_PROBE_SECONDS = 5
 _LAST_WORDS_SECONDS = 3
 _IDLE_SECONDS = 75  # longer than most load balancers keep a connection
 _MAX_FILES, _OTHER_FILES = 16_384, 256  # for connections, and for all else
@@ -59,14 +57,6 @@ register_url_convertor("version", _Version())
 
 
 @dataclass(frozen=True)
-class ServerSettings:
-    name: str
-    key: str | None
-    drain_seconds: int
-    host: str
-
-
-@dataclass(frozen=True)
 class Remote:
     """A Triton that somebody else runs."""
 
@@ -77,30 +67,33 @@ class Remote:
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The front takes them, since it goes on answering while it drains."""
+        """The API server takes the signals, since it goes on answering while it drains."""
         yield
 
 
-class _Log:
-    """To stderr from a thread, so that a reader who falls behind loses lines and stalls nobody."""
+@contextmanager
+def _stderr_log() -> Iterator[Callable[[str], None]]:
+    """A thread writes the lines, so that a reader who falls behind loses some and stalls nobody.
 
-    def __init__(self) -> None:
-        self._lines: queue.Queue[str | None] = queue.Queue(10_000)
-        self._thread = threading.Thread(target=self._write, daemon=True)
-        self._thread.start()
+    `QueueHandler` reports a full queue on that same stderr, and its listener cannot be left behind.
+    """
+    lines = queue.Queue[str | None](10_000)
 
-    def __call__(self, line: str | None) -> None:
+    def log(line: str | None) -> None:
         with suppress(queue.Full):
-            self._lines.put_nowait(line)
+            lines.put_nowait(line)
 
-    def _write(self) -> None:
-        while (line := self._lines.get()) is not None:
+    def write() -> None:
+        for line in iter(lines.get, None):
             with suppress(OSError):
                 os.write(2, f"{line}\n".encode())
 
-    def close(self) -> None:
-        self(None)
-        self._thread.join(1)
+    (thread := threading.Thread(target=write, daemon=True)).start()
+    try:
+        yield log
+    finally:
+        log(None)
+        thread.join(1)
 
 
 def _files_for_connections() -> int:
@@ -112,40 +105,37 @@ def _files_for_connections() -> int:
 
 
 class ApiServer:
-    def __init__(self, triton: Server | Remote, settings: ServerSettings) -> None:
-        self._triton, self._settings = triton, settings
+    def __init__(self, triton: Server | Remote, name: str, access: Access, drain: int) -> None:
+        """`drain` is the seconds for which open requests may run on after a signal."""
+        self._triton, self._name, self._access, self._drain_seconds = triton, name, access, drain
         self._own = triton if isinstance(triton, Server) else None
 
     def run(self, ports: Ports, announce: Callable[[], None]) -> int | None:
-        """Until a signal, whose number it returns, or until our own Triton fails."""
-        is_loopback = ip_address(ports.http.getsockname()[0]).is_loopback
-        self._access = Access(self._settings.key, self._settings.host if is_loopback else None)
-        log = self._log = _Log()
-        with noting_signals() as self._signals:
-            try:
-                self._gate = AccessMiddleware(self._access, log)
-                asyncio.run(self._run(ports, announce))
-            finally:
-                log.close()
+        """Serve until a signal, whose number is the result, or until our own Triton fails."""
+        with noting_signals() as self._signals, _stderr_log() as self._log:
+            self._app = AccessMiddleware(self._access, self._log)
+            asyncio.run(self._run(ports, announce))
         return self._signals[0] if self._signals else None
 
     async def _run(self, ports: Ports, announce: Callable[[], None]) -> None:
-        own, gate = self._own, self._gate
-        link = self._link = TritonClient(self._triton.address, self._triton.model)
+        own, app = self._own, self._app
+        client = self._client = TritonClient(self._triton.address, self._triton.model)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(link.close)
+            stack.push_async_callback(client.close)
             watch = (
-                silence.watch_own(link, own, rank_timeout()) if own else silence.watch_remote(link)
+                silence.watch_own(client, own, rank_timeout())
+                if own
+                else silence.watch_remote(client)
             )
             stack.callback(asyncio.create_task(watch).cancel)
             if (description := await self._description()) is None:
                 return
-            gate.routes[ports.http.getsockname()[1]] = self._routes(description)
-            metrics = Route("/metrics", self._metrics, name=METRICS)
-            gate.routes[ports.metrics.getsockname()[1]] = [metrics]
+            app.routes[ports.http.getsockname()[1]] = self._routes(description)
+            metrics = partial(relay.metrics, own.metrics_path if own else None, app.answered)
+            app.routes[ports.metrics.getsockname()[1]] = [Route("/metrics", metrics, name=METRICS)]
             server = _Uvicorn(
                 uvicorn.Config(
-                    gate,
+                    app,
                     http="h11",
                     ws="none",
                     lifespan="off",
@@ -167,25 +157,32 @@ class ApiServer:
             await task
 
     async def _listen(self, ports: Ports, server: uvicorn.Server, stack: AsyncExitStack) -> None:
-        def speak_http(connection: Connection) -> asyncio.Protocol:
+        def http_protocol(connection: Connection) -> asyncio.Protocol:
             return H11Protocol(server.config, server.server_state, {CONNECTION: connection})
 
         files = _files_for_connections()
-        listeners = [(ports.http, files // 2, speak_http), (ports.metrics, files // 16, speak_http)]
+        listeners = [
+            (ports.http, files // 2, http_protocol),
+            (ports.metrics, files // 16, http_protocol),
+        ]
         if self._own and ports.grpc:
-            health = Health(lambda: not self._has_failed, self._is_ready)
-            grpc = GrpcRelay(self._own.address, self._own.folder / "front", self._access, health)
+            health = (lambda: not self._has_failed), self._is_ready
+            grpc = GrpcRelay(self._own.address, self._own.folder / "relay", self._access, *health)
             await grpc.start()
             stack.push_async_callback(grpc.close)
-            listeners.append((ports.grpc, files // 8, grpc.speak))  # each takes three files
-        for port, most, speak in listeners:
+            listeners.append(
+                (ports.grpc, files // 8, grpc.protocol_factory)
+            )  # each takes three files
+        for port, limit, protocol_factory in listeners:
             share(port, True)
-            stack.callback((await Connections(most, _IDLE_SECONDS).listen(port, speak)).close)
+            stack.callback(
+                (await Connections(limit, _IDLE_SECONDS).listen(port, protocol_factory)).close
+            )
 
     @property
     def _must_stop(self) -> bool:
-        is_asked = bool(self._own and self._own.is_drain_requested)
-        return bool(self._signals) or is_asked or self._has_failed
+        is_requested = bool(self._own and self._own.is_drain_requested)
+        return bool(self._signals) or is_requested or self._has_failed
 
     @property
     def _has_failed(self) -> bool:
@@ -197,20 +194,20 @@ class ApiServer:
             await asyncio.sleep(WAKE_SECONDS)
 
     async def _description(self) -> Description | None:
-        """It waits for a Triton that is still starting. None if it is stopped meanwhile."""
-        link = self._link
+        """Wait for a Triton that is still starting. The result is None after a stop meanwhile."""
+        client, address, model = self._client, self._triton.address, self._triton.model
 
         async def fetch() -> Description:
-            while (has_model := await link.has_model()) is None:
+            while (has_model := await client.has_model()) is None:
                 await asyncio.sleep(0.5)
             if not has_model:
-                raise TrtqError(f"The Triton at {link.address} has no model {link.model} loaded.")
+                raise TrtqError(f"The Triton at {address} has no model {model} loaded.")
             try:
-                return await link.describe()
+                return await client.describe()
             except (TrtqError, ValueError, KeyError) as error:
                 raise TrtqError(
-                    f"{link.model} at {link.address} is no bundle that this version of trtq runs. "
-                    f"Install this version in Triton's Python. The model said: {str(error)[:200]}"
+                    f"{model} at {address} is no bundle that this version of trtq "
+                    f"runs. Install this version in Triton's Python. The model said: {error!s:.200}"
                 ) from None
 
         task = asyncio.create_task(fetch())
@@ -218,34 +215,34 @@ class ApiServer:
         return None if task.cancel() else task.result()
 
     async def _drain(self) -> None:
-        gate, own, seconds = self._gate, self._own, self._settings.drain_seconds
-        gate.refusal = stopping()
-        if gate.open and not self._has_failed:
+        app, own, seconds = self._app, self._own, self._drain_seconds
+        app.refusal = stopping()
+        if app.open and not self._has_failed:
             self._log(f"Open requests have {seconds} s to finish. A second signal ends them now.")
         if own:
             own.drain(seconds)  # the model also has the requests of gRPC clients
 
         def is_over() -> bool:
-            is_idle = not gate.open and (own is None or own.is_drained)
+            is_idle = not app.open and (own is None or own.is_drained)
             return is_idle or len(self._signals) > 1 or self._has_failed
 
         await self._until(is_over, seconds)
         failure = own and own.failure()
-        self._link.cut_off(StatusError(503, failure) if failure else stopping())
+        self._client.fail_all(StatusError(503, failure) if failure else stopping())
         if own and not own.is_drained:
             own.drain(0)
         await self._until(
-            lambda: not gate.open and (own is None or own.is_drained or self._has_failed),
+            lambda: not app.open and (own is None or own.is_drained or self._has_failed),
             _LAST_WORDS_SECONDS,
         )
 
     def _routes(self, description: Description) -> list[Route]:
-        routes = OpenAi(self._link, self._settings.name, description).routes()
+        routes = OpenAiRoutes(self._client, self._name, description).routes()
         routes.append(Route("/v2/health/live", self._live, name=HEALTH))
         for path in ("/health", "/v2/health/ready", *(f"{model}/ready" for model in _MODEL)):
             routes.append(Route(path, self._ready, name=HEALTH))
         for name in ("generate", "generate_stream"):
-            answer = partial(generate, self._link, streams=name != "generate")
+            answer = partial(generate, self._client, streams=name != "generate")
             routes += [Route(f"{m}/{name}", answer, methods=["POST"], name=name) for m in _MODEL]
         if self._own:
             fetch = partial(relay.relay, self._own.http_path, self._own.model)
@@ -263,14 +260,12 @@ class ApiServer:
         return Response(status_code=200 if await self._is_ready(model, version) else 503)
 
     def _is_served(self, model: str | None, version: str) -> bool:
-        return model in (None, self._link.model) and version in ("", "1")
+        return model in (None, self._client.model) and version in ("", "1")
 
     async def _is_ready(self, model: str | None, version: str) -> bool:
-        if self._gate.refusal or self._has_failed or not self._is_served(model, version):
+        if self._app.refusal or self._has_failed or not self._is_served(model, version):
             return False
-        is_ready = bool(await self._link.has_model())
-        return is_ready and (self._own is not None or await self._link.answers(_PROBE_SECONDS))
-
-    async def _metrics(self, request: Request) -> Response:
-        path = self._own.metrics_path if self._own else None
-        return await relay.metrics(path, self._gate.answered)
+        is_ready = bool(await self._client.has_model())
+        return is_ready and (
+            self._own is not None or await self._client.is_responsive(PROBE_SECONDS)
+        )

@@ -11,25 +11,27 @@ SILENT_SECONDS = 15  # before, and then while, a Triton that is not ours is aske
 _TICK_SECONDS = 0.5
 
 
-async def watch_remote(link: TritonClient) -> None:
+async def watch_remote(client: TritonClient) -> None:
     while True:
         await asyncio.sleep(1)
-        if link.silence > SILENT_SECONDS and not await link.answers(SILENT_SECONDS):
-            link.cut_off(StatusError(503, "The model has stopped answering."))
+        if client.silence > SILENT_SECONDS and not await client.is_responsive(SILENT_SECONDS):
+            client.fail_all(StatusError(503, "The model has stopped answering."))
 
 
-async def watch_own(link: TritonClient, server: Server, seconds: int) -> None:
-    """It returns once it has marked the server as failed."""
+async def watch_own(client: TritonClient, server: Server, seconds: int) -> None:
+    """Watch our own Triton, and return after marking it as failed."""
     beat = 0
 
     async def triton_answers() -> bool:
-        return await link.has_model() is not None
+        return await client.has_model() is not None
 
     async def model_answers() -> bool:
         nonlocal beat
         before, beat = beat, server.heartbeat
         # Only a request shows that it takes new ones. An idle model gets none, since they count.
-        return beat != before and (link.silence < seconds / 2 or await link.answers(seconds))
+        return beat != before and (
+            client.silence < seconds / 2 or await client.is_responsive(seconds)
+        )
 
     watches = {
         asyncio.create_task(_until_silent(triton_answers, seconds)): "Triton",
@@ -44,7 +46,7 @@ async def watch_own(link: TritonClient, server: Server, seconds: int) -> None:
 
 
 async def _until_silent(answers: Callable[[], Awaitable[bool]], seconds: int) -> None:
-    """It counts ticks and reads no clock, so a pause of the whole machine is no silence."""
+    """Count ticks and read no clock, so that a pause of the whole machine is no silence."""
     silent, probe = 0.0, asyncio.ensure_future(answers())
     try:
         while silent < seconds:

@@ -20,7 +20,7 @@ _MAX_BRANCHES = 8  # of one schema
 
 
 def typed(tool: Json) -> Json:
-    """With a plain `type` for each argument, since transformers follows no $ref and no enum."""
+    """Give each argument a plain `type`, since transformers follows no $ref and no enum."""
     root = tool["function"].get("parameters") or {}
     given = root.get("properties")
     keys = given if isinstance(given, dict) else {}

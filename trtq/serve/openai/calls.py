@@ -55,7 +55,7 @@ class ToolCall(NamedTuple):
 def read_calls(
     style: Style, body: str, tools: dict[str, Json], *, keeps_ids: bool = True
 ) -> list[ToolCall]:
-    """None at all, unless the whole of `body` is calls. `tools` give the types of bare values."""
+    """There are no calls unless all of `body` is calls. `tools` give the types of bare values."""
     try:
         reader = functools.partial(_tagged, style, tools) if style in _TAGS else _READERS[style]
         return [_checked(call, style, keeps_ids) for call in reader(body)]
@@ -71,7 +71,7 @@ def _checked(call: Json, style: Style, keeps_ids: bool) -> ToolCall:
         raise TypeError
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     f"{name}{text}".encode()  # an escape may have been half of a character
-    # Templates show a call's id to the model again. Kimi expects its form, and Mistral its length.
+    # Templates show a call's id to the model again. Kimi expects its format, Mistral its length.
     fresh = uuid.uuid4()
     if style == "kimi":
         return ToolCall(
@@ -121,7 +121,7 @@ def _mistral(body: str) -> list[Json]:
 
 
 def _gemma(body: str) -> list[Json]:
-    """Its arguments are JSON with bare keys, whose strings have a token for each quote."""
+    """Gemma's arguments are JSON with bare keys, whose strings have a token for each quote."""
     call = _matched(_GEMMA, body)
     parts = call["arguments"].split('<|"|>')
     for index, part in enumerate(parts):
@@ -133,7 +133,7 @@ def _gemma(body: str) -> list[Json]:
 
 
 def _python(body: str) -> Iterator[Json]:
-    """A list of calls with literal keyword arguments. It is parsed, and never run."""
+    """The body is a list of calls with literal keyword arguments. It is parsed, and never run."""
     try:
         calls: Any = ast.parse(body.strip(), mode="eval").body
     except (SyntaxError, MemoryError):

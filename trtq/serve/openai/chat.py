@@ -3,7 +3,7 @@
 from trtq.runtime.text.chat.messages import not_supported, unread_key, words_of
 from trtq.serve.openai.bodies import ChatBody, NamedChoice
 from trtq.serve.openai.calls import ToolCall
-from trtq.serve.openai.choices import Answer, Choice
+from trtq.serve.openai.choices import Answer
 from trtq.serve.openai.formats import ReplyParser
 from trtq.serve.openai.sampling import sampling
 from trtq.serve.protocol import (
@@ -27,33 +27,36 @@ _RESERVED = (
 )
 
 
-def chat(body: ChatBody, tools: list[Json], model: str, of: Description) -> Answer:
+def chat(body: ChatBody, tools: list[Json], model: str, description: Description) -> Answer:
     """`tools` are the body's as they were sent, since a template shows their keys in order."""
     tools = [_given(tool) | {"function": _given(tool["function"])} for tool in tools]
-    template = of.tool_template if tools else of.chat_template
+    template = description.tool_template if tools else description.chat_template
     if template is None:
         raise StatusError(400, "This model has no chat template. Use /v1/completions.", "messages")
     _check_messages(body.messages, template)
     if body.top_logprobs and not body.logprobs:
         raise StatusError(400, "`top_logprobs` needs `logprobs: true`.", "top_logprobs")
     style = _style(body, template)
-    form = _form(body, style)
+    output = _structured_output(body, style)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    room = of.longest if logprobs is None else MAX_LOGPROBS // (body.n * (1 + logprobs))
-    most = body.max_completion_tokens or body.max_tokens or min(room, of.longest)
+    limit = description.max_model_len
+    if logprobs is not None:
+        limit = min(limit, MAX_LOGPROBS // (body.n * (1 + logprobs)))
+    max_tokens = body.max_completion_tokens or body.max_tokens or limit
     messages, syntax = body.messages, syntax_of(template)
     if syntax.style == "harmony":
         messages = [_with_thinking(message) for message in messages]
-    ask = GenerateRequest(
+    request = GenerateRequest(
         prompts=[Chat(messages=messages, tools=tools, variables=_variables(body, template))],
         n=body.n,
-        sampling=sampling(body, of.generation_config, most, logprobs),
-        form=form,
+        sampling=sampling(body, description.generation_config, max_tokens, logprobs),
+        structured_output=output,
         stream=body.stream,
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    syntax = syntax._replace(style=style)
-    return Answer(body, ask, model, kind, lambda: _Message(body, tools, syntax, form is not None))
+    parsing = syntax._replace(style=style), tools, output is not None
+    converters = [_Message(body, parsing).convert for _ in range(body.n)]
+    return Answer(body, request, model, kind, converters)
 
 
 def _given(mapping: Json) -> Json:
@@ -107,7 +110,7 @@ def _variables(body: ChatBody, template: str) -> Json:
 
 
 def _style(body: ChatBody, template: str) -> Style | None:
-    """How the reply may call a tool. None if it may not."""
+    """The style says how the reply may call a tool, and is None if it may not."""
     names = [tool.function.name for tool in body.tools]
     choice = body.tool_choice
     if len(set(names)) < len(names):
@@ -124,7 +127,7 @@ def _style(body: ChatBody, template: str) -> Style | None:
     return style
 
 
-def _form(body: ChatBody, style: Style | None) -> StructuredOutput | None:
+def _structured_output(body: ChatBody, style: Style | None) -> StructuredOutput | None:
     answer, choice = body.answer_schema, body.tool_choice
     if style is None:
         return None if answer is None else StructuredOutput(answer=answer)
@@ -150,20 +153,18 @@ def _form(body: ChatBody, style: Style | None) -> StructuredOutput | None:
     )
 
 
-class _Message(Choice):
-    def __init__(
-        self, body: ChatBody, tools: list[Json], syntax: Syntax, is_constrained: bool
-    ) -> None:
-        self._body, self._format = body, (syntax, tools, is_constrained)
-        self._calls = 0
+class _Message:
+    def __init__(self, body: ChatBody, parsing: tuple[Syntax, list[Json], bool]) -> None:
+        """`parsing` has the arguments of its `ReplyParser`, but for the first."""
+        self._body, self._parsing, self._calls = body, parsing, 0
 
-    def convert(self, piece: CompletionDelta) -> Json:
+    def convert(self, delta: CompletionDelta) -> Json:
         message: Json = {}
-        if start := piece.get("start"):
-            self._parser = ReplyParser(start["thinking"], *self._format)
+        if start := delta.get("start"):
+            self._parser = ReplyParser(start["thinking"], *self._parsing)
             message = {"role": "assistant", "content": ""}
         texts: dict[str, list[str]] = {}
-        for field, value in self._parser.feed(piece["text"], piece["finish"]):
+        for field, value in self._parser.feed(delta["text"], delta["finish"]):
             if field != "call":
                 texts.setdefault(field, []).append(value)
             elif self._body.parallel_tool_calls or not self._calls:
@@ -173,9 +174,9 @@ class _Message(Choice):
             message["reasoning_content"] = message["reasoning"]
         if not message.get("content", True) and {"tool_calls", "reasoning"} & message.keys():
             message["content"] = None
-        finish = piece["finish"]
+        finish = delta["finish"]
         return {
-            "index": piece["index"],
+            "index": delta["index"],
             "delta" if self._body.stream else "message": message,
             "finish_reason": "tool_calls" if self._calls and finish == "stop" else finish,
         }

@@ -1,7 +1,7 @@
 """Finding a reply's reasoning, content and calls by their markers, while it arrives.
 
-Each character is read a bounded number of times, since this runs on the front's event loop. So no
-marker has a part of unbounded length, and the whitespace around one is handled apart from it.
+Each character is read a bounded number of times, since this runs on the server's event loop.
+So no marker has a part of unbounded length, and the whitespace around one is handled apart from it.
 """
 
 import functools
@@ -103,7 +103,7 @@ class Regions:
             self._region, self._spaces, place = following, [], found.end()
 
     def finish(self) -> Span:
-        """What was held back for a marker that never came."""
+        """Give up the text that was held back for a marker that never came."""
         region = "content" if self._region in _LEADS else self._region
         return Span(region, "".join(self._spaces) + self._held, ends=True)
 

@@ -10,22 +10,22 @@ from trtq.serve.exchange import Exchange
 from trtq.serve.openai.bodies import ChatBody, CompletionBody, checked
 from trtq.serve.openai.chat import chat
 from trtq.serve.openai.completions import complete
-from trtq.serve.openai.held import Held
+from trtq.serve.openai.read_ahead import unread_budget
 from trtq.serve.protocol import Description, StatusError
 from trtq.serve.triton_client import TritonClient
 from trtq.util.messages import brief
 
 
-class OpenAi:
-    def __init__(self, link: TritonClient, name: str, description: Description) -> None:
-        self._link, self._name, self._description = link, name, description
-        self._held = Held()
+class OpenAiRoutes:
+    def __init__(self, client: TritonClient, name: str, description: Description) -> None:
+        self._client, self._name, self._description = client, name, description
+        self._unread = unread_budget()
         self._card = {
             "id": name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "trtq",
-            "max_model_len": description.longest,
+            "max_model_len": description.max_model_len,
         }
 
     def routes(self) -> list[Route]:
@@ -54,11 +54,11 @@ class OpenAi:
         body = checked(CompletionBody, exchange.json())
         self._require_served(body.model)
         answer = complete(body, self._name, self._description)
-        return await answer.respond(self._link, exchange, self._held)
+        return await answer.respond(self._client, exchange, self._unread)
 
     async def _chat(self, request: Request) -> Response:
         exchange = Exchange.of(request)
         body = checked(ChatBody, sent := exchange.json())
         self._require_served(body.model)
         answer = chat(body, sent.get("tools") or [], self._name, self._description)
-        return await answer.respond(self._link, exchange, self._held)
+        return await answer.respond(self._client, exchange, self._unread)

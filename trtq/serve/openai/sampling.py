@@ -13,7 +13,7 @@ _DEFAULTED = {
 
 
 def _defaults(body: Body, config: Json) -> Json:
-    """A bad one fails only the requests that need it, so that the bundle still serves."""
+    """A bad default fails only the requests that need it, so that the bundle still serves."""
     needed = {key: config.get(key) for key in _DEFAULTED if getattr(body, key) is None}
     if config.get("do_sample") is False:
         needed["temperature"] = 0.0

@@ -2,7 +2,7 @@
 
 The server writes a deadline into a file. The model then takes no new request, fails those that
 are left at the deadline, and removes the file once it has none. With a file beside that one, the
-model can ask the server to begin.
+model can have the server begin.
 """
 
 import time
@@ -12,12 +12,12 @@ VARIABLE = "TRTQ_DRAIN_FILE"
 REQUESTED = "Another node was told to stop."
 
 
-def ask(path: Path) -> None:
-    path.with_suffix(".asked").touch()
+def request(path: Path) -> None:
+    path.with_suffix(".requested").touch()
 
 
-def is_asked(path: Path) -> bool:
-    return path.with_suffix(".asked").exists()
+def is_requested(path: Path) -> bool:
+    return path.with_suffix(".requested").exists()
 
 
 def begin(path: Path, seconds: float) -> None:

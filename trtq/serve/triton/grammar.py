@@ -1,4 +1,4 @@
-"""Constrained decoding: llguidance says which tokens keep a reply in its form."""
+"""Constrained decoding: llguidance says which tokens keep a reply within its schema."""
 
 import copy
 import json
@@ -17,9 +17,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from trtq.errors import TrtqError
 from trtq.runtime.sampling import Mask
 from trtq.runtime.text.tokenizer import Tokenizer
-from trtq.serve.budget import Budget
+from trtq.serve.budget import Budget, Share
 from trtq.serve.protocol import Json, StatusError, StructuredOutput, Thinking
-from trtq.serve.syntax import Syntax, pieces
+from trtq.serve.syntax import Syntax, split_markers
 from trtq.serve.triton.grammar_trial import survive
 from trtq.util.confined import Busy, Refused
 
@@ -44,7 +44,7 @@ class _Allowance:
 
 
 class Constraint:
-    """A `Request.constraint`. Its matcher has read a start of the output."""
+    """This is a `Request.constraint`, whose matcher has read a start of the output."""
 
     def __init__(self, matcher: LLMatcher, vocab: int) -> None:
         self._matcher, self._vocab, self._read = matcher, vocab, 0
@@ -79,7 +79,7 @@ class Constraint:
 
 
 class SchemaError(TrtqError):
-    """It is the request's fault, even if it shows only while decoding."""
+    """The request is at fault, even if that shows only while decoding."""
 
 
 def too_many_slow() -> StatusError:
@@ -94,14 +94,16 @@ def _refusal(matcher: LLMatcher) -> SchemaError:
 
 
 class Grammars:
-    """Any thread may use it."""
+    """Any thread may compile a grammar."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._lock = threading.Lock()
         self._loaded: LLTokenizer | None = None
         self._compiling = {False: threading.Semaphore(4), True: threading.Semaphore(1)}  # if slow
-        self.memory = Budget(MAX_MEMORY, _SMALL, "large schemas")
+        self.memory = Budget(
+            MAX_MEMORY, _SMALL, "Too many large schemas are in use. Try again later."
+        )
 
     def _tokens(self) -> LLTokenizer:
         with self._lock:
@@ -120,10 +122,10 @@ class Grammars:
             return self._loaded
 
     def constraint(
-        self, form: StructuredOutput, thinking: Thinking, syntax: Syntax, closing: ExitStack
+        self, output: StructuredOutput, thinking: Thinking, syntax: Syntax, closing: ExitStack
     ) -> Constraint:
-        """Its memory counts against `MAX_MEMORY` until `closing` is closed."""
-        grammar = self._lark(form, thinking, syntax)
+        """The constraint's memory counts against `MAX_MEMORY` until `closing` is closed."""
+        grammar = self._lark(output, thinking, syntax)
         if len(grammar) > MAX_CHARACTERS:
             raise SchemaError(f"The schemas have over {MAX_CHARACTERS:,} characters. Send less.")
         # The trial's tokenizer has none of this one's special tokens.
@@ -134,45 +136,45 @@ class Grammars:
             raise SchemaError(f"The schema cannot be enforced: {refusal}. Simplify it.") from None
         except Busy:
             raise too_many_slow() from None
-        closing.enter_context(self.memory.holding(cost.memory))
+        closing.enter_context(Share(self.memory)).add(cost.memory)
         tokens, limits = self._tokens(), LLParserLimits(verbose_errors=False)
         with self._compiling[cost.is_slow]:
             return Constraint(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._vocab)
 
-    def _lark(self, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str:
+    def _lark(self, output: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str:
         opened = f"({self._literal(syntax.think)} thought)? "
         thought = {"may": opened, "open": "thought ", "closed": ""}
         gap = "" if syntax.answer else " /\\n{1,2}/?"
         rules = {"thought": f"thinks{gap}", **self._text_until("thinks", syntax.end_think)}
         replies, header = [], self._literal(syntax.answer)
-        if form.answer is not None:
-            rules["answer"] = _json(form.answer)
+        if output.answer is not None:
+            rules["answer"] = _json(output.answer)
             replies.append(f"{header} answer")
-        if form.calls:
-            rules |= self._calls(form, syntax)
+        if output.calls:
+            rules |= self._calls(output, syntax)
             replies.append(f"{self._literal(syntax.call)} calls" if syntax.is_tagged else "call")
-        if form.text and header:
+        if output.text and header:
             replies.append(f"{header} /{_ANY}/")
-        elif form.text and syntax.is_tagged:
+        elif output.text and syntax.is_tagged:
             rules |= self._text_until("lead", syntax.call)
             replies = ["lead calls", "LEAD"]
-        elif form.text:  # whatever begins as a call does must be one that fits its schema
+        elif output.text:  # whatever begins as a call does must be one that fits its schema
             start = "{" if syntax.style == "bare" else r"{\["
             replies.append(rf"/[^{start}\s]{_ANY}/")
         rules["start"] = f"{thought[thinking]}({' | '.join(replies)})"
         return _HEADER + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
-    def _calls(self, form: StructuredOutput, syntax: Syntax) -> dict[str, str]:
+    def _calls(self, output: StructuredOutput, syntax: Syntax) -> dict[str, str]:
         """Each tool's schema is a rule of its own, so that its $refs keep their root."""
         gap, key = ("\n", "arguments") if syntax.is_tagged else ("", "parameters")
         as_json = "", "}" + gap, f"{syntax.end_call}\n{syntax.call}"
         before, after, between = syntax.native or as_json
         rules, calls = {}, []
-        for index, (name, schema) in enumerate(form.calls.items()):
+        for index, (name, schema) in enumerate(output.calls.items()):
             rules[f"tool{index}"] = _json(schema)
             start = before.format(name) or f'{gap}{{"name": {json.dumps(name)}, "{key}": '
             calls.append(f"{self._literal(start)} tool{index} {self._literal(after)}")
-        more = f"({self._literal(between)} call)*" if form.many and between is not None else ""
+        more = f"({self._literal(between)} call)*" if output.many and between is not None else ""
         return rules | {
             "call": " | ".join(calls),
             "calls": f"call {more} {self._literal(syntax.end_call)}",
@@ -185,11 +187,11 @@ class Grammars:
         return f"<[{token}]>" if is_special else json.dumps(text)
 
     def _literal(self, text: str) -> str:
-        return " ".join(map(self._marker, pieces(text)))
+        return " ".join(map(self._marker, split_markers(text)))
 
     def _text_until(self, name: str, end: str) -> dict[str, str]:
         """The rule `name` is text up to and with `end`. In upper case, it is text without `end`."""
-        parts = pieces(end)
+        parts = split_markers(end)
         first = next((n for n, part in enumerate(parts) if self._marker(part)[0] == "<"), None)
         until, rule = _ANY + _escaped(end), name.upper()
         rules = {rule: f"/{_ANY}/ & ~/{until}{_ANY}/"}

@@ -38,7 +38,7 @@ def _trial(digest: bytes) -> _Trial:
 
 
 def survive(grammar: str) -> GrammarCost:
-    """Raises `Refused` if compiling it is not safe, or `Busy`. It may still have an error."""
+    """Raise `Refused` if the grammar is not safe to compile, or `Busy`. It may still be wrong."""
     with _finding:
         trial = _trial(hashlib.sha256(grammar.encode()).digest())
     with trial.lock:

@@ -7,29 +7,31 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+from pydantic import ValidationError
 
+from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
 from trtq.runtime.engine_core import EngineThread
-from trtq.runtime.request import Event, Request
+from trtq.runtime.request import Request
 from trtq.runtime.scheduler import QueueFull
 from trtq.runtime.session import Session
 from trtq.serve import protocol
-from trtq.serve.budget import Budget
-from trtq.serve.protocol import StatusError
-from trtq.serve.tensors import TensorReply
-from trtq.serve.triton import reply as asks
+from trtq.serve.budget import Budget, Share
+from trtq.serve.protocol import GenerateRequest, Json, ModelResponse, StatusError
+from trtq.serve.tensors import MAX_VALUES, Outputs, TensorAdapter
 from trtq.serve.triton.grammar import Grammars, SchemaError
-from trtq.serve.triton.request_state import Client, Outputs, Reply, is_news
+from trtq.serve.triton.reply import Reply
+from trtq.serve.triton.request_state import RequestState, is_news
 
 _READERS = 8  # threads, for each of the two kinds of request
 _QUICK = 2**16  # characters of plain text, which are tokenized in milliseconds
 _FEW_ECHOED = 2**13  # logprobs, which are written in milliseconds
 _MAX_ECHOED = 2**23  # by all open requests
-_MAX_VALUES = 1024  # in a tensor that is worth reading
 # By HTTP status: an outcome, and Triton's code for it. Any other status is a refusal.
 _OUTCOMES = {
     **dict.fromkeys((429, 503), ("unavailable", "UNAVAILABLE")),
@@ -40,137 +42,128 @@ OUTCOMES = ("completed", "refused", "unavailable", "cancelled", "failed")
 
 
 class RequestHandler:
-    """Triton's thread calls `accept`, the thread that responds calls the rest."""
+    """Triton's thread calls `accept`, and the thread that responds calls the rest."""
 
-    def __init__(self, session: Session, worker: EngineThread) -> None:
-        self._session, self._worker = session, worker
+    def __init__(self, session: Session, engine: EngineThread) -> None:
+        self._session, self._engine = session, engine
         self._grammars = Grammars(session.tokenizer, session.runner.contract.vocab_size)
         self._max_open = session.capacity + 4 * _READERS
         # A template or a long text can take seconds, and must not hold up the others.
         self._quick, self._slow = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(_READERS)
         # These mostly wait for a child process, and no request waits for one of them.
         self._schemas = ThreadPoolExecutor(self._max_open)
-        self._echoes = Budget(_MAX_ECHOED, _FEW_ECHOED, "echoes with logprobs")
+        self._echoes = Budget(
+            _MAX_ECHOED, _FEW_ECHOED, "Too many echoes with logprobs are in use. Try again later."
+        )
         self._lock = threading.Lock()
-        self.clients: dict[Request, Client] = {}
-        self.open: set[Client] = set()  # with those whose requests are still being read
+        self.states: dict[Request, RequestState] = {}
+        self.open: set[RequestState] = set()  # with those whose requests are still being read
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self.is_closed = False  # to new requests
 
-    def accept(self, incoming: Any) -> None:
-        client = Client(incoming.get_response_sender(), is_front=False)
+    def accept(self, triton_request: Any) -> None:
+        state = RequestState(triton_request.get_response_sender())
         try:
-            parameters = json.loads(incoming.parameters() or "{}")
-            kind = parameters.pop(protocol.FRONT, None)
-            client.is_front, client.ticket = kind is not None, parameters.pop(protocol.TICKET, None)
-            if kind == protocol.WITHDRAW:
-                self._withdraw(client.ticket)
-                return _send(client, {"text_output": ""}, is_last=True)
-            if kind == protocol.DESCRIBE:
-                return _send(client, {"text_output": asks.describe(self._session)}, is_last=True)
-            if kind not in (None, protocol.TENSORS, protocol.ASK):
-                raise TrtqError("The front and the model have different versions of trtq.")
-            given = _inputs(incoming)
+            parameters = json.loads(triton_request.parameters() or "{}")
+            if (method := parameters.pop(protocol.METHOD, None)) is not None:
+                state.request_id = triton_request.request_id()
+            if method == protocol.ABORT:
+                self._abort(state.request_id)
+                return _send(state, _as_json({}))
+            if method == protocol.DESCRIBE:
+                return _send(state, _as_json({"description": _describe(self._session)}))
+            if method not in (None, protocol.GENERATE):
+                raise TrtqError("The API server and the model have different versions of trtq.")
+            inputs = _inputs(triton_request)
             with self._lock:
                 if self.is_closed:
                     raise protocol.stopping()
                 if len(self.open) >= self._max_open:
                     raise StatusError(429, "The queue is full. Try again later.")
-                self.open.add(client)
+                self.open.add(state)
         except Exception as error:
-            return self._fail(client, error, is_reading=True)
-        readers = self._quick if _is_quick(given) else self._slow
-        readers.submit(self._read, client, kind, given, parameters)
+            return self._fail(state, error)
+        readers = self._quick if _is_quick(inputs) else self._slow
+        readers.submit(self._read, state, inputs, parameters)
 
-    def _withdraw(self, ticket: object) -> None:
+    def _abort(self, request_id: str | None) -> None:
         with self._lock:
-            for client in self.open:
-                client.is_withdrawn |= bool(ticket) and client.ticket == ticket
+            for state in self.open:
+                state.is_aborted |= bool(request_id) and state.request_id == request_id
 
-    def _read(
-        self, client: Client, kind: str | None, given: dict[str, Any], parameters: dict[str, Any]
-    ) -> None:
-        session = self._session
+    def _read(self, state: RequestState, inputs: Json, parameters: Json) -> None:
         try:
-            if client.is_cancelled:
+            if state.is_cancelled:
                 raise StatusError(499, "Cancelled.")
-            reply: Reply
-            if kind == protocol.ASK:
-                ask = asks.read_ask(given.get("text_input", ""))
-                reply = asks.AskReply(session, self._grammars, ask)
+            if state.request_id is None:
+                state.adapter = TensorAdapter(inputs, parameters)
+                request = state.adapter.request
             else:
-                reply = TensorReply(session, given, parameters)
-            client.closing.enter_context(self._echoes.holding(reply.echoed))
+                request = _parse(inputs.get("text_input", ""))
+            reply = Reply(self._session, request)
+            state.closing.enter_context(Share(self._echoes)).add(reply.num_echoed)
         except Exception as error:
-            return self._fail(client, error, is_reading=True)
-        if reply.has_schema:
-            self._schemas.submit(self._compile, client, reply)
+            return self._fail(state, error)
+        if reply.structured_output:
+            self._schemas.submit(self._compile, state, reply)
         else:
-            self._submit(client, reply)
+            self._submit(state, reply)
 
-    def _compile(self, client: Client, reply: Reply) -> None:
+    def _compile(self, state: RequestState, reply: Reply) -> None:
         try:
-            reply.compile(client.closing)
+            reply.compile(self._grammars, state.closing)
         except Exception as error:
-            return self._fail(client, error, is_reading=True)
-        self._submit(client, reply)
+            return self._fail(state, error)
+        self._submit(state, reply)
 
-    def _submit(self, client: Client, reply: Reply) -> None:
-        client.reply, client.unfinished = reply, len(reply.requests)
+    def _submit(self, state: RequestState, reply: Reply) -> None:
+        state.reply, state.unfinished = reply, len(reply.requests)
         with self._lock:  # so that no request is cancelled before it is submitted
             for request in reply.requests:
-                self.clients[request] = client
-                self._worker.submit(request)
+                self.states[request] = state
+                self._engine.submit(request)
 
-    def answer(self, client: Client) -> None:
-        """Send what it is owed."""
-        reply = client.reply
+    def respond(self, state: RequestState) -> None:
+        """Send the request's waiting events as one response, and then any error."""
+        reply = state.reply
         assert reply
-        events, client.events = client.events, []
-        is_last, error = not (client.unfinished or client.error), client.error
-        if not client.writer and (reply.echoed > _FEW_ECHOED or (reply.has_schema and is_last)):
-            client.writer = ThreadPoolExecutor(1)
-            client.closing.callback(client.writer.shutdown, wait=False)
-        self._in_turn(client, self._answer, reply, events, is_last, error)
+        events, state.events = state.events, []
+        is_last, error = not (state.unfinished or state.error), state.error
+        is_slow = reply.num_echoed > _FEW_ECHOED or (reply.structured_output and is_last)
+        if is_slow and not state.writer:
+            state.writer = ThreadPoolExecutor(1)
+            state.closing.callback(state.writer.shutdown, wait=False)
 
-    def _answer(
-        self,
-        client: Client,
-        reply: Reply,
-        events: list[Event],
-        is_last: bool,
-        error: Exception | None,
-    ) -> None:
-        try:
-            if is_last or (reply.streams and any(map(is_news, events))):
-                _send(client, reply.outputs(events), is_last=is_last)
-        except Exception as own:
-            error = error or own
-        if error:
-            self._fail(client, error)
-        elif is_last:
-            self._close(client, "completed")
+        def write() -> None:
+            try:
+                if is_last or (reply.streams and any(map(is_news, events))):
+                    deltas, adapter = reply.deltas(events), state.adapter
+                    outputs = adapter.outputs(deltas) if adapter else _as_json({"deltas": deltas})
+                    _send(state, outputs, is_last=is_last)
+            except Exception as own:
+                return self._fail(state, error or own)
+            if error:
+                self._fail(state, error)
+            elif is_last:
+                self._close(state, "completed")
 
-    def _in_turn(self, client: Client, work: Callable[..., None], *arguments: object) -> None:
-        """On the client's own thread, if it has one, and then only while it has no outcome."""
+        self._in_turn(state, write)
 
-        def if_open() -> None:
-            if client in self.open:
-                work(client, *arguments)
-
-        if client.writer is None:
-            return work(client, *arguments)
+    def _in_turn(self, state: RequestState, work: Callable[[], None]) -> None:
+        """Run `work` on the request's own thread, if it has one, unless it has ended by then."""
+        if state.writer is None:
+            return work()
         with suppress(RuntimeError):  # it has been closed
-            client.writer.submit(if_open)
+            state.writer.submit(lambda: work() if state in self.open else None)
 
     def drop_cancelled(self) -> None:
-        for client in self._generating():
-            if client.is_cancelled:
-                self._in_turn(client, self._fail, StatusError(499, "Cancelled."))
+        for state in self._generating():
+            if state.is_cancelled:
+                self._in_turn(state, partial(self._fail, state, StatusError(499, "Cancelled.")))
 
-    def cut_off(self) -> None:
-        for client in self._generating():
-            self._in_turn(client, self._fail, protocol.stopping())
+    def fail_all(self) -> None:
+        for state in self._generating():
+            self._in_turn(state, partial(self._fail, state, protocol.stopping()))
 
     def stop_reading(self) -> None:
         self.is_closed = True
@@ -178,62 +171,86 @@ class RequestHandler:
         self._slow.shutdown()
         self._schemas.shutdown()
 
-    def _generating(self) -> set[Client]:
+    def _generating(self) -> set[RequestState]:
         with self._lock:
-            return set(self.clients.values())
+            return set(self.states.values())
 
-    def _close(self, client: Client, outcome: str) -> None:
-        client.closing.close()
+    def _close(self, state: RequestState, outcome: str) -> None:
+        state.closing.close()
         with self._lock:
-            for request in client.reply.requests if client.reply else ():
-                if self.clients.pop(request, None):
-                    self._worker.abort(request)
+            for request in state.reply.requests if state.reply else ():
+                if self.states.pop(request, None):
+                    self._engine.abort(request)
             self.outcomes[outcome] += 1
-            self.open.discard(client)
+            self.open.discard(state)
 
-    def _fail(self, client: Client, error: Exception, *, is_reading: bool = False) -> None:
+    def _fail(self, state: RequestState, error: Exception) -> None:
         status, message = 500, str(error)
         if isinstance(error, StatusError):
             status = error.status
         elif isinstance(error, QueueFull):
             status = 429
-        elif isinstance(error, TrtqError if is_reading else SchemaError):
+        elif isinstance(error, SchemaError if state.reply else TrtqError):
             status = 400
         elif not isinstance(error, TrtqError):
             message = f"{type(error).__name__}: {error}"
         outcome, code = _OUTCOMES.get(status, ("refused", "INVALID_ARG"))
-        message = f"{status} {message}" if client.is_front else message
         message = message.replace("\0", " ").encode(errors="replace").decode()
-        failure = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
         try:
-            flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            client.sender.send(pb_utils.InferenceResponse(error=failure), flags=flags)
+            if state.request_id is None:
+                failure = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+                flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+                state.sender.send(pb_utils.InferenceResponse(error=failure), flags=flags)
+            else:
+                _send(state, _as_json({"status": status, "message": message}))
         finally:
-            self._close(client, outcome)
+            self._close(state, outcome)
 
 
-def _inputs(incoming: Any) -> dict[str, Any]:
-    given = {}
-    for tensor in incoming.inputs():
-        if (count := math.prod(tensor.shape())) > _MAX_VALUES:
+def _describe(session: Session) -> Json:
+    return protocol.Description(
+        chat_template=session.tokenizer.chat_template,
+        tool_template=session.tokenizer.tool_template,
+        generation_config=session.tokenizer.generation_config,
+        max_model_len=session.runner.allocator.longest,
+    ).model_dump(mode="json")
+
+
+def _parse(text: str) -> GenerateRequest:
+    # The API server's JSON may spell a character in more bytes than its client's did.
+    parsed = protocol.parse_json(text, "The request", 2 * protocol.MAX_BYTES)
+    try:
+        return GenerateRequest.model_validate(parsed)
+    except ValidationError as error:
+        raise TrtqError(describe_problem(error.errors()[0])) from None
+
+
+def _inputs(triton_request: Any) -> Json:
+    inputs = {}
+    for tensor in triton_request.inputs():
+        if (count := math.prod(tensor.shape())) > MAX_VALUES:
             raise TrtqError(f"{tensor.name()} has {count:,} values. Give fewer.")
         name, values = tensor.name(), tensor.as_numpy().reshape(-1).tolist()
         try:
             values = [value.decode() if isinstance(value, bytes) else value for value in values]
         except UnicodeDecodeError:
             raise TrtqError(f"{name} is not valid UTF-8.") from None
-        given[name] = values if name == "stop_words" else values[0]
-    return given
+        inputs[name] = values if name == "stop_words" else values[0]
+    return inputs
 
 
-def _is_quick(given: dict[str, Any]) -> bool:
-    """Short, and with no template. A JSON request shows that without parsing."""
-    text = given.get("text_input", "")
-    is_plain = "messages" not in given and '"messages":' not in text
+def _is_quick(inputs: Json) -> bool:
+    """A quick request is short and has no template. JSON shows that without being parsed."""
+    text = inputs.get("text_input", "")
+    is_plain = "messages" not in inputs and '"messages":' not in text
     return is_plain and len(text) < _QUICK
 
 
-def _send(client: Client, outputs: Outputs, *, is_last: bool) -> None:
+def _as_json(response: ModelResponse) -> Outputs:
+    return {"text_output": json.dumps(response)}
+
+
+def _send(state: RequestState, outputs: Outputs, *, is_last: bool = True) -> None:
     tensors = [
         pb_utils.Tensor(name, np.array([[value.encode()]], dtype=object))
         if isinstance(value, str)
@@ -241,4 +258,4 @@ def _send(client: Client, outputs: Outputs, *, is_last: bool) -> None:
         for name, value in outputs.items()
     ]
     flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_last else 0
-    client.sender.send(pb_utils.InferenceResponse(tensors), flags=flags)
+    state.sender.send(pb_utils.InferenceResponse(tensors), flags=flags)

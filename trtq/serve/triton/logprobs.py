@@ -11,7 +11,7 @@ from trtq.runtime.text.detokenizer import Detokenizer
 from trtq.runtime.text.tokenizer import Tokenizer
 from trtq.serve.protocol import MAX_LOGPROBS
 
-_LEAST = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
+_MIN_LOGPROB = -9999.0  # OpenAI's, for a logprob that JSON cannot hold
 _OF_COMPLETIONS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
@@ -19,11 +19,13 @@ def count_echoed(requests: list[Request]) -> int:
     return sum(len(r.prompt) * (1 + (r.sampler.logprobs or 0)) for r in requests if r.scores_prompt)
 
 
-def require_few_logprobs(requests: list[Request], longest: int) -> None:
+def require_few_logprobs(requests: list[Request], max_model_len: int) -> None:
     count = count_echoed(requests)
     for request in requests:
         if (alternatives := request.sampler.logprobs) is not None:
-            count += min(request.max_tokens, longest - len(request.prompt)) * (1 + alternatives)
+            count += min(request.max_tokens, max_model_len - len(request.prompt)) * (
+                1 + alternatives
+            )
     if count > MAX_LOGPROBS:
         raise TrtqError(
             f"The reply could have {count:,} logprobs, and the limit is {MAX_LOGPROBS:,}. "
@@ -31,7 +33,7 @@ def require_few_logprobs(requests: list[Request], longest: int) -> None:
         )
 
 
-class Scores:
+class LogprobsWriter:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -45,8 +47,8 @@ class Scores:
         # Without stop words, which would hold text back and shift the tokens' offsets.
         self._text = tokenizer.stream(request.prompt, (), markers)
 
-    def written(self, generated: Iterable[tuple[int, Logprobs | None]]) -> dict[str, str]:
-        """A `CompletionDelta`'s scores. The first has those of any echo."""
+    def write(self, generated: Iterable[tuple[int, Logprobs | None]]) -> dict[str, str]:
+        """Write a `CompletionDelta`'s logprobs. The first has those of any echo."""
         if self._is_chat:
             return {"content": ",".join([self._of_chat(*each) for each in generated])}
         rows = [] if self._has_begun else list(self._echoed())
@@ -91,7 +93,7 @@ class Scores:
 
 
 def _number(logprob: float) -> str:
-    return repr(max(_LEAST, logprob))
+    return repr(max(_MIN_LOGPROB, logprob))
 
 
 @functools.lru_cache(2**16)

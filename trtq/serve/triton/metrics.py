@@ -14,6 +14,7 @@ _FAMILIES = {
     "pages_free": ("GAUGE", "KV cache pages that no request holds"),
     "slots_used": ("GAUGE", "State slots that requests hold"),
     "slots_free": ("GAUGE", "State slots that no request holds"),
+    "requests_total": ("COUNTER", "Requests that have ended"),  # a metric for each outcome
     "generated_tokens_total": ("COUNTER", "Tokens generated"),
     "prompt_tokens_total": ("COUNTER", "Tokens in the prompts that were started"),
     "prefix_hit_tokens_total": ("COUNTER", "Prompt tokens that the prefix cache had"),
@@ -46,13 +47,9 @@ class Metrics:
                 )
                 self._families.append(family)
                 options = {"buckets": _BUCKETS[name]} if kind == "HISTOGRAM" else {}
-                self._metrics[name] = family.Metric(labels={"model": model}, **options)
-            family = pb_utils.MetricFamily(
-                "trtq_requests_total", "Requests that have ended", pb_utils.MetricFamily.COUNTER
-            )
-            self._families.append(family)
-            for outcome in outcomes:
-                self._metrics[outcome] = family.Metric(labels={"model": model, "outcome": outcome})
+                for key in outcomes if name == "requests_total" else [name]:
+                    labels = {"model": model} | ({"outcome": key} if key in outcomes else {})
+                    self._metrics[key] = family.Metric(labels=labels, **options)
         except pb_utils.TritonModelException as error:
             pb_utils.Logger.log_warn(f"trtq: no metrics: {error}")
             self._metrics = {}

@@ -74,16 +74,16 @@ class TritonPythonModel:
             raise pb_utils.TritonModelException(str(error)) from None
         pb_utils.Logger.log_info(f"trtq: {args['model_name']} runs on {self._session.hardware}")
         self._has_stopped = self._has_failed = self._is_leaving = self._is_stuck = False
-        self._worker = EngineThread(self._session.batcher)
-        self._desk = RequestHandler(self._session, self._worker)
-        self._metrics = Metrics(args["model_name"], self._session, self._desk.outcomes)
+        self._engine = EngineThread(self._session.batcher)
+        self._handler = RequestHandler(self._session, self._engine)
+        self._metrics = Metrics(args["model_name"], self._session, self._handler.outcomes)
         self._responder = threading.Thread(target=self._respond, name="trtq responses", daemon=True)
         self._responder.start()
 
     def execute(self, requests: list[Any]) -> None:
-        for incoming in requests:
+        for triton_request in requests:
             with _logged():
-                self._desk.accept(incoming)
+                self._handler.accept(triton_request)
 
     def _respond(self) -> None:
         polled, is_last = 0.0, False
@@ -94,16 +94,18 @@ class TritonPythonModel:
                     polled = time.perf_counter()
                     if heartbeat := os.environ.get(HEARTBEAT):
                         os.utime(heartbeat)
-                    self._desk.drop_cancelled()
+                    self._handler.drop_cancelled()
                     self._drain()
                     self._metrics.publish()
                     self._stop_if_ranks_have()
                     self._stop_if_steps_have()
-            owed, tokens, seconds = gather(self._worker.collect(_POLL_SECONDS), self._desk.clients)
+            owed, tokens, seconds = gather(
+                self._engine.collect(_POLL_SECONDS), self._handler.states
+            )
             self._metrics.tokens += tokens
-            for client in owed:
+            for state in owed:
                 with _logged():
-                    self._desk.answer(client)
+                    self._handler.respond(state)
             with _logged():
                 for histogram, value in seconds:
                     self._metrics.observe(histogram, value)
@@ -115,15 +117,15 @@ class TritonPythonModel:
         elif isinstance(followers, WorkerGroup) and followers.is_leaving and not self._is_leaving:
             self._is_leaving = True
             if path := os.environ.get(draining.VARIABLE):
-                draining.ask(Path(path))
+                draining.request(Path(path))
             else:  # Triton drains in its own way
                 self._stop(draining.REQUESTED)
 
     def _stop_if_steps_have(self) -> None:
         has_ranks_failed = self._session.runner.executor.followers.failure  # which ends each step
-        if not has_ranks_failed and (failure := self._worker.failure(self._step_seconds)):
-            self._is_stuck = self._desk.is_closed = True
-            self._desk.cut_off()
+        if not has_ranks_failed and (failure := self._engine.failure(self._step_seconds)):
+            self._is_stuck = self._handler.is_closed = True
+            self._handler.fail_all()
             self._stop(failure)
 
     def _stop(self, cause: str) -> None:
@@ -136,16 +138,16 @@ class TritonPythonModel:
     def _drain(self) -> None:
         path = os.environ.get(draining.VARIABLE)
         if path and (seconds := draining.seconds_left(Path(path))) is not None:
-            self._desk.is_closed = True
+            self._handler.is_closed = True
             if seconds <= 0:
-                self._desk.cut_off()
-            if not self._desk.open:
+                self._handler.fail_all()
+            if not self._handler.open:
                 Path(path).unlink()
 
     def finalize(self) -> None:
-        self._desk.stop_reading()
+        self._handler.stop_reading()
         if not self._is_stuck:
-            self._worker.stop(stopping())
+            self._engine.stop(stopping())
         self._has_stopped = True
         self._responder.join()
         self._metrics.close()

@@ -1,129 +1,107 @@
-"""The JSON protocol: a `GenerateRequest` in, and a `CompletionDelta` for each step out."""
+"""The one way from a `GenerateRequest` to the engine's requests, and from events to deltas."""
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from pydantic import ValidationError
-
-from trtq.core.schema import describe_problem
 from trtq.errors import TrtqError
 from trtq.runtime.request import Event, Request
 from trtq.runtime.session import Session
-from trtq.serve import protocol
-from trtq.serve.protocol import Chat, CompletionDelta, GenerateRequest, Start, Thinking
+from trtq.serve.protocol import MAX_CHOICES, Chat, CompletionDelta, GenerateRequest, Start, Thinking
 from trtq.serve.syntax import Syntax, syntax_of
 from trtq.serve.triton.grammar import Constraint, Grammars, SchemaError, too_many_slow
-from trtq.serve.triton.logprobs import Scores, count_echoed, require_few_logprobs
-from trtq.serve.triton.request_state import Outputs, Reply
+from trtq.serve.triton.logprobs import LogprobsWriter, count_echoed, require_few_logprobs
 from trtq.serve.triton.schema_check import why_unfit
 from trtq.util.confined import Busy
 
 
-def read_ask(text: str) -> GenerateRequest:
-    try:  # the front's JSON may spell a character in more bytes than the client's did
-        return GenerateRequest.model_validate(
-            protocol.parse_json(text, "The request", 2 * protocol.MAX_BYTES)
-        )
-    except ValidationError as error:
-        raise TrtqError(describe_problem(error.errors()[0])) from None
+class Reply:
+    """The answer to one `GenerateRequest`. Each of its choices is a request to the engine."""
 
-
-def describe(session: Session) -> str:
-    tokenizer = session.tokenizer
-    return protocol.Description(
-        chat_template=tokenizer.chat_template,
-        tool_template=tokenizer.tool_template,
-        generation_config=tokenizer.generation_config,
-        longest=session.runner.allocator.longest,
-    ).model_dump_json()
-
-
-class AskReply(Reply):
-    def __init__(self, session: Session, grammars: Grammars, ask: GenerateRequest) -> None:
-        tokenizer, self._grammars, self._form = session.tokenizer, grammars, ask.form
-        if len(ask.prompts) * ask.n > (most := min(protocol.MAX_CHOICES, session.capacity)):
-            raise TrtqError(f"A request may have {most} choices: prompts times n. Ask for fewer.")
-        settings = session.settings(ask.sampling)
-        if ask.form and (settings.ignore_eos or settings.min_length):
+    def __init__(self, session: Session, params: GenerateRequest) -> None:
+        tokenizer, self.structured_output = session.tokenizer, params.structured_output
+        if len(params.prompts) * params.n > (limit := min(MAX_CHOICES, session.capacity)):
+            raise TrtqError(f"A request may have {limit} choices: prompts times n. Ask for fewer.")
+        settings = session.settings(params.sampling)
+        if self.structured_output and (settings.ignore_eos or settings.min_length):
             raise TrtqError(
                 "A schema decides where the reply ends. Drop ignore_eos and min_tokens."
             )
         # Logprobs leave as they come, so that no single response takes long to write or to read.
-        self.streams = ask.stream or settings.logprobs is not None
-        self.has_schema = ask.form is not None
+        self.streams = params.stream or settings.logprobs is not None
         self._choices: dict[Request, _Choice] = {}
         self._unchecked: dict[_Choice, CompletionDelta] = {}
-        for prompt in ask.prompts:
+        for prompt in params.prompts:
             thinking: Thinking = "closed"
             markers: Sequence[str] = ()
-            syntax = Syntax()
+            syntax, is_chat = Syntax(), isinstance(prompt, Chat)
             if isinstance(prompt, Chat):
                 text = tokenizer.render(prompt.messages, prompt.tools, prompt.variables)
                 template = tokenizer.tool_template if prompt.tools else tokenizer.chat_template
                 syntax = syntax_of(template or "")
-                ids, markers = session.encode(text, is_rendered=True), syntax.tokens
-                thinking = syntax.thinking_after(text)
+                ids, thinking = session.encode(text, is_rendered=True), syntax.thinking_after(text)
+                markers = syntax.tokens if prompt.is_parsed else ()
             else:
                 ids = session.encode(prompt) if isinstance(prompt, str) else prompt
-            for number in range(ask.n):
+            for number in range(params.n):
                 seed = None if settings.seed is None else settings.seed + number
                 own = settings.model_copy(update={"seed": seed})
                 request = session.request_for(ids, own, markers)
-                request.scores_prompt = ask.echo and settings.logprobs is not None
-                echo = prompt if isinstance(prompt, str) and ask.echo else ""
-                if ask.echo and isinstance(prompt, list):  # only now are the ids known to be sound
+                request.scores_prompt = params.echo and settings.logprobs is not None
+                echo = prompt if isinstance(prompt, str) and params.echo else ""
+                if params.echo and isinstance(prompt, list):  # the ids have now been checked
                     echo = tokenizer.backend.decode(ids, skip_special_tokens=False)
-                scores = None
+                logprobs = None
                 if settings.logprobs is not None:
-                    scores = Scores(tokenizer, request, echo, markers, isinstance(prompt, Chat))
+                    logprobs = LogprobsWriter(tokenizer, request, echo, markers, is_chat)
                 self._choices[request] = _Choice(
-                    request, len(self._choices), thinking, syntax, echo, ask.only_echo, scores
+                    request, len(self._choices), thinking, syntax, echo, params.only_echo, logprobs
                 )
         self.requests, self._end_ids = list(self._choices), tokenizer.end_ids
         require_few_logprobs(self.requests, session.runner.allocator.longest)
-        self.echoed, self._unfinished = count_echoed(self.requests), len(self.requests)
+        self.num_echoed = count_echoed(self.requests)  # logprobs, each prompt's in one response
+        self._unfinished = len(self.requests)
 
-    def compile(self, closing: ExitStack) -> None:
-        assert self._form
+    def compile(self, grammars: Grammars, closing: ExitStack) -> None:
+        """Constrain the requests to their schema. `closing` gives its memory back."""
+        assert self.structured_output
         compiled: dict[tuple[Thinking, Syntax], Constraint] = {}
         for request, choice in self._choices.items():
             if (key := (choice.thinking, choice.syntax)) not in compiled:
-                compiled[key] = self._grammars.constraint(self._form, *key, closing)
+                compiled[key] = grammars.constraint(self.structured_output, *key, closing)
             request.constraint = compiled[key].copy()
             request.constrain()
 
-    def outputs(self, events: list[Event]) -> Outputs:
-        """Under a schema, a piece that says `stop` waits for the last response, and its check."""
-        own: dict[Request, list[Event]] = {}
+    def deltas(self, events: list[Event]) -> list[CompletionDelta]:
+        """Under a schema, a delta that says `stop` waits for the last response, and its check."""
+        by_choice: dict[_Choice, list[Event]] = {}
         for event in events:
-            own.setdefault(event.request, []).append(event)
-        pieces = []
-        for request, each in own.items():
-            choice = self._choices[request]
-            piece = choice.piece(each)
-            self._unfinished -= piece["finish"] is not None
-            if self._form:
-                choice.texts.append(piece["text"])
-            if self._form and piece["finish"] == "stop":
-                self._unchecked[choice] = piece
+            by_choice.setdefault(self._choices[event.request], []).append(event)
+        deltas = []
+        for choice, own in by_choice.items():
+            delta = choice.delta(own)
+            self._unfinished -= delta["finish"] is not None
+            if self.structured_output:
+                choice.texts.append(delta["text"])
+            if self.structured_output and delta["finish"] == "stop":
+                self._unchecked[choice] = delta
             else:
-                pieces.append(piece)
+                deltas.append(delta)
         if not self._unfinished:
-            pieces += [self._checked(*each) for each in self._unchecked.items()]
-        return {"text_output": json.dumps(pieces)}
+            deltas += [self._checked(*each) for each in self._unchecked.items()]
+        return deltas
 
-    def _checked(self, choice: "_Choice", piece: CompletionDelta) -> CompletionDelta:
-        assert self._form
+    def _checked(self, choice: "_Choice", delta: CompletionDelta) -> CompletionDelta:
+        assert self.structured_output
         try:
-            why = why_unfit("".join(choice.texts), self._form, choice.thinking, choice.syntax)
+            text = "".join(choice.texts)
+            why = why_unfit(text, self.structured_output, choice.thinking, choice.syntax)
         except Busy:
             raise too_many_slow() from None
         if why is None:
-            return piece
+            return delta
         if choice.request.tokens[-1] not in self._end_ids:  # a stop string cut it short
-            return piece | {"finish": "length"}
+            return delta | {"finish": "length"}
         raise SchemaError(f"The schema could not be enforced: {why}. Simplify it.")
 
 
@@ -135,29 +113,29 @@ class _Choice:
     syntax: Syntax
     echo: str
     only_echo: bool
-    scores: Scores | None
+    logprobs: LogprobsWriter | None
     texts: list[str] = field(default_factory=list)  # kept only for a schema's check
-    sent: int = 0  # tokens
+    num_sent: int = 0  # tokens
 
-    def piece(self, events: list[Event]) -> CompletionDelta:
-        request, is_first, finish = self.request, not self.sent, events[-1].finish
+    def delta(self, events: list[Event]) -> CompletionDelta:
+        request, is_first, finish = self.request, not self.num_sent, events[-1].finish
         if self.only_echo:
             events, finish = [], "length"
-        tokens = request.tokens[self.sent : self.sent + len(events)]
-        self.sent += len(events)
+        tokens = request.tokens[self.num_sent : self.num_sent + len(events)]
+        self.num_sent += len(events)
         generated = zip(tokens, [event.logprobs for event in events], strict=True)
-        piece = CompletionDelta(
+        delta = CompletionDelta(
             index=self.index,
             text="".join([event.text for event in events]),
             tokens=len(events),
-            scores=self.scores.written(generated) if self.scores else {},
+            logprobs=self.logprobs.write(generated) if self.logprobs else {},
             finish=finish,
         )
         if is_first:
-            piece["start"] = Start(
+            delta["start"] = Start(
                 prompt_tokens=len(request.prompt),
                 cached_tokens=request.num_cached_tokens or 0,
                 thinking=self.thinking,
                 echo=self.echo,
             )
-        return piece
+        return delta

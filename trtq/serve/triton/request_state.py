@@ -1,7 +1,6 @@
-"""What each client is owed. A response costs more than a token, so waiting tokens share one."""
+"""The state of each Triton request. A response costs more than a token, so tokens share one."""
 
 import time
-from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,50 +8,32 @@ from typing import Any, NamedTuple
 
 from trtq.runtime.engine_core import Delivery
 from trtq.runtime.request import Event, Request
-
-Outputs = dict[str, str | int]  # by the name of a tensor
-
-
-class Reply(ABC):
-    """The answer to one Triton request, which may have several sequences generated."""
-
-    requests: list[Request]
-    streams: bool
-    has_schema = False  # then `compile` and the last `outputs` may be slow
-    echoed = 0  # logprobs of its prompts, each prompt's in one response
-
-    def compile(self, closing: ExitStack) -> None:  # noqa: B027
-        """Constrain the requests to their schema. `closing` gives its memory back."""
-
-    @abstractmethod
-    def outputs(self, events: list[Event]) -> Outputs:
-        """The response for the events since the last one."""
+from trtq.serve.tensors import TensorAdapter
+from trtq.serve.triton.reply import Reply
 
 
 @dataclass(eq=False)
-class Client:
+class RequestState:
     sender: Any
-    is_front: bool  # its errors start with an HTTP status
     arrived: float = field(default_factory=time.perf_counter)
-    reply: Reply | None = None  # once its request has been read
-    unfinished: int = 0  # of its sequences
+    request_id: str | None = None  # only for the API server's, which get JSON and may be aborted
+    adapter: TensorAdapter | None = None  # for all others
+    reply: Reply | None = None  # once the engine has its requests
+    unfinished: int = 0  # of those
     events: list[Event] = field(default_factory=list)  # not yet sent
     last_tokens: dict[Request, float] = field(default_factory=dict)
     error: Exception | None = None
-    ticket: object = None  # by which the front may withdraw it
-    is_withdrawn: bool = False
+    is_aborted: bool = False
     closing: ExitStack = field(default_factory=ExitStack)
     writer: ThreadPoolExecutor | None = None  # one thread, if its responses are slow to write
 
     @property
     def is_cancelled(self) -> bool:
-        return self.is_withdrawn or self.sender.is_cancelled()
+        return self.is_aborted or self.sender.is_cancelled()
 
 
 class Gathered(NamedTuple):
-    """Of any number of steps."""
-
-    owed: dict[Client, None]  # each is to get one response
+    owed: dict[RequestState, None]  # each is to get one response
     tokens: int
     seconds: list[tuple[str, float]]  # by the name of a histogram
 
@@ -61,34 +42,34 @@ def is_news(event: Event) -> bool:
     return bool(event.text or event.finish or event.logprobs)
 
 
-def gather(deliveries: list[Delivery], clients: dict[Request, Client]) -> Gathered:
-    """Add the events to their clients, and take the requests that have ended out of `clients`."""
-    owed: dict[Client, None] = {}
+def gather(deliveries: list[Delivery], states: dict[Request, RequestState]) -> Gathered:
+    """Add the events to their states, and take the requests that have ended out of `states`."""
+    owed: dict[RequestState, None] = {}
     tokens, seconds = 0, []
     for moment, events in deliveries:
         gaps = []
         for event in events:
             tokens += not event.error
-            if (client := clients.get(event.request)) is None:  # it was cancelled
+            if (state := states.get(event.request)) is None:  # it was cancelled
                 continue
-            assert client.reply
+            assert state.reply
             if event.error:
-                client.error = client.error or event.error
+                state.error = state.error or event.error
             else:
-                if (last := client.last_tokens.get(event.request)) is None:
-                    seconds.append(("time_to_first_token_seconds", moment - client.arrived))
+                if (last := state.last_tokens.get(event.request)) is None:
+                    seconds.append(("time_to_first_token_seconds", moment - state.arrived))
                 else:
                     gaps.append(moment - last)
-                client.last_tokens[event.request] = moment
-                client.events.append(event)
+                state.last_tokens[event.request] = moment
+                state.events.append(event)
             if event.finish:
-                seconds.append(("request_seconds", moment - client.arrived))
+                seconds.append(("request_seconds", moment - state.arrived))
             if event.is_last:
-                client.unfinished -= 1
-                del clients[event.request]
-            has_news = client.reply.streams and is_news(event)
-            if has_news or client.error or not client.unfinished:
-                owed[client] = None
+                state.unfinished -= 1
+                states.pop(event.request, None)  # its writer may just have closed it
+            has_news = state.reply.streams and is_news(event)
+            if has_news or state.error or not state.unfinished:
+                owed[state] = None
         if gaps:  # one a step, because each observation is a call into the server
             seconds.append(("inter_token_seconds", max(gaps)))
     return Gathered(owed, tokens, seconds)

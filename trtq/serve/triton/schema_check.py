@@ -24,23 +24,25 @@ _Errors = Iterator[jsonschema.ValidationError]
 _NEW, _OLD = jsonschema.Draft202012Validator, jsonschema.Draft4Validator
 
 
-def why_unfit(text: str, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str | None:
-    """What is wrong with the reply as its client will get it, as a clause. It may raise `Busy`."""
+def why_unfit(
+    text: str, output: StructuredOutput, thinking: Thinking, syntax: Syntax
+) -> str | None:
+    """Say in a clause what is wrong with the reply as its client will get it, or raise `Busy`."""
     try:
-        return _in_child(text, form.model_dump(), thinking, syntax)
+        return _in_child(text, output.model_dump(), thinking, syntax)
     except Refused as refusal:
         return f"the reply could not be checked, because {refusal}"
 
 
-def _check(text: str, form: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str | None:
-    tools = [{"function": {"name": name}} for name in form.calls]
-    syntax = syntax if form.calls else syntax._replace(style=None)
+def _check(text: str, output: StructuredOutput, thinking: Thinking, syntax: Syntax) -> str | None:
+    tools = [{"function": {"name": name}} for name in output.calls]
+    syntax = syntax if output.calls else syntax._replace(style=None)
     parts = ReplyParser(thinking, syntax, tools, is_constrained=True).feed(text, "stop")
-    documents = [(v.arguments, form.calls.get(v.name, False)) for f, v in parts if f == "call"]
-    if not (documents or form.text):
-        if form.answer is None:
+    documents = [(v.arguments, output.calls.get(v.name, False)) for f, v in parts if f == "call"]
+    if not (documents or output.text):
+        if output.answer is None:
             return "the reply has no call that can be read"
-        documents = [("".join(v for f, v in parts if f == "content"), form.answer)]
+        documents = [("".join(v for f, v in parts if f == "content"), output.answer)]
     return next(filter(None, (_why_invalid(*document) for document in documents)), None)
 
 
@@ -81,7 +83,7 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Json) -> _Errors
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> _Errors:
-    """In JSON Schema's dialect, which has \\p{L}, and whose \\d and \\w are ASCII."""
+    """A pattern is in JSON Schema's dialect, which has \\p{L}, and whose \\d and \\w are ASCII."""
     if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value, regex.V1):
         yield jsonschema.ValidationError("")
 
@@ -104,10 +106,10 @@ _Validator: Any = jsonschema.validators.extend(
 )
 
 
-def _answer(text: str, form: Json, thinking: Thinking, syntax: list[Any]) -> str | None:
+def _answer(text: str, output: Json, thinking: Thinking, syntax: list[Any]) -> str | None:
     fields: Any = (tuple(each) if isinstance(each, list) else each for each in syntax)
     try:
-        return _check(text, StructuredOutput(**form), thinking, Syntax(*fields))
+        return _check(text, StructuredOutput(**output), thinking, Syntax(*fields))
     except MemoryError:
         raise
     except Exception as error:

@@ -57,7 +57,7 @@ _STARTED = ("Started HTTPService", "Started GRPCInferenceService", "Started Metr
 
 
 def find_server() -> Path:
-    """A full installation if there is one, else the one in NVIDIA's nvidia-pytriton wheel."""
+    """Find a full installation of Triton, or else the one in NVIDIA's nvidia-pytriton wheel."""
     if installed := shutil.which("tritonserver") or shutil.which(
         "/opt/tritonserver/bin/tritonserver"
     ):
@@ -82,7 +82,7 @@ def find_server() -> Path:
 
 
 def server_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
-    """The server and its environment, to start in `scratch` and run models in this Python."""
+    """The command and its environment start in `scratch`, and run models in this Python."""
     server, environment = find_server(), dict(os.environ)
 
     def prepend(name: str, *folders: object) -> None:
@@ -116,7 +116,7 @@ class Server:
 
     @property
     def address(self) -> str:
-        """That of gRPC."""
+        """The address is that of gRPC."""
         return f"unix:{self.folder}/grpc:1"
 
     @property
@@ -129,7 +129,7 @@ class Server:
 
     @property
     def heartbeat(self) -> int:
-        """It changes several times a second, for as long as the model's Python runs."""
+        """The value changes several times a second, for as long as the model's Python runs."""
         return (self.folder / "heartbeat").stat().st_mtime_ns
 
     def fail(self, silence: str) -> None:
@@ -158,7 +158,7 @@ class Server:
     @property
     def is_drain_requested(self) -> bool:
         """Another node of a split bundle has been told to stop."""
-        return draining.is_asked(self.folder / "drain")
+        return draining.is_requested(self.folder / "drain")
 
 
 def model_name(name: str) -> str:
@@ -170,7 +170,7 @@ def model_name(name: str) -> str:
 def serving(
     bundle: Path, name: str, settings: dict[str, str], log: Callable[[str], None]
 ) -> Iterator[Server]:
-    """Triton, which only this user can reach. Yields once it listens."""
+    """Run a Triton that only this user can reach, and yield once it listens."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtq-")))
         stack.callback(os.close, opened := os.open(folder, os.O_RDONLY))
