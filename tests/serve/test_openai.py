@@ -179,6 +179,11 @@ def test_generate_takes_labels_and_refuses_every_other_key_that_it_does_not_read
     assert (complaint or "text_output") in response.text
 
 
+def test_a_clients_tensor_cannot_replace_the_salt_that_a_gateway_gave_as_a_parameter():
+    with pytest.raises(trtq.TrtqError, match="cache_salt is both an input and a parameter"):
+        TensorAdapter({"text_input": "a", "cache_salt": "theirs"}, {"cache_salt": "mine"})
+
+
 def test_a_null_in_a_tool_or_a_templates_variable_counts_as_absent(client):
     def size(**body):
         return chat(client, max_tokens=1, extra_body=body).usage.prompt_tokens

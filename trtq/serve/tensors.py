@@ -86,6 +86,8 @@ def _prompt(text: str | None, messages: str | None) -> str | Chat:
 
 class TensorAdapter:
     def __init__(self, inputs: Json, parameters: Json) -> None:
+        if twice := [n for n in RUNTIME_INPUTS if n in inputs and n in parameters]:
+            raise StatusError(400, f"{twice[0]} is both an input and a parameter. Give it once.")
         # Triton passes on whatever is no input as a parameter, and an older config.pbtxt has fewer.
         given = {n: parameters.pop(n) for n in RUNTIME_INPUTS if n in parameters} | inputs
         if len(parameters) > 64:
