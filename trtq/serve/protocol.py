@@ -85,7 +85,7 @@ class Chat(Schema):
 
 
 class StructuredOutput(Schema):
-    """What a reply may be, after any reasoning."""
+    """The fields say what a reply may be, after any reasoning."""
 
     text: bool = False  # free text, which calls may follow
     answer: Json | None = None  # JSON that fits this schema
@@ -113,7 +113,7 @@ class Start(TypedDict):
 
 
 class CompletionDelta(TypedDict):
-    """What one choice has gained since its last delta."""
+    """A delta has what one choice has gained since its last."""
 
     index: int
     start: NotRequired[Start]  # in its first

@@ -36,7 +36,7 @@ class TritonClient:
 
     @property
     def silence(self) -> float:
-        """The seconds for which requests have been open with no response to any of them."""
+        """Count the seconds for which requests have been open with no response to any."""
         return time.monotonic() - self._heard if self._open else 0.0
 
     def fail_all(self, error: StatusError) -> None:
