@@ -79,7 +79,7 @@ def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
         core.scheduler.add(each)
     while not core.is_idle:
         assert not any(event.error for event in core.step())
-        if requests[1].tokens and requests[1].is_awaited:
+        if requests[1].tokens and requests[1].num_in_flight:
             core.scheduler.remove(requests[1])
     assert (max(depth), depth[-1]) == (2, 0)
     assert requests[-1].num_cached_tokens >= 64
