@@ -1,10 +1,12 @@
 """A split bundle as real processes, over gloo, on the reference executor."""
 
+import gc
 import os
 import random
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -185,6 +187,21 @@ def test_no_abort_waits_for_another_or_holds_up_its_caller(monkeypatch):
     graphs_freed.set()
     own.await_stopped()
     assert not aborting
+
+
+def test_a_broken_connection_is_a_lost_peer_and_no_fault_of_this_rank():
+    store = open_store(Hosts(), RankSettings(bundle="", nodes=1, executor="reference", timeout=30))
+    hosts = Hosts(port=store.port)
+
+    def join(rank):
+        return process_groups.ProcessGroups(store, hosts, Parallel(2, 1, 1), rank, 30, lambda: None)
+
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(join, (0, 1)))
+    del groups[0]
+    gc.collect()
+    with pytest.raises(process_groups.PeerLost):
+        messages.receive(groups[0].messages)
 
 
 def test_a_step_that_never_ends_fails_though_its_rank_answers(monkeypatch):
