@@ -3,6 +3,8 @@
 import importlib.metadata
 import importlib.util
 
+from packaging.version import InvalidVersion, Version
+
 from trtq.errors import TrtqError
 
 
@@ -15,15 +17,22 @@ def install_command(extra: str) -> str:
 
 
 def require(purpose: str, extra: str, *modules: str) -> None:
-    """Fail unless the modules of an optional extra are installed. Imports none of them."""
+    """Fail unless the modules of an optional extra are installed. It imports none of them."""
     missing = [module for module in modules if not installed(module)]
     if missing:
         raise TrtqError(f"{purpose} needs {', '.join(missing)}. Run {install_command(extra)}.")
 
 
 def why_missing(extra: str, *modules: str) -> str | None:
-    """What to run, if any of these modules of an extra is not installed."""
+    """Say what to run, if any of these modules of an extra is not installed."""
     return None if all(map(installed, modules)) else f"run {install_command(extra)}"
+
+
+def parse_version(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
 
 
 def versions(*distributions: str) -> str:
