@@ -15,6 +15,7 @@ MAX_BYTES = 60 * 2**20
 GROUPS = {
     "wheels": (
         *("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
+        "msgspec",
         *("tritonclient", "protobuf"),  # its schema needs a protobuf as new as its own
     ),
     "tensorrt-rtx": (
