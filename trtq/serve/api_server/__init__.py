@@ -1,0 +1,1 @@
+"""The HTTP and gRPC server of `trtq serve`, which stands between its clients and Triton."""

@@ -1,1 +1,0 @@
-"""The HTTP server of `trtq serve`, which stands in front of Triton."""
