@@ -39,19 +39,19 @@ def request(prompt: list[int], max_tokens: int, constraint: Any = None, **settin
 def decoding_batch(contract: Contract, context: int, tokens: int) -> EngineCore:
     """Eight requests that have `context` tokens behind them, and no executor."""
     contract = contract.model_copy(update={"max_batch_size": 8, "max_seq_len": context + tokens})
-    batcher = EngineCore(ModelRunner(contract, IdleExecutor(contract), 8), 0)
+    core = EngineCore(ModelRunner(contract, IdleExecutor(contract), 8), 0)
     for _ in range(8):
-        batcher.scheduler.add(each := request([0] * context, tokens))
+        core.scheduler.add(each := request([0] * context, tokens))
         each.num_computed_tokens, each.snapshot_at = context, []
         each.tokens.append(0)
-    return batcher
+    return core
 
 
-def finish(batcher: EngineCore, *requests: Request) -> list[Event]:
+def finish(core: EngineCore, *requests: Request) -> list[Event]:
     """Add the requests, and run until none is left."""
     for each in requests:
-        batcher.scheduler.add(each)
+        core.scheduler.add(each)
     events = []
-    while not batcher.is_idle:
-        events += batcher.step()
+    while not core.is_idle:
+        events += core.step()
     return events

@@ -9,24 +9,27 @@ import signal
 import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import psutil
 import requests
 from tritonclient import grpc
 
-from devtools.helpers import PATIENCE, started
+from devtools.helpers import PATIENCE, Process, started
 from trtq.serve.triton.server import running, server_command
 
 http = requests.Session()
 http.trust_env = False
-_claims = []
+_claims: list[socket.socket] = []
+Server = SimpleNamespace  # as `served` makes it
 
 
-def free_ports():
+def free_ports() -> int:
     """Return the first of three ports in a row, which no other test process will be given.
 
     Triton takes seconds to listen, so a port that is merely free could be given out twice. The
@@ -46,7 +49,9 @@ def free_ports():
     raise AssertionError("no three ports in a row are free")
 
 
-def tritonserver(folder, *arguments, **settings):
+def tritonserver(
+    folder: Path, *arguments: str, **settings: str
+) -> tuple[AbstractContextManager[Any], int]:
     """Return a context in which Triton runs in `folder`, and its HTTP port."""
     shutil.rmtree(folder / "backends", ignore_errors=True)
     (command, environment), port = server_command(folder), free_ports()
@@ -56,27 +61,32 @@ def tritonserver(folder, *arguments, **settings):
 
 
 @contextmanager
-def served(bundle, *options, key=None, files=None):
+def served(
+    bundle: Path | str, *options: object, key: str | None = None, files: int | None = None
+) -> Iterator[Server]:
     """Run `trtq serve`, yield once it has said that it is ready, and stop it as Ctrl-C would.
 
     `files` is a hard limit on the open files of each of its processes.
     """
 
-    def limit():
+    def limit() -> None:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
         if files:
             resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
-    port, log, said = free_ports(), [], []
+    port, log, said = free_ports(), list[str](), list[str]()
     keyed = ("--api-key", key) if key else ()
     with started("serve", bundle, "--port", port, *keyed, *options, prepare=limit) as process:
-        reader = threading.Thread(target=lambda: log.extend(iter(process.stderr)), daemon=True)
+        assert process.stdout
+        reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
         reader.start()
         while "base URL" not in (line := process.stdout.readline()):
-            assert line, (reader.join(), log)
+            if not line:
+                reader.join()
+                raise AssertionError(log)
             said.append(line)
         server = SimpleNamespace(process=process, port=port, log=log, said=said, key=key)
-        server.model = re.search("/v2/models/(.*)/generate", "".join(said))[1]
+        server.model = re.findall("/v2/models/(.*)/generate", "".join(said))[0]
         server.url = f"http://127.0.0.1:{port}"
         server.headers = {"authorization": f"Bearer {key}"} if key else {}
         server.children = psutil.Process(process.pid).children(recursive=True)
@@ -88,7 +98,7 @@ def served(bundle, *options, key=None, files=None):
             reader.join()
 
 
-def own_files(process):
+def own_files(process: Process) -> list[Path]:
     """List the temporary folder of a running `trtq serve`, and its files in /dev/shm."""
     (triton,) = psutil.Process(process.pid).children()
     shared = {each.path for each in triton.memory_maps() if each.path.startswith("/dev/shm/")}
@@ -96,7 +106,7 @@ def own_files(process):
 
 
 @contextmanager
-def connections(port, count, first=b""):
+def connections(port: int, count: int, first: bytes = b"") -> Iterator[list[socket.socket]]:
     """Open `count` connections, which each send `first` and then nothing."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
@@ -108,7 +118,7 @@ def connections(port, count, first=b""):
         yield opened
 
 
-def is_closed(connection):
+def is_closed(connection: socket.socket) -> bool:
     """Tell whether the other side has closed the connection, and discard what has come."""
     connection.setblocking(False)
     try:
@@ -117,12 +127,14 @@ def is_closed(connection):
         return not isinstance(error, BlockingIOError)
 
 
-def post(server, path, body=None, stream=False, **options):
+def post(
+    server: Server, path: str, body: object = None, stream: bool = False, **options: Any
+) -> requests.Response:
     options = {"json": body, "headers": server.headers, "timeout": PATIENCE} | options
     return http.post(server.url + path, stream=stream, **options)
 
 
-def unread(server, path, body, missing=0):
+def unread(server: Server, path: str, body: object, missing: int = 0) -> socket.socket:
     """Send a request but for `missing` bytes, and return its socket."""
     data = json.dumps(body)
     headers = server.headers | {"host": "localhost", "content-length": len(data) + missing}
@@ -132,9 +144,11 @@ def unread(server, path, body, missing=0):
     return connection
 
 
-def grpc_stream(server, model, headers=None, **values):
+def grpc_stream(
+    server: Server, model: str, headers: dict[str, str] | None = None, **values: Any
+) -> tuple[Any, queue.Queue[Any]]:
     """Send one request, and return the client and a queue of its replies and errors."""
-    client, replies = grpc.InferenceServerClient(f"127.0.0.1:{server.port + 1}"), queue.Queue()
+    client, replies = grpc.InferenceServerClient(f"127.0.0.1:{server.port + 1}"), queue.Queue[Any]()
     client.start_stream(lambda result, error: replies.put(error or result), headers=headers)
     types = {str: object, bool: bool, int: np.int32, float: np.float32, list: object}
     inputs = []
@@ -146,12 +160,12 @@ def grpc_stream(server, model, headers=None, **values):
     return client, replies
 
 
-def events(response):
+def events(response: requests.Response) -> Iterator[Any]:
     lines = (line.removeprefix(b"data: ") for line in response.iter_lines(None) if line)
     return (line if line == b"[DONE]" else json.loads(line) for line in lines)
 
 
-def metrics(server):
+def metrics(server: Server) -> dict[str, float]:
     """A key is a metric's name, and the values of its labels but for the model and its version."""
     url = f"http://127.0.0.1:{server.port + 2}/metrics"
     text, found = http.get(url, headers=server.headers, timeout=PATIENCE).text, {}
@@ -161,7 +175,7 @@ def metrics(server):
     return found
 
 
-def wait_for(server, **wanted):
+def wait_for(server: Server, **wanted: float) -> dict[str, float]:
     deadline = time.monotonic() + PATIENCE
     while not wanted.items() <= (found := metrics(server)).items():
         assert time.monotonic() < deadline, {name: found.get(name) for name in wanted}
@@ -169,7 +183,7 @@ def wait_for(server, **wanted):
     return found
 
 
-def wait_until_idle(server):
+def wait_until_idle(server: Server) -> dict[str, float]:
     """Metrics lag. Once they show a new request come and go, they have counted all before it."""
     idle = {"requests_running": 0, "requests_waiting": 0, "pages_used": 0}
     wait_for(server, **idle)

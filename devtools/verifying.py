@@ -17,12 +17,15 @@ def source_of(bundle: Bundle, checkpoint: Path | None = None) -> Source:
 
 
 def judged(
-    bundle: Bundle, twin: Executor | None = None, checkpoint: Path | None = None, seed: int = 0
+    bundle: Bundle,
+    instrumented: Executor | None = None,
+    checkpoint: Path | None = None,
+    seed: int = 0,
 ) -> BlockTally:
-    """The bundle's graphs, or `twin`, against the bundle's checkpoint or another one."""
+    """The bundle's graphs, or `instrumented`, against the bundle's checkpoint or another one."""
     probe, source = probe_for(bundle, seed), source_of(bundle, checkpoint)
-    if twin:
-        trace = trace_tapped(probe, bundle.manifest.contract, twin)
+    if instrumented:
+        trace = trace_tapped(probe, bundle.manifest.contract, instrumented)
     else:
         trace = trace_graphs(probe, bundle, streams_of(bundle), source.decoder.inventory.states)
     return judge_trace(source, probe, trace, silent)

@@ -78,24 +78,24 @@ def request(generator: random.Random, length: int, tokens: int, **settings: Any)
 @functools.cache
 def decoding(batch: int, kind: str) -> EngineCore:
     """Sequences of about 1,024 tokens, with the prefix cache on."""
-    batcher = EngineCore(ModelRunner(contract_of(batch, 4096, 4), Idle(), batch, "own"), 0)
+    core = EngineCore(ModelRunner(contract_of(batch, 4096, 4), Idle(), batch, "own"), 0)
     generator = random.Random(0)
     requests = [request(generator, 1000 + n % 64, 2000, **SETTINGS[kind]) for n in range(batch)]
     for each in requests:
-        batcher.scheduler.add(each)
+        core.scheduler.add(each)
     while not all(each.tokens for each in requests):
-        batcher.step()
-    return batcher
+        core.step()
+    return core
 
 
 def answer() -> None:
     """Time the steps that each line of stdin asks for."""
     for line in sys.stdin:
         batch, kind = line.rstrip().split(" ", 1)
-        batcher = decoding(int(batch), kind)
+        core = decoding(int(batch), kind)
         start = time.process_time()
         for _ in range(STEPS):
-            events = batcher.step()
+            events = core.step()
         seconds = time.process_time() - start
         assert len(events) == int(batch) and not any(event.is_last for event in events)
         print(seconds / STEPS, flush=True)
@@ -147,15 +147,15 @@ def shapes(rows: int) -> Iterator[str]:
             exact.append(shape)
             return shape
 
-    batcher, generator = (
+    core, generator = (
         EngineCore(ModelRunner(contract, Recording(), 64), 512),
         random.Random(0),
     )
     for _ in range(512):
         length, tokens = round(2 ** generator.uniform(4, 14)), generator.randint(16, 256)
-        batcher.scheduler.add(request(generator, length, tokens))
-    while not batcher.is_idle:
-        batcher.step()
+        core.scheduler.add(request(generator, length, tokens))
+    while not core.is_idle:
+        core.step()
 
     padding = Shapes(contract, "segments")
     served = padding.served(contract.max_seq_len)

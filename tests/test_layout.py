@@ -132,6 +132,15 @@ def test_a_branch_on_a_backend_is_noticed(planted):
     assert traces_of_backends(planted)
 
 
+def test_no_script_imports_a_test():
+    graph = grimp.build_graph("devtools", include_external_packages=True, cache_dir=None)
+    imported = {name.partition(".")[0] for name in graph.modules}
+    for script in ROOT.glob("scripts/*.py"):
+        imported.update(re.findall(r"^ *(?:from|import) (\w+)", script.read_text(), re.MULTILINE))
+    assert {"trtq", "devtools"} <= imported
+    assert imported.isdisjoint({"tests", *(path.stem for path in (ROOT / "tests").iterdir())})
+
+
 def import_cycle(*packages):
     """grimp also counts imports inside functions, and those for type checkers."""
     graph = grimp.build_graph(*packages, cache_dir=None)

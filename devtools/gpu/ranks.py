@@ -47,16 +47,16 @@ def _check_serving(bundle: Bundle, executor: str) -> Iterator[Result]:
         yield Result("warming up", "measured", detail)
 
     # In 16 bits a near tie may go either way, so each token need only be one of the best.
-    generator, batcher = random.Random(0), session.batcher
+    generator, core = random.Random(0), session.engine_core
     prefix = generator.choices(range(1000), k=70)
     requests = [request(prefix + generator.choices(range(1000), k=n), 8) for n in range(1, 13)]
     for each in requests:
-        batcher.scheduler.add(each)
-    while not batcher.is_idle:
-        if errors := [event.error for event in batcher.step() if event.error]:
+        core.scheduler.add(each)
+    while not core.is_idle:
+        if errors := [event.error for event in core.step() if event.error]:
             raise errors[0]
         if requests[1].tokens:
-            batcher.scheduler.remove(requests[1])
+            core.scheduler.remove(requests[1])
     places = []
     for each in requests:
         alone = session.logits(each.prompt + each.tokens, None)[len(each.prompt) - 1 : -1]

@@ -53,26 +53,26 @@ def check_runtime(device: Device, folder: Path) -> Iterator[Result]:
     runner = _Recording(contract, executor, 2, "own")
     runner.steps = []
     runner.warm_up()
-    batcher = EngineCore(runner, 9)
+    core = EngineCore(runner, 9)
 
     def result(name: str, fault: str | None, otherwise: str) -> Result:
         return Result(name, "failed" if fault else "passed", fault or otherwise, engine_ran=on_gpu)
 
-    fault = _second_turn_fault(batcher, runner)
+    fault = _second_turn_fault(core, runner)
     yield result("prefixes and overlap", fault, "a second turn matches a plain sequence")
-    fault = _waiting_fault(batcher, contract.vocab_size, on_gpu=on_gpu)
+    fault = _waiting_fault(core, contract.vocab_size, on_gpu=on_gpu)
     yield result("sampling", fault, "every option ran" + (" with no wait" if on_gpu else ""))
 
 
-def _second_turn_fault(batcher: EngineCore, runner: _Recording) -> str | None:
+def _second_turn_fault(core: EngineCore, runner: _Recording) -> str | None:
     """Two turns with another request between, against the same steps on one plain sequence."""
     generator, vocab = random.Random(0), range(runner.contract.vocab_size)
     runner.steps = []
-    finish(batcher, first := request(generator.choices(vocab, k=70), 6))
+    finish(core, first := request(generator.choices(vocab, k=70), 6))
     steps, runner.steps = runner.steps, []
-    finish(batcher, request(generator.choices(vocab, k=70), 2))
+    finish(core, request(generator.choices(vocab, k=70), 2))
     runner.steps = steps
-    finish(batcher, second := request(first.span(0, 76) + generator.choices(vocab, k=9), 20))
+    finish(core, second := request(first.span(0, 76) + generator.choices(vocab, k=9), 20))
     runner.steps = []
     if not second.num_cached_tokens:
         return "the second turn found nothing in the prefix cache"
@@ -99,12 +99,12 @@ def _waiting_refused() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def _waiting_fault(batcher: EngineCore, vocab: int, *, on_gpu: bool) -> str | None:
+def _waiting_fault(core: EngineCore, vocab: int, *, on_gpu: bool) -> str | None:
     """With every sampling option, torch never waits for the device but for a step's tokens."""
     odd = torch.arange(vocab).numpy() % 2 == 1
     masked = request([1] * 60, 8, lambda tokens: odd, **_EVERY_OPTION)
     with _waiting_refused() if on_gpu else nullcontext():
-        events = finish(batcher, masked, request([2] * 3, 8), request([1] * 61, 8))
+        events = finish(core, masked, request([2] * 3, 8), request([1] * 61, 8))
     if errors := [event.error for event in events if event.error]:
         return str(errors[0])
     return None if all(odd[masked.tokens]) else "a token that its mask forbids was sampled"

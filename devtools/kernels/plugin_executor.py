@@ -44,7 +44,7 @@ class Launched:
 
 
 class PluginExecutor(Executor):
-    """It launches the bundle's own cubins, if it has them, and has the outputs of a twin."""
+    """It launches the bundle's own cubins, if it has them, and returns the taps of each block."""
 
     def __init__(self, bundle: Bundle, kernels_on: Device, gather: Gather = alone) -> None:
         self._collective = collective_operator(gather)

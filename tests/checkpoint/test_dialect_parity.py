@@ -86,15 +86,15 @@ def test_per_channel_weights_with_per_token_activations(tmp_path):
     folder = producers.quantize(
         model, tmp_path / "model", "FP8_PER_CHANNEL_PER_TOKEN_CFG", kv_cache=False
     )
-    twin = producers.dequantized_model(folder)
-    assert_parity(on_cpu(folder, tmp_path / "exact"), TOKENS, producers.logits(twin), (1, 7))
-    for name, module in twin.named_modules():
+    reference = producers.dequantized_model(folder)
+    assert_parity(on_cpu(folder, tmp_path / "exact"), TOKENS, producers.logits(reference), (1, 7))
+    for name, module in reference.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(
                 lambda _, x: fp8_eager(x[0], x[0].abs().amax(-1, keepdim=True))
             )
     actual = on_cpu(folder, tmp_path / "rounded", {"dtype": "float32"}).logits(TOKENS[:2])
-    np.testing.assert_allclose(actual, producers.logits(twin, TOKENS[:2]), rtol=0, atol=1e-3)
+    np.testing.assert_allclose(actual, producers.logits(reference, TOKENS[:2]), rtol=0, atol=1e-3)
     assert set(built(folder, tmp_path).values()) == {("fp8", "fp8"), ("bfloat16", "bfloat16")}
 
 

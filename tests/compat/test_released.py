@@ -151,10 +151,10 @@ def test_a_stored_bundle_answers_on_triton_and_on_openais_routes(stored):
         request = {"messages": json.dumps(facts["prompt"]), "max_tokens": 6}
         url = f"http://127.0.0.1:{port}/v2/models/engines/generate"
         reply = http.post(url, json=request, timeout=120).json()
-        with served("engines", "--triton", f"127.0.0.1:{port + 1}") as front:
+        with served("engines", "--triton", f"127.0.0.1:{port + 1}") as api_server:
             chat = {"messages": facts["prompt"], "max_tokens": 6, "temperature": 0}
-            (choice,) = post(front, "/v1/chat/completions", chat).json()["choices"]
-            newer = post(front, "/v2/models/engines/generate", request | {"min_p": 1}).json()
+            (choice,) = post(api_server, "/v1/chat/completions", chat).json()["choices"]
+            newer = post(api_server, "/v2/models/engines/generate", request | {"min_p": 1}).json()
         http.close()  # Triton waits for open connections
     assert reply["text_output"] == newer["text_output"] == facts["text"]
     assert choice["message"]["content"] == facts["text"]

@@ -65,7 +65,7 @@ def with_exponents(model, folder, dtype):
             codes = (tensors[name] / steps[:rows, :columns]).to(torch.float8_e4m3fn)
             tensors[name] = (codes.double() * steps[:rows, :columns]).bfloat16()  # exactly
             packed |= {name: codes, f"{name}_scale_inv": exponents.byte().view(dtype)}
-    twin = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with editing_tensors(folder) as tensors:
         tensors |= packed
     with editing_json(folder / "config.json") as config:
@@ -74,7 +74,7 @@ def with_exponents(model, folder, dtype):
             "weight_block_size": [128, 128],
             "scale_fmt": "ue8m0",
         }
-    return twin
+    return reference
 
 
 @pytest.fixture(scope="module", params=[torch.float8_e8m0fnu, torch.uint8], ids=["e8m0", "bytes"])
@@ -86,10 +86,10 @@ def exponents(request, tmp_path_factory):
 
 
 def test_e8m0_scales_match_their_formula(exponents, tmp_path):
-    folder, twin = exponents
+    folder, reference = exponents
     assert (trtq.plan(folder)["quantization"]["weights"], problems(folder)) == ("fp8", {})
-    assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, producers.logits(twin), (1, 7))
-    assert_values(folder, DOWN, twin.get_submodule(DOWN).weight.detach().numpy())
+    assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, producers.logits(reference), (1, 7))
+    assert_values(folder, DOWN, reference.get_submodule(DOWN).weight.detach().numpy())
 
 
 def test_experts_with_e8m0_scales_match_their_formula_and_build(tmp_path):
@@ -100,9 +100,9 @@ def test_experts_with_e8m0_scales_match_their_formula_and_build(tmp_path):
         num_experts_per_tok=2,
         moe_intermediate_size=256,
     )
-    twin = with_exponents(model, tmp_path / "model", torch.float8_e8m0fnu)
+    reference = with_exponents(model, tmp_path / "model", torch.float8_e8m0fnu)
     on_reference = on_cpu(tmp_path / "model", tmp_path / "bundle")
-    assert_parity(on_reference, TOKENS, producers.logits(twin), (1, 7))
+    assert_parity(on_reference, TOKENS, producers.logits(reference), (1, 7))
     engines = cli_json("inspect", build(tmp_path / "model", tmp_path / "engines"))
     assert engines["audit_status"] == "passed"
 
@@ -142,46 +142,46 @@ def with_factors(folder, chosen):
 
     It multiplies the input, as ModelOpt's quantizer does. q and k have the same, and v its own.
     """
-    twin = producers.dequantized_model(folder)
+    reference = producers.dequantized_model(folder)
     with editing_tensors(folder) as tensors:
-        for name, module in twin.named_modules():
+        for name, module in reference.named_modules():
             if f"{name}.weight_scale" in tensors and chosen(name):
                 seed = torch.Generator().manual_seed(sum(name.replace("k_", "q_").encode()))
                 factors = (0.5 + torch.rand(module.in_features, generator=seed)).bfloat16()
                 tensors[f"{name}.pre_quant_scale"] = factors
                 module.register_forward_pre_hook(lambda _, x, by=factors: x[0] * by)
-    return twin
+    return reference
 
 
 @pytest.fixture
 def awq(nvfp4_llama, copy_of):
     folder = copy_of(nvfp4_llama)
-    twin = with_factors(folder, lambda name: "up_proj" not in name)
+    reference = with_factors(folder, lambda name: "up_proj" not in name)
     relabel(folder, quant_algo="NVFP4_AWQ", has_zero_point=False, pre_quant_scale=True)
-    return folder, twin
+    return folder, reference
 
 
 def test_a_pre_quant_scale_matches_its_formula(awq, tmp_path):
-    folder, twin = awq
+    folder, reference = awq
     assert (trtq.plan(folder)["quantization"]["weights"], problems(folder)) == ("nvfp4", {})
-    expected, tensors = producers.logits(twin), producers.read_tensors(folder)
+    expected, tensors = producers.logits(reference), producers.read_tensors(folder)
     assert_parity(on_cpu(folder, tmp_path / "exact"), TOKENS, expected, (1, 7))
     converted = EXACT | {"overrides": {"*.self_attn.*_proj": "unquantized"}}
     assert_parity(on_cpu(folder, tmp_path / "converted", converted), TOKENS, expected, [7])
-    weight = twin.get_submodule(DOWN).weight.detach().double()
+    weight = reference.get_submodule(DOWN).weight.detach().double()
     assert_values(folder, DOWN, (weight * tensors[f"{DOWN}.pre_quant_scale"]).numpy())
 
 
 def test_a_pre_quant_scale_comes_before_the_rounding(awq, tmp_path):
-    folder, twin = awq
+    folder, reference = awq
     tensors = producers.read_tensors(folder)
-    for name, module in twin.named_modules():
+    for name, module in reference.named_modules():
         if (scale := tensors.get(f"{name}.input_scale")) is not None:
             module.register_forward_pre_hook(
                 lambda _, x, s=scale: producers.round_to_nvfp4(x[0], s)
             )
     model = on_cpu(folder, tmp_path / "bundle", {"dtype": "float32", "kv_cache": "unquantized"})
-    expected = producers.logits(twin, TOKENS[:2])
+    expected = producers.logits(reference, TOKENS[:2])
     np.testing.assert_allclose(model.logits(TOKENS[:2]), expected, rtol=0, atol=1e-3)
 
 
@@ -193,9 +193,9 @@ def test_with_a_pre_quant_scale_the_engines_keep_their_fp4_gemms(awq, tmp_path):
 
 def test_latent_attention_in_fp8_applies_a_pre_quant_scale(tmp_path):
     folder = producers.quantize(families.model("deepseek"), tmp_path / "model", kv_cache=False)
-    twin = with_factors(folder, lambda name: ".self_attn." in name)
+    reference = with_factors(folder, lambda name: ".self_attn." in name)
     assert any("kv_b_proj.pre_quant_scale" in name for name in producers.read_tensors(folder))
-    assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, producers.logits(twin), (1, 7))
+    assert_parity(on_cpu(folder, tmp_path / "bundle"), TOKENS, producers.logits(reference), (1, 7))
 
 
 def test_awq_is_weight_only_if_no_module_has_an_input_scale(awq):

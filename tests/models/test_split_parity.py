@@ -38,9 +38,9 @@ SIZES = itertools.cycle([(4, 1), (2, 2), (2, 1)])
 )
 @pytest.mark.each_family
 def test_each_family_matches(name, format_, sizes, tmp_path):
-    twin = split.checkpoint(name, format_, tmp_path / "model")
+    reference = split.checkpoint(name, format_, tmp_path / "model")
     ranks = InThreads(lowered(tmp_path / "model", tmp_path / "bundle", *sizes))
-    assert_parity(ranks, TOKENS, producers.logits(twin, TOKENS), [13])  # the last step decodes
+    assert_parity(ranks, TOKENS, producers.logits(reference, TOKENS), [13])  # the last step decodes
 
 
 @pytest.mark.parametrize("format_", ["fp8", "fp8-per-token", "nvfp4"])
@@ -82,16 +82,18 @@ def test_ranks_round_block_fp8_inputs_in_the_same_groups(largest, tmp_path, monk
 def test_fused_modules_input_factors_and_a_vocabulary_that_does_not_divide(tmp_path):
     model = split.model("llama", vocab_size=producers.VOCAB + 1, num_hidden_layers=1)
     folder = producers.quantize(model, tmp_path / "model", kv_cache=False, exclude=["self_attn"])
-    twin, at = producers.dequantized_model(folder), "model.layers.0"
+    reference, at = producers.dequantized_model(folder), "model.layers.0"
     factors = torch.linspace(0.5, 1.5, 128).bfloat16()
-    twin.get_submodule(f"{at}.mlp.down_proj").register_forward_pre_hook(lambda _, x: x[0] * factors)
+    reference.get_submodule(f"{at}.mlp.down_proj").register_forward_pre_hook(
+        lambda _, x: x[0] * factors
+    )
     with editing_tensors(folder) as tensors:
         tensors[f"{at}.mlp.down_proj.pre_quant_scale"] = factors
         for leaf in ("weight", "bias"):
             parts = [tensors.pop(f"{at}.self_attn.{x}_proj.{leaf}") for x in "qkv"]
             tensors[f"{at}.self_attn.qkv_proj.{leaf}"] = torch.cat(parts)
     ranks = InThreads(lowered(folder, tmp_path / "bundle", 4))
-    assert_parity(ranks, TOKENS, producers.logits(twin, TOKENS), [13])
+    assert_parity(ranks, TOKENS, producers.logits(reference, TOKENS), [13])
 
 
 @pytest.mark.parametrize("largest", [0, 2**24], ids=["one by one", "by their body"])

@@ -46,15 +46,15 @@ def test_64_requests_with_a_third_cancelled_give_the_tokens_that_each_gives_alon
     # After so many steps of its own, which for a long prompt is before its first token.
     cancelled = {r: generator.randint(1, r.max_tokens - 1) for r in requests[::3]}
 
-    batcher, steps = EngineCore(runner, 64), dict.fromkeys(cancelled, 0)
+    core, steps = EngineCore(runner, 64), dict.fromkeys(cancelled, 0)
     for each in requests:
-        batcher.scheduler.add(each)
-    while not batcher.is_idle:
-        assert not any(event.error for event in batcher.step())
+        core.scheduler.add(each)
+    while not core.is_idle:
+        assert not any(event.error for event in core.step())
         for each in cancelled:
             steps[each] += bool(each.num_computed_tokens)
             if steps[each] >= cancelled[each]:
-                batcher.scheduler.remove(each)
+                core.scheduler.remove(each)
     assert not any(runner.allocator.in_use().values())
 
     for each in requests:
@@ -71,13 +71,13 @@ def test_a_scored_prompt_gets_each_tokens_logprob_in_chunks_and_beside_others(tm
     )
     steps = {"max_chunk": 24, "max_logits": 24, "max_prefill_batch": 3}
     contract = bundle.manifest.contract.model_copy(update=steps)
-    batcher = EngineCore(ModelRunner(contract, Padding(bundle), 8, "own"), 8)
+    core = EngineCore(ModelRunner(contract, Padding(bundle), 8, "own"), 8)
     tokens = random.Random(0).choices(range(3, 259), k=70)
     requests = [request(tokens[:n], 3, logprobs=1) for n in (70, 70, 5, 1, 2, 25, 26, 9)]
     for each in requests[1:-1]:
         each.scores_prompt = True
-    assert not any(event.error for event in finish(batcher, requests[0]))  # to fill the cache
-    assert not any(event.error for event in finish(batcher, *requests[1:]))
+    assert not any(event.error for event in finish(core, requests[0]))  # to fill the cache
+    assert not any(event.error for event in finish(core, *requests[1:]))
     for each in requests:
         assert_scores(each, model)
 
@@ -95,14 +95,14 @@ def test_the_runtimes_work_for_a_decode_step_does_not_grow_with_the_context(fp8_
     contract = Bundle.open(fp8_bundle).manifest.contract
 
     def work(context):
-        batcher, calls = decoding_batch(contract, context, 9), []
-        batcher.step()
-        batcher.step()
+        core, calls = decoding_batch(contract, context, 9), []
+        core.step()
+        core.step()
         sys.setprofile(lambda frame, event, argument: calls.append(event))
-        batcher.step()
+        core.step()
         sys.setprofile(None)
         tracemalloc.start()
-        batcher.step()
+        core.step()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return len(calls), peak
@@ -116,21 +116,21 @@ def test_the_runtimes_work_for_a_decode_step_does_not_grow_with_the_context(fp8_
 def test_a_failed_step_fails_only_its_own_requests(fp8_bundle):
     contract = Bundle.open(fp8_bundle).manifest.contract
     executor = Failing(contract)
-    batcher = EngineCore(ModelRunner(contract, executor, 4), 9)
+    core = EngineCore(ModelRunner(contract, executor, 4), 9)
     first, second = request([1, 2], 3), request([1, 2], 3)
-    batcher.scheduler.add(first)
-    batcher.step()
-    batcher.step()
-    batcher.scheduler.add(second)
+    core.scheduler.add(first)
+    core.step()
+    core.step()
+    core.scheduler.add(second)
     executor.fails = True
-    assert [(event.request, event.error and str(event.error)) for event in batcher.step()] == [
+    assert [(event.request, event.error and str(event.error)) for event in core.step()] == [
         (second, "out of luck"),
         (first, None),
     ]
     executor.fails = False
-    events = batcher.step() + batcher.step()
+    events = core.step() + core.step()
     assert [(event.request, event.finish) for event in events] == [(first, "length")]
-    assert batcher.is_idle
+    assert core.is_idle
 
 
 def test_bench_is_labelled_with_its_executor_and_hardware(fp8_bundle):

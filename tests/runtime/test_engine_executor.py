@@ -125,9 +125,9 @@ def serve_a_few(bundle, state):
     session.warm_up()
     before, state.compiled, graphs = state.compiled, [], state.graphs
     for length in (1, 7, 40, 130, 250, 3):
-        session.batcher.scheduler.add(request([length] * length, 5))
-    while not session.batcher.is_idle:
-        assert not any(event.error for event in session.batcher.step())
+        session.engine_core.scheduler.add(request([length] * length, 5))
+    while not session.engine_core.is_idle:
+        assert not any(event.error for event in session.engine_core.step())
     assert state.graphs == graphs
     return before, state.compiled
 

@@ -42,22 +42,22 @@ class Counting(IdleExecutor):
         return wait
 
 
-def batcher_on(executor):
+def core_on(executor):
     return EngineCore(ModelRunner(CONTRACT, executor, 4, "own"), 9)
 
 
-def time_of(batcher, executor, steps):
+def time_of(core, executor, steps):
     """If the host needs just under a step's time for each step."""
-    batcher.scheduler.add(request([0, 1], steps))
-    while not batcher.is_idle:
-        batcher.step()
+    core.scheduler.add(request([0, 1], steps))
+    while not core.is_idle:
+        core.step()
         executor.now += STEP_TIME - 1
     return executor.busy_until
 
 
 def test_a_step_is_launched_before_the_last_is_read_and_takes_its_token_from_the_device():
     executor = Counting()
-    finish(batcher_on(executor), first := request([0, 1], 4), second := request([4, 5, 6], 4))
+    finish(core_on(executor), first := request([0, 1], 4), second := request([4, 5, 6], 4))
     assert executor.log == [
         *("launch 1", "launch 2", "read 1", "launch 3", "read 2", "launch 4", "read 3", "read 4")
     ]
@@ -70,8 +70,8 @@ def test_the_device_is_never_idle_unless_the_host_waits_for_each_step():
             super().mark()()
             return lambda: None
 
-    assert time_of(batcher_on(executor := Counting()), executor, 50) == 50 * STEP_TIME
-    assert time_of(batcher_on(executor := Waiting()), executor, 50) > 90 * STEP_TIME
+    assert time_of(core_on(executor := Counting()), executor, 50) == 50 * STEP_TIME
+    assert time_of(core_on(executor := Waiting()), executor, 50) > 90 * STEP_TIME
 
 
 def test_a_constraint_sees_each_token_once_while_the_next_step_runs():
@@ -81,7 +81,7 @@ def test_a_constraint_sees_each_token_once_while_the_next_step_runs():
         seen.append((list(tokens), executor.steps))
         return np.arange(8) == 7 - len(tokens) if len(tokens) < 3 else None
 
-    finish(batcher_on(executor), held := request([0], 4, count_down), free := request([0], 4))
+    finish(core_on(executor), held := request([0], 4, count_down), free := request([0], 4))
     assert (held.tokens, free.tokens) == ([7, 6, 5, 6], [1, 2, 3, 4])
     assert seen == [([], 0), ([7], 2), ([7, 6], 3), ([7, 6, 5], 4)]
 
@@ -91,11 +91,11 @@ def test_a_constraint_sees_each_token_once_while_the_next_step_runs():
     [(lambda: np.zeros(8, bool), "allows no next token"), (lambda: 1 / 0, "division by zero")],
 )
 def test_a_constraint_that_fails_ends_only_its_own_request(second, message):
-    batcher = batcher_on(Counting())
+    core = core_on(Counting())
     bad, good = request([0], 4, lambda tokens: second() if tokens else None), request([0], 4)
-    (failure,) = [event for event in finish(batcher, bad, good) if event.error]
+    (failure,) = [event for event in finish(core, bad, good) if event.error]
     assert failure.request is bad and message in str(failure.error)
-    assert good.tokens == [1, 2, 3, 4] and not any(batcher.scheduler._allocator.in_use().values())
+    assert good.tokens == [1, 2, 3, 4] and not any(core.scheduler._allocator.in_use().values())
 
 
 def test_a_constraint_that_allows_no_first_token_is_refused_at_once():
@@ -104,7 +104,7 @@ def test_a_constraint_that_allows_no_first_token_is_refused_at_once():
 
 
 def test_each_token_comes_with_its_own_logprobs():
-    events = finish(batcher_on(Counting()), request([0], 3), asking := request([3], 3, logprobs=1))
+    events = finish(core_on(Counting()), request([0], 3), asking := request([3], 3, logprobs=1))
     likeliest = pytest.approx(1 - np.log(np.e + 7))
     assert [event.logprobs for event in events if event.request is asking] == [
         (likeliest, {token: likeliest}) for token in (4, 5, 6)

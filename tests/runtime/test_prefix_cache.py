@@ -62,22 +62,22 @@ def crowd(contract, executor, prefixes):
     executor = copy.copy(executor)
     executor.max_entries = lambda table: 9 if table == "page_table" else 99
     runner = ModelRunner(contract.model_copy(update={"max_chunk": 48}), executor, 4, prefixes)
-    batcher, generator = EngineCore(runner, 99), random.Random(0)
+    core, generator = EngineCore(runner, 99), random.Random(0)
     system, events = text(generator, 40), []
     # The first four prompts fill the pages, and each needs one more after a few tokens.
     first = [request(text(generator, n), 7, logprobs=0) for n in (92, 61, 60, 62)]
     first += [request(system + text(generator, n), 7, logprobs=0) for n in (20, 21, 53, 22)]
     for each in first:
-        batcher.scheduler.add(each)
-    while not batcher.is_idle:
-        events += batcher.step()
+        core.scheduler.add(each)
+    while not core.is_idle:
+        events += core.step()
         for each, tokens in ((first[5], 2), (first[7], 3)):
             if len(each.tokens) == tokens and not each.is_finished:  # its next step is in flight
-                batcher.scheduler.remove(each)
+                core.scheduler.remove(each)
     second = [request(r.prompt + r.tokens + [9, 9], 3, logprobs=0) for r in first[::-1]]
-    events += finish(batcher, *second)
+    events += finish(core, *second)
     assert not any(event.error for event in events) and not any(runner.allocator.in_use().values())
-    return first + second, events, batcher.scheduler
+    return first + second, events, core.scheduler
 
 
 def assert_as_transformers(model, requests, events):
@@ -113,42 +113,42 @@ def test_a_snapshot_that_is_not_restored_is_noticed(name, built, monkeypatch):
         apply(self, change)
 
     monkeypatch.setattr(pools.Pools, "_apply", forget)
-    batcher = EngineCore(ModelRunner(contract, executor, 1, "own"), 9)
-    finish(batcher, first := request(text(random.Random(0), 40), 1))
-    events = finish(batcher, second := request([*first.prompt, 9], 2, logprobs=0))
+    core = EngineCore(ModelRunner(contract, executor, 1, "own"), 9)
+    finish(core, first := request(text(random.Random(0), 40), 1))
+    events = finish(core, second := request([*first.prompt, 9], 2, logprobs=0))
     with pytest.raises(AssertionError):
         assert_as_transformers(model, [second], events)
 
 
-def test_a_runner_that_is_given_only_the_orders_computes_the_same(built):
+def test_a_runner_that_is_given_only_the_model_inputs_computes_the_same(built):
     _, contract, executor = built("mamba")
-    leader, follower = (ModelRunner(contract, executor, 2, "own") for _ in range(2))
-    execute, stored = leader.execute, []
+    driver, worker = (ModelRunner(contract, executor, 2, "own") for _ in range(2))
+    execute, stored = driver.execute, []
 
-    def both(orders, latest=None):
-        follower.commit(follower.execute(copy.deepcopy(orders), latest))
-        stored.extend(type(change).__name__ for change in orders.changes)
-        return execute(orders, latest)
+    def both(model_input, latest=None):
+        worker.commit(worker.execute(copy.deepcopy(model_input), latest))
+        stored.extend(type(change).__name__ for change in model_input.changes)
+        return execute(model_input, latest)
 
-    leader.execute, batcher = both, EngineCore(leader, 9)
-    for runner in (leader, follower):
+    driver.execute, core = both, EngineCore(driver, 9)
+    for runner in (driver, worker):
         for tensor in runner.pools.feeds.values():
             tensor[RESERVED:] = 7
-    finish(batcher, first := request(text(random.Random(0), 45), 3))
-    finish(batcher, request([*first.prompt, *first.tokens, 9], 2))
+    finish(core, first := request(text(random.Random(0), 45), 3))
+    finish(core, request([*first.prompt, *first.tokens, 9], 2))
     assert set(stored) == {"Zero", "Save", "Restore", "SetTables"}
-    for name, tensor in leader.pools.feeds.items():
-        assert torch.equal(tensor, follower.pools.feeds[name])
+    for name, tensor in driver.pools.feeds.items():
+        assert torch.equal(tensor, worker.pools.feeds[name])
 
 
 def test_changes_that_a_failed_step_did_not_make_are_made_by_the_next(built, monkeypatch):
     model, contract, executor = built("mamba")
-    batcher, generator = EngineCore(ModelRunner(contract, executor, 1, "own"), 9), random.Random(0)
-    finish(batcher, first := request(text(generator, 36), 1))  # its snapshot is not yet taken
+    core, generator = EngineCore(ModelRunner(contract, executor, 1, "own"), 9), random.Random(0)
+    finish(core, first := request(text(generator, 36), 1))  # its snapshot is not yet taken
     with monkeypatch.context() as patch:
         patch.setattr(pools.Pools, "_apply", lambda self, change: 1 / 0)
-        assert finish(batcher, request(text(generator, 5), 1))[0].error
-    events = finish(batcher, second := request([*first.prompt, 9], 2, logprobs=0))
+        assert finish(core, request(text(generator, 5), 1))[0].error
+    events = finish(core, second := request([*first.prompt, 9], 2, logprobs=0))
     assert second.num_cached_tokens == 36
     assert_as_transformers(model, [second], events)
 
@@ -170,47 +170,47 @@ def idle(contract, share=None, **limits):
 @pytest.mark.parametrize("name", MODELS)
 def test_ten_turns_prefill_little_more_than_their_new_tokens(name, keeps_answers, built):
     """A chat template may write an answer otherwise than it came, and drop a prompt's end."""
-    batcher, generator = idle(built(name)[1], max_seq_len=4096), random.Random(0)
+    core, generator = idle(built(name)[1], max_seq_len=4096), random.Random(0)
     history, new, prefilled = [], 0, 0
     for _ in range(10):
         message = text(generator, 300)
-        finish(batcher, turn := request(history + message, 5))
+        finish(core, turn := request(history + message, 5))
         new, prefilled = new + len(message), prefilled + len(turn.prompt) - turn.num_cached_tokens
         history = turn.prompt + turn.tokens if keeps_answers else turn.prompt[:-3] + [1] * 5
     assert new <= prefilled <= 1.2 * new
-    assert prefilled == batcher.scheduler.num_prompt_tokens - batcher.scheduler.num_cached_tokens
+    assert prefilled == core.scheduler.num_prompt_tokens - core.scheduler.num_cached_tokens
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "only windows"])
 def test_requests_for_the_whole_context_fill_the_batch_in_a_quarter_of_the_memory(name, built):
-    batcher = idle(built(name)[1], 1 / 4, max_seq_len=4096, max_batch_size=16)
+    core = idle(built(name)[1], 1 / 4, max_seq_len=4096, max_batch_size=16)
     requests, batches = [request([n] * 100, 4096) for n in range(32)], Counter()
     for each in requests:
-        batcher.scheduler.add(each)
-    while not batcher.is_idle:
-        batches[len(events := batcher.step())] += 1
+        core.scheduler.add(each)
+    while not core.is_idle:
+        batches[len(events := core.step())] += 1
         for event in events:
             if len(event.request.tokens) == 100:  # as an end token would
-                batcher.scheduler.remove(event.request)
-    assert batches.most_common(1)[0][0] == 16 and batcher.scheduler.num_preemptions == 0
+                core.scheduler.remove(event.request)
+    assert batches.most_common(1)[0][0] == 16 and core.scheduler.num_preemptions == 0
 
 
 @settings(max_examples=12)
 @given(st.sampled_from(list(MODELS)), st.sampled_from([0.4, 0.6, 1]), st.integers(0, 10**6))
 def test_under_any_traffic_each_request_ends_and_gives_back_its_pages(built, name, share, seed):
-    batcher, generator = idle(built(name)[1], share, max_batch_size=8), random.Random(seed)
-    scheduler, requests, cancelled = batcher.scheduler, [request([1], 1)], set()
+    core, generator = idle(built(name)[1], share, max_batch_size=8), random.Random(seed)
+    scheduler, requests, cancelled = core.scheduler, [request([1], 1)], set()
     for _ in range(24):
         start = generator.choice(requests).span(0, generator.randint(0, 150))
         requests.append(request(start + text(generator, 30), generator.choice((1, 5, 40))))
         scheduler.add(requests[-1])
         for _ in range(generator.randint(0, 3)):
-            assert not any(event.error for event in batcher.step())
+            assert not any(event.error for event in core.step())
         if generator.random() < 0.2:
             cancelled.add(each := generator.choice(requests))
             scheduler.remove(each)
     for _ in range(24 * 2 * 40):
-        if not batcher.is_idle:
-            batcher.step()
+        if not core.is_idle:
+            core.step()
     assert all(len(r.tokens) == r.max_tokens for r in requests[1:] if r not in cancelled)
     assert not any(scheduler._allocator.in_use().values())

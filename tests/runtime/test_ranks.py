@@ -60,7 +60,7 @@ def workers():
 def test_two_by_two_ranks_match_with_batches_in_flight(model, tmp_path):
     bundle, theirs = split.lowered(model[0], tmp_path / "bundle", 2, 2), model[1]
     session = Session(bundle, "reference", batched=True)
-    ranks, runner, core = workers(), session.runner, session.batcher
+    ranks, runner, core = workers(), session.runner, session.engine_core
     assert len(ranks) == 3
     for process in (psutil.Process(), *ranks):
         listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
@@ -102,7 +102,7 @@ def test_a_frozen_rank_fails_the_step_and_is_killed(model, tmp_path, monkeypatch
     with split.processes(split.lowered(model[0], tmp_path / "bundle", 2)) as loaded:
         # Only rank 0 samples, a step ahead, and the other rank must get those tokens.
         expected = model[1].generate(torch.tensor([[1, 75]]), max_new_tokens=6, do_sample=False)
-        core = loaded._session.batcher
+        core = loaded._session.engine_core
         core.scheduler.add(each := request([1, 75], 6))
         while not core.is_idle:
             core.step()

@@ -23,9 +23,9 @@ def sampler(prompt=(0,), end_ids=(), **settings):
     return Sampler(Sampling(**settings), prompt, end_ids)
 
 
-def sample(logits, samplers, batch=None, seats=None):
+def sample(logits, samplers, batch=None, req_indices=None):
     batch = batch or BatchSampler(len(samplers), torch.device("cpu"))
-    tokens = batch.sample(logits, samplers, seats or range(len(samplers))).tokens()
+    tokens = batch.sample(logits, samplers, req_indices or range(len(samplers))).tokens()
     for each, token in zip(samplers, tokens, strict=True):
         each.tokens.append(token)
     return tokens
@@ -144,7 +144,7 @@ def test_a_bias_is_added_to_its_own_rows_logits():
     assert sample(LOGITS.repeat(4, 1), samplers) == [best, second, best, second]
 
 
-def test_a_history_follows_its_request_from_seat_to_seat():
+def test_a_history_follows_its_request_from_row_to_row():
     settings = {"repetition_penalty": 1.3, "frequency_penalty": 0.5}
     samplers, batch = (
         [sampler([n], **settings) for n in range(3)],

@@ -69,14 +69,14 @@ def test_no_request_meets_a_shape_or_an_address_that_was_not_warmed_up(contract,
     executor, generator = Padding(contract, kernels), random.Random(seed)
     runner = ModelRunner(contract, executor, contract.max_batch_size, "own")
     runner.warm_up()
-    warm, batcher = set(executor.seen), EngineCore(runner, 99)
+    warm, core = set(executor.seen), EngineCore(runner, 99)
     for _ in range(12):
         length = min(contract.max_seq_len - 1, round(2 ** generator.uniform(0, 12)))
         shared = generator.randrange(length)
         prompt = [1] * shared + generator.choices(range(8), k=length - shared)
-        batcher.scheduler.add(request(prompt, generator.randint(1, 4)))
-    while not batcher.is_idle:
-        assert not any(event.error for event in batcher.step())
+        core.scheduler.add(request(prompt, generator.randint(1, 4)))
+    while not core.is_idle:
+        assert not any(event.error for event in core.step())
     assert executor.seen <= warm
 
 

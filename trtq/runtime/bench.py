@@ -48,7 +48,7 @@ def require_room(session: Session, load: Workload) -> None:
 
 def bench(session: Session, clients: int, load: Workload, update: Update) -> Timing:
     """Prompts are random, and outputs greedy and never ended. One round of four only warms up."""
-    generator, batcher, output_tokens = random.Random(0), session.batcher, load.output_tokens
+    generator, core, output_tokens = random.Random(0), session.engine_core, load.output_tokens
     times: dict[Request, list[float]] = {}  # its start, and then each token's
     whole = load.turns * (load.prompt_tokens + output_tokens)
 
@@ -58,7 +58,7 @@ def bench(session: Session, clients: int, load: Workload, update: Update) -> Tim
         sampler = Sampler(Sampling(cache_salt=salt), prompt, ())
         request = Request(prompt, output_tokens, sampler=sampler, text=None)
         times[request] = [time.perf_counter()]
-        batcher.scheduler.add(request)
+        core.scheduler.add(request)
 
     for label, conversations in (("warming up", clients), ("timing", 3 * clients)):
         times.clear()
@@ -66,8 +66,8 @@ def bench(session: Session, clients: int, load: Workload, update: Update) -> Tim
         start, done, unstarted = time.perf_counter(), 0, conversations - clients
         for _ in range(clients):
             send([], salt)
-        while not batcher.is_idle:
-            for event in batcher.step():
+        while not core.is_idle:
+            for event in core.step():
                 if event.error:
                     raise event.error
                 times[request := event.request].append(time.perf_counter())

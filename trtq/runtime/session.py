@@ -76,7 +76,7 @@ class Session:
             )
         except torch.OutOfMemoryError:
             raise TrtqError("The GPU ran out of memory. Free some, or use a larger one.") from None
-        self.batcher = EngineCore(self.runner, max_queue)
+        self.engine_core = EngineCore(self.runner, max_queue)
 
     @property
     def hardware(self) -> str:
@@ -150,16 +150,16 @@ class Session:
         return self._pieces(self.request(prompt, **options))
 
     def _pieces(self, request: Request) -> Iterator[str]:
-        self.batcher.scheduler.add(request)
+        self.engine_core.scheduler.add(request)
         try:
-            while not self.batcher.is_idle:
-                for event in self.batcher.step():
+            while not self.engine_core.is_idle:
+                for event in self.engine_core.step():
                     if event.error:
                         raise event.error
                     yield event.text
         finally:
-            self.batcher.scheduler.remove(request)
-            self.batcher.drain()
+            self.engine_core.scheduler.remove(request)
+            self.engine_core.drain()
 
     def warm_up(self) -> None:
         """A fault then shows before any request, and none waits for a capture or a compiler."""

@@ -71,7 +71,7 @@ class EngineExecutor(Executor):
     def __init__(
         self,
         bundle: Bundle,
-        twins: InstrumentedEngines | None = None,
+        instrumented: InstrumentedEngines | None = None,
         rank: int = 0,
         device: torch.device | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
@@ -97,7 +97,7 @@ class EngineExecutor(Executor):
         self.steps: Steps = (
             SegmentSteps(bundle, self._weights, self.device, ranks.peers)
             if bundle.has_segments
-            else WholeSteps(bundle, self._weights, self.device, ranks.communicator, twins)
+            else WholeSteps(bundle, self._weights, self.device, ranks.communicator, instrumented)
         )
         self._tables = list({pool.table: None for pool in manifest.contract.pools})
         self._graphs: dict[Hashable, _Graph] = {}

@@ -69,14 +69,18 @@ class WholeSteps(Steps):
         weights: Feeds,
         device: torch.device,
         communicator: Callable[[], object] | None,
-        twins: InstrumentedEngines | None,
+        instrumented: InstrumentedEngines | None,
     ) -> None:
         super().__init__()
         manifest, backend = bundle.manifest, backend_of(bundle)
         own = {engine.phase: bundle.folder / engine.path for engine in manifest.engines}
-        self._paths, self._weights, self._device = twins.files if twins else own, weights, device
+        self._paths, self._weights, self._device = (
+            instrumented.files if instrumented else own,
+            weights,
+            device,
+        )
         self.engines = Engines(backend, list(self._paths.values()), device, 0, communicator)
-        contract, taps = manifest.contract, twins.taps if twins else ()
+        contract, taps = manifest.contract, instrumented.taps if instrumented else ()
         self._types = {port.name: port.dtype for port in contract.outputs(backend.kernels)}
         self._types |= {tap.name: tap.dtype for tap in taps}
         sizes = contract.output_bytes(backend.kernels)
@@ -116,7 +120,7 @@ class WholeSteps(Steps):
         for name, dtype in self._types.items():
             shape = tuple(context.handle.get_tensor_shape(name))
             size = math.prod(shape) * TORCH_DTYPES[dtype].itemsize
-            # Only a twin's own outputs can outgrow their buffers, and only in prefill.
+            # Only the outputs of taps can outgrow their buffers, and only in prefill.
             buffer = self._buffers[name] if size <= len(self._buffers[name]) else self._bytes(size)
             context.point(name, buffer.data_ptr())
             outputs[name] = buffer[:size].view(TORCH_DTYPES[dtype]).view(shape)

@@ -61,7 +61,7 @@ class Metrics:
     def publish(self) -> None:
         if not self._metrics:
             return
-        scheduler, allocator = self._session.batcher.scheduler, self._session.runner.allocator
+        scheduler, allocator = self._session.engine_core.scheduler, self._session.runner.allocator
         gauges = Counter(
             requests_waiting=len(scheduler.waiting), requests_running=len(scheduler.running)
         )

@@ -74,7 +74,7 @@ class TritonPythonModel:
             raise pb_utils.TritonModelException(str(error)) from None
         pb_utils.Logger.log_info(f"trtq: {args['model_name']} runs on {self._session.hardware}")
         self._has_stopped = self._has_failed = self._is_leaving = self._is_stuck = False
-        self._engine = EngineThread(self._session.batcher)
+        self._engine = EngineThread(self._session.engine_core)
         self._handler = RequestHandler(self._session, self._engine)
         self._metrics = Metrics(args["model_name"], self._session, self._handler.outcomes)
         self._responder = threading.Thread(target=self._respond, name="trtq responses", daemon=True)
