@@ -161,7 +161,7 @@ def grpc_stream(
 
 
 def events(response: requests.Response) -> Iterator[Any]:
-    lines = (line.removeprefix(b"data: ") for line in response.iter_lines(None) if line)
+    lines = (line.removeprefix(b"data: ") for line in response.iter_lines(None) if line)  # type: ignore[call-overload]
     return (line if line == b"[DONE]" else json.loads(line) for line in lines)
 
 

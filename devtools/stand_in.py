@@ -95,10 +95,10 @@ class _Graph(TorchDispatchMode):
         return (kwargs or {}).get("out", args[0])
 
     def capture_begin(self, capture_error_mode: str) -> None:
-        self.gpu.thread.graph = self.__enter__()
+        self.gpu.thread.graph = self.__enter__()  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:
-        self.__exit__(None, None, None)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         self.gpu.thread.graph = None
         self.gpu.graphs += 1
 
