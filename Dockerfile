@@ -10,7 +10,7 @@ COPY plugins /src/plugins
 
 # Plans and builds, with no GPU.
 FROM ${BASE} AS build
-ARG EXTRAS=plugins
+ARG EXTRAS=none
 ARG BACKEND=
 ARG PIP_OPTIONS=
 COPY --from=source /src /src

@@ -25,7 +25,7 @@ from typing import Any
 import torch
 
 from trtq.core.contract import Contract, Phase, Pool
-from trtq.core.shapes import Shape, Shapes
+from trtq.core.shapes import Shape, ShapeBuckets
 from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.model_runner import ModelRunner
@@ -157,7 +157,7 @@ def shapes(rows: int) -> Iterator[str]:
     while not core.is_idle:
         core.step()
 
-    padding = Shapes(contract, "segments")
+    padding = ShapeBuckets(contract, "segments")
     served = padding.served(contract.max_seq_len)
     for phase in contract.phases:
         steps = [shape for shape in exact if shape.phase == phase]

@@ -22,6 +22,7 @@ grep -Ev "$unpinned" "$root/constraints.txt" > "$constraints"
 
 # The base's pip does the work, since NVIDIA's base may lack ensurepip. It adds a pip for later use.
 python3 -m venv --without-pip /opt/venv
+extras="[${EXTRAS:-$needed}]"
 read -ra options <<< "${PIP_OPTIONS:-}"
 python3 -m pip --python /opt/venv/bin/python install --no-cache-dir "${options[@]}" \
-  --constraint "$constraints" pip ${backend:+"$backend"} "$@" "${root}[${EXTRAS:-$needed}]"
+  --constraint "$constraints" pip ${backend:+"$backend"} "$@" "$root${extras/\[none\]/}"

@@ -4,6 +4,7 @@ In a rehearsal, the reference executor takes the engines' place. For the checks 
 segments, the real `engine` executor runs on `devtools.stand_in` instead.
 """
 
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -151,8 +152,9 @@ def _time_decoding(device: Device, bundle: Bundle, batch: int, context: int) -> 
     if not device.is_rehearsal and (obstacle := why_no_engine(bundle)):
         return Result("", "not run", obstacle)
     runner = ModelRunner(bundle.manifest.contract, _engines(device, bundle), batch)
-    rows = [(runner.allocator.reserve(context + 128), context, [1], 1) for _ in range(batch)]
-    speed = _tokens_per_second(device, lambda: runner.step(rows).argmax(-1).tolist(), batch)
+    reserved = [runner.allocator.reserve(context + 128) for _ in range(batch)]
+    steps = ([(blocks, at, [1], 1) for blocks in reserved] for at in itertools.count(context))
+    speed = _tokens_per_second(device, lambda: runner.step(next(steps)).argmax(-1).tolist(), batch)
     detail = f"{speed} after {context:,} tokens"
     return Result("", "measured", detail, engine_ran=not device.is_rehearsal)
 

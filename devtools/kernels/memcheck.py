@@ -36,7 +36,7 @@ def not_run(device: Device) -> Iterator[Result]:
 def check_memory(device: Device, sanitizer: str, name: str) -> Iterator[Result]:
     run = subprocess.run(
         [sanitizer, *_OPTIONS, sys.executable, "-m", __name__, str(device.sm), name],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         # torch would cut all its tensors from a few allocations, and hide their ends.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         stdout=subprocess.PIPE,

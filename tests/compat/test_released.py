@@ -16,7 +16,7 @@ import trtq
 from devtools.helpers import cli, cli_json, contents, editing_json
 from devtools.serving import http, post, served, tritonserver
 from trtq.bundle.store import Bundle
-from trtq.core.shapes import Shapes
+from trtq.core.shapes import ShapeBuckets
 from trtq.runtime.executors.reference import reference_executor
 from trtq.runtime.model_runner import ModelRunner
 from trtq_plugins import registry
@@ -99,7 +99,7 @@ def test_a_stored_bundle_opens_unchanged_and_gives_its_logits(stored, name):
 def test_a_stored_bundle_decodes_a_large_batch_with_its_third_graph(stored):
     bundle, tokens = Bundle.open(stored / "bundles" / "large-batch"), record.TOKENS
     contract = bundle.manifest.contract
-    assert Shapes(contract).exact(20, 1, 0, 20).phase == "batch_decode"
+    assert ShapeBuckets(contract).exact(20, 1, 0, 20).phase == "batch_decode"
     runner = ModelRunner(contract, reference_executor(bundle), 20)
     reserved = [runner.allocator.reserve(3) for _ in range(20)]
     for start, logits in enumerate(np.load(stored / "expected/large-batch.npy")[:3]):

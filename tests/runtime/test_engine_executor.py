@@ -252,7 +252,7 @@ def read_too_early(monkeypatch):
 def test_the_gpu_check_of_the_runtime(bundles, fp8_bundle, monkeypatch, plant, expected):
     modes = []
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    monkeypatch.setattr(engine.Shapes, "served", lambda *arguments: [])
+    monkeypatch.setattr(engine.ShapeBuckets, "served", lambda *arguments: [])
     plant(monkeypatch)
     assert [result.status for result in check_runtime(Device(120), fp8_bundle)] == expected
     assert modes == ["error", "default"]

@@ -154,3 +154,20 @@ def test_the_cpu_is_never_used_without_saying_so(fp8_bundle):
         == len(model.generate([{"role": "user", "content": "Hi"}], max_tokens=9)) + 1
     )
     assert "no NVIDIA GPU" in cli("run", fp8_bundle, "Hi", "--executor", "engine", status=1).stderr
+
+
+def test_ctrl_c_between_scheduling_and_running_leaves_no_prefix_behind(fp8_bundle, monkeypatch):
+    model, prompt = trtq.load(fp8_bundle, "reference"), "A prompt that fills a page or two. " * 2
+    scheduler = model._session.engine_core.scheduler
+    schedule = scheduler.schedule
+
+    def interrupted():
+        schedule()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(scheduler, "schedule", interrupted)
+        model.generate(prompt, max_tokens=4)
+    expected = trtq.load(fp8_bundle, "reference").generate(prompt, max_tokens=4)
+    assert model.generate(prompt, max_tokens=4) == expected
+    assert scheduler.num_cached_tokens == 0

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from devtools.idle_runtime import IdleExecutor, finish, request
 from trtq.core.contract import Contract, Pool
 from trtq.core.graph_spec import choose_graph, graph_specs
-from trtq.core.shapes import Shape, Shapes
+from trtq.core.shapes import Shape, ShapeBuckets
 from trtq.runtime.engine_core import EngineCore
 from trtq.runtime.model_runner import ModelRunner
 
@@ -30,7 +30,7 @@ def contract_of(pools=(FULL,), batch=64, longest=32768, chunk=2048, rows=4, skip
 class Padding(IdleExecutor):
     def __init__(self, contract, kernels):
         super().__init__(contract)
-        self.kernels, self.shapes, self.seen = kernels, Shapes(contract, kernels), set()
+        self.kernels, self.shapes, self.seen = kernels, ShapeBuckets(contract, kernels), set()
 
     def pad(self, shape):
         return self.shapes.padded(shape)
@@ -95,7 +95,7 @@ def test_the_engine_for_large_batches_is_warmed_up_too(batch):
     [("portable", 7 * 9, 0), ("plugins", 7 * 6, 0), ("segments", 7 * 6, 13)],
 )
 def test_there_are_few_shapes(kernels, decode, captured):
-    padding = Shapes(contract_of(), kernels)
+    padding = ShapeBuckets(contract_of(), kernels)
     shapes = padding.served(32768)
     long = [shape for shape in shapes if shape.tokens > 1]
     assert (len(shapes) - len(long), sum(padding.is_captured(s) for s in long)) == (
@@ -108,7 +108,7 @@ def test_there_are_few_shapes(kernels, decode, captured):
 
 
 def test_a_prompt_is_padded_by_at_most_half():
-    shapes = Shapes(contract_of(), "segments")
+    shapes = ShapeBuckets(contract_of(), "segments")
     for tokens in range(256, 2049):
         shape = shapes.padded(shapes.exact(1, tokens, 0, 1))
         assert tokens <= shape.tokens <= 1.5 * tokens
@@ -116,7 +116,7 @@ def test_a_prompt_is_padded_by_at_most_half():
 
 @pytest.mark.parametrize("step", [(1, 1, 4096, 1), (1, 2048, 0, 0), (1, 2048, 2048, 1)])
 def test_the_steps_of_a_prompt_of_4096_tokens_need_no_padding(step):
-    shapes = Shapes(contract_of(), "segments")
+    shapes = ShapeBuckets(contract_of(), "segments")
     assert shapes.padded(shapes.exact(*step)) == shapes.exact(*step)
 
 

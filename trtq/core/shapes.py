@@ -30,7 +30,7 @@ def _rounded(length: int, multiple: int, per_doubling: int) -> int:
     return -(-length // step) * step
 
 
-class Shapes:
+class ShapeBuckets:
     def __init__(self, contract: Contract, kernels: Kernels | None = None) -> None:
         self._contract, self._kernels = contract, kernels
         self.graphs = graph_specs(contract, kernels)

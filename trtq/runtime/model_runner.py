@@ -14,7 +14,7 @@ from msgspec.structs import astuple
 
 from trtq.core.contract import DISCARD, LOGITS, Contract
 from trtq.core.dtypes import Array
-from trtq.core.shapes import Shape, Shapes
+from trtq.core.shapes import Shape, ShapeBuckets
 from trtq.core.step_inputs import IDS, LENGTHS, LOGIT_ROWS, POSITIONS, TOKEN_POSITIONS, slot_mapping
 from trtq.runtime.executors.interface import Executor
 from trtq.runtime.kv_cache.pools import Pools
@@ -58,7 +58,7 @@ class ModelRunner:
         executor.forget_addresses()
         executor.workers.allocate(sizes, contract.max_seq_len)
         self.pools = Pools(contract, device, sizes, executor.stage)
-        self.allocator, self._shapes = self.pools.allocator, Shapes(contract)
+        self.allocator, self._shapes = self.pools.allocator, ShapeBuckets(contract)
         tables = {name: (x, torch.empty_like(x)) for name, x in self.pools.block_tables.items()}
         # Making a view costs as much as a small kernel's launch, so each shape's are kept.
         self._tables = functools.lru_cache(1024)(functools.partial(_table_views, tables))

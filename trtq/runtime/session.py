@@ -151,14 +151,17 @@ class Session:
 
     def _pieces(self, request: Request) -> Iterator[str]:
         self.engine_core.scheduler.add(request)
+        is_stepping = False  # after Ctrl-C there, its count of tokens may be ahead of its caches
         try:
             while not self.engine_core.is_idle:
-                for event in self.engine_core.step():
+                is_stepping = True
+                events, is_stepping = self.engine_core.step(), False
+                for event in events:
                     if event.error:
                         raise event.error
                     yield event.text
         finally:
-            self.engine_core.scheduler.remove(request)
+            self.engine_core.scheduler.remove(request, failed=is_stepping)
             self.engine_core.drain()
 
     def warm_up(self) -> None:

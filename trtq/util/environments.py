@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from trtq.util.processes import supervised
+
 _PATIENCE = 60  # seconds, for a cold start on a network file system
 _MARK = "@trtq-version "  # an environment's start-up hooks may print too
 _QUESTION = (
@@ -48,17 +50,11 @@ def version_beside(script: Path, distribution: str) -> str | None:
     try:
         if not (interpreter := _interpreter(script)):
             return None
-        answer = subprocess.run(
-            [*interpreter, "-c", _QUESTION, distribution],
-            cwd=script.parent,  # which is then first on sys.path, as it is for the script
-            env=script_environment(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE,
-        )
+        command = [*interpreter, "-c", _QUESTION, distribution]
+        # Its folder is then first on sys.path, as it is for the script.
+        with supervised(command, cwd=script.parent, env=script_environment()) as process:
+            answer = process.communicate(timeout=_PATIENCE)[0]
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return None
-    found = re.search(rf"^{_MARK}(.*)$", answer.stdout, re.MULTILINE)
+    found = re.search(rf"^{_MARK}(.*)$", answer, re.MULTILINE)
     return found[1] if found else None

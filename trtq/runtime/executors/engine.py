@@ -14,7 +14,7 @@ from trtq.backends.registry import backend_of
 from trtq.bundle.store import Bundle
 from trtq.checkpoint.views import weight_pieces
 from trtq.core.contract import LOGITS, Phase, Weight
-from trtq.core.shapes import Shape, Shapes
+from trtq.core.shapes import Shape, ShapeBuckets
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.errors import NoRoomError, TrtqError
 from trtq.planning.memory import usable_bytes
@@ -77,7 +77,7 @@ class EngineExecutor(Executor):
         ranks: Ranks = Ranks(),  # noqa: B008
     ) -> None:
         # Every stage pads its steps in the same way.
-        self._shapes = Shapes(bundle.manifest.contract, backend_of(bundle).kernels)
+        self._shapes = ShapeBuckets(bundle.manifest.contract, backend_of(bundle).kernels)
         bundle, self.device = bundle.of_rank(rank), device or self.device
         self.bundle, self.ranks = bundle, ranks
         manifest, self._tensors = bundle.manifest, bundle.tensors()

@@ -20,7 +20,7 @@ from trtq.backends.tensorrt.cost.step_graph import Load
 from trtq.backends.tensorrt.cost.tally import RUNTIME, STORES, Tally
 from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import byte_size
-from trtq.core.shapes import Shapes
+from trtq.core.shapes import ShapeBuckets
 from trtq.core.step_inputs import width_axis
 from trtq.core.target import Kernels
 from trtq.errors import TrtqError
@@ -92,7 +92,7 @@ class StepCosts(CostModel):
 
     def _add(self, tally: Tally, load: Load, sampled: int) -> None:
         """Add one step, padded as the runtime pads it."""
-        contract, padding = self._contract, Shapes(self._contract, self._kernels)
+        contract, padding = self._contract, ShapeBuckets(self._contract, self._kernels)
         exact = padding.exact(load.rows, load.tokens, load.context, load.logits)
         shape = padding.padded(exact)
         load = load._replace(rows=shape.batch, tokens=shape.tokens, logits=shape.logits)
