@@ -130,7 +130,7 @@ class Benchmark:
 
     def step(self, batch: int, context: int) -> str:
         bundle = Bundle.open(self.bundle)
-        step = backend_of(bundle).costs(bundle).decode_step(batch, context)
+        step = backend_of(bundle).costs(bundle).decode_step([context] * batch)
         largest = step.sources[0]
         return (
             f"batch {batch} after {context:,}: {step.kernels:,} kernels "

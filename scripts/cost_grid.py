@@ -1,9 +1,9 @@
-"""Print the modelled cost of bundles at the loads that users have, as a Markdown table.
+"""Print the estimated speed of bundles at the loads that users have, as a Markdown table.
 
-    python scripts/cost_grid.py BUNDLE... [--tokens 4096] [--batches 1 8 64 256]
+    python scripts/cost_grid.py BUNDLE... [--skew S]
 
 Nothing is run or timed. For the whole grid, build each bundle with limits.max_batch_size of 256
-and limits.max_seq_len above 4096. Unless it is portable, a bundle needs only `--until lower`.
+and limits.max_seq_len above 32768. A bundle needs only `--until lower`, and may be hollow.
 """
 
 import argparse
@@ -14,57 +14,62 @@ from pathlib import Path
 from trtq.backends.registry import backend_of
 from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
-from trtq.util.messages import human_bytes
 
-BEYOND_LIMITS = "beyond its limits"
+SHORT, USUAL, LONG = 1024, 4096, 32768
+BATCHES = (1, 64, 256)
+UNEVEN = [LONG] + [SHORT] * 63
+EVEN = [sum(UNEVEN) // len(UNEVEN)] * len(UNEVEN)
+HEADERS = (
+    *("Model", "Cards", *(f"Tokens/s, batch {batch}" for batch in BATCHES)),
+    *("Uneven batch: tokens/s", "Its time / even", "First token, 4k", "First token, 32k"),
+)
 
 
-def cells(bundle: Bundle, tokens: int, batches: Sequence[int]) -> Iterator[str]:
+def cells(bundle: Bundle, skew: float) -> Iterator[str]:
     manifest, backend = bundle.manifest, backend_of(bundle)
     if obstacle := backend.why_no_costs(bundle):
-        raise TrtqError(f"{bundle.folder} cannot be modelled, because {obstacle}.")
-    costs, fits = backend.costs(bundle), tokens < manifest.contract.max_seq_len
-    yield from (manifest.model, f"`{backend.name}`, sm_{manifest.target.sm}")
-    if fits:
-        prompt = costs.prefill(tokens)
-        yield str(prompt.steps)
-        yield f"{human_bytes(prompt.bytes)} ({prompt.ratio:.1f})"
-        yield f"{prompt.flops_ratio:.2f}"
-    else:
-        yield from [BEYOND_LIMITS] * 3
-    for batch in batches:
-        if fits and batch <= manifest.contract.max_batch_size:
-            step = costs.decode_step(batch, tokens)
-            yield f"{human_bytes(step.bytes)} ({step.ratio:.2f})"
-        else:
-            yield BEYOND_LIMITS
-
-
-def grid(folders: Sequence[Path], tokens: int, batches: Sequence[int]) -> Iterator[str]:
-    rows = [list(cells(Bundle.open(folder), tokens, batches)) for folder in folders]
-    headers = ["Model", "Backend", "Prompt: steps", "Prompt: bytes", "Prompt: FLOPs / floor"]
-    headers += [f"Decode, batch {batch}" for batch in batches]
-    yield (
-        f"Modelled, not measured: a prompt of {tokens:,} tokens, and a decode step after as many. "
-        "In brackets are the bytes over their floor.\n"
+        raise TrtqError(f"{bundle.folder} cannot be estimated, because {obstacle}.")
+    costs, contract, capacity = (
+        backend.costs(bundle),
+        manifest.contract,
+        backend.capacity_of(bundle),
     )
-    yield f"| {' | '.join(headers)} |"
-    yield "|---" * len(headers) + "|"
-    yield from (f"| {' | '.join(row)} |" for row in rows)
+
+    def obstacle_to(contexts: Sequence[int]) -> str | None:
+        if len(contexts) > contract.max_batch_size or max(contexts) >= contract.max_seq_len:
+            return "beyond its limits"
+        if capacity and (len(contexts) > capacity.sequences or sum(contexts) > capacity.tokens):
+            return "does not fit"
+        return None
+
+    def seconds(contexts: Sequence[int]) -> float:
+        return costs.milliseconds(contexts, 1, len(contexts), skew) / 1e3
+
+    yield from (manifest.model, f"{contract.parallel.gpus} {costs.card}")
+    for contexts in (*([USUAL] * batch for batch in BATCHES), UNEVEN):
+        yield obstacle_to(contexts) or f"{len(contexts) / seconds(contexts):,.0f}"
+    yield obstacle_to(UNEVEN) or f"{seconds(UNEVEN) / seconds(EVEN):.2f}"
+    for tokens in (USUAL, LONG):
+        yield obstacle_to([tokens]) or f"{costs.prefill(tokens, skew).milliseconds / 1e3:.2f} s"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("bundles", nargs="+", type=Path)
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64, 256])
-    arguments = parser.parse_args(argv)
-    if min(arguments.tokens, *arguments.batches) < 1:
-        parser.error("--tokens and --batches must be at least 1")
+    parser.add_argument("--skew", type=float, default=0, help="as for `trtq inspect`")
+    given = parser.parse_args()
+    if not 0 <= given.skew <= 4:
+        parser.error("--skew must be from 0 to 4")
+    print(
+        f"Estimated, not measured. A batch decodes after {USUAL:,} tokens. The uneven one has one "
+        f"row of {LONG:,} and 63 of {SHORT:,}.\n"
+    )
+    print(f"| {' | '.join(HEADERS)} |\n{'|---' * len(HEADERS)}|")
     try:
-        print("\n".join(grid(arguments.bundles, arguments.tokens, arguments.batches)))
+        for folder in given.bundles:
+            print(f"| {' | '.join(cells(Bundle.open(folder), given.skew))} |", flush=True)
     except TrtqError as error:
         sys.exit(f"error: {error}")
 

@@ -138,7 +138,8 @@ def test_bench_is_labelled_with_its_executor_and_hardware(fp8_bundle):
     report = cli_json("bench", fp8_bundle, "--concurrency", "1,6", *options)
     assert (report["executor"], "CPU cores" in report["hardware"]) == ("reference", True)
     assert [(row["concurrency"], row["requests"]) for row in report["results"]] == [(1, 3), (6, 18)]
-    assert all(value > 0 for row in report["results"] for value in row.values())
+    assert all(row[key] > 0 for row in report["results"] for key in row.keys() - {"padded_tokens"})
+    assert (report["results"][0]["steps"], report["estimates"]) == (9, [])
     assert (
         "reference executor: 5 tokens in"
         in cli("bench", fp8_bundle, "--concurrency", "1", *options).stdout

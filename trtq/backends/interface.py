@@ -2,7 +2,7 @@
 
 import importlib.metadata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,13 +92,16 @@ class Operation(NamedTuple):
     floor_bytes: int
     flops: int
     floor_flops: int
+    milliseconds: float
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Modelled work, beside the least that any engine could do. Each list has its worst first."""
+    """Estimated work, beside the least that any engine could do. Each list has its worst first."""
 
     basis: str
+    card: str  # whose speed the times assume
+    milliseconds: float
     kernels: int  # the engines' launches
     runtime_kernels: int
     bytes: int
@@ -118,7 +121,7 @@ class Cost:
 @dataclass(frozen=True)
 class DecodeStep(Cost):
     batch: int
-    context: int
+    context: int  # the longest
 
 
 @dataclass(frozen=True)
@@ -130,13 +133,23 @@ class Prefill(Cost):
 
 
 class CostModel(ABC):
-    @abstractmethod
-    def decode_step(self, batch: int, context: int | None) -> DecodeStep:
-        """Model a step of `batch` sequences that each have `context` tokens in the caches."""
+    """With a `skew`, the n-th most popular expert is chosen in proportion to `n ** -skew`."""
+
+    card: str
 
     @abstractmethod
-    def prefill(self, tokens: int) -> Prefill:
-        """Model a prompt that has the engine to itself."""
+    def decode_step(self, contexts: Sequence[int], skew: float = 0) -> DecodeStep:
+        """Estimate a step of sequences that have so many tokens in the caches."""
+
+    @abstractmethod
+    def prefill(self, tokens: int, skew: float = 0) -> Prefill:
+        """Estimate a prompt that has the engine to itself."""
+
+    @abstractmethod
+    def milliseconds(
+        self, contexts: Sequence[int], tokens: int, logits: int, skew: float = 0
+    ) -> float:
+        """Estimate only the time of any step, whose longest row has so many new `tokens`."""
 
 
 class Backend(PlanningBackend):
@@ -210,11 +223,14 @@ class Backend(PlanningBackend):
     def capacity_of(self, bundle: Bundle) -> KVCacheCapacity | None:
         """The cache that fits beside its weights and scratch. None if that cannot be told."""
         manifest = bundle.manifest
-        taken = manifest.memory.total - manifest.memory.cache_bytes
-        if not manifest.engines:
-            taken += stored_plan(bundle).memory.scratch_bytes or 0
-        stages = manifest.contract.pipeline_parallel
-        return capacity_beside([taken] * stages, manifest.contract, gpu_named(manifest.target.gpu))
+        taken = [self.bytes_before_caches(bundle)] * manifest.contract.pipeline_parallel
+        return capacity_beside(taken, manifest.contract, gpu_named(manifest.target.gpu))
+
+    def bytes_before_caches(self, bundle: Bundle) -> int:
+        """The fullest card's weights and scratch. Without engines, the plan gives the scratch."""
+        memory, has_engines = bundle.manifest.memory, bool(bundle.manifest.engines)
+        estimated = 0 if has_engines else stored_plan(bundle).memory.scratch_bytes or 0
+        return memory.total - memory.cache_bytes + estimated
 
     def commands(self, bundle: Bundle) -> dict[str, str]:
         """Shell commands that finish or serve the bundle without trtq, each under its purpose."""

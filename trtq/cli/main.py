@@ -195,26 +195,35 @@ def plan(
 @app.command()
 def inspect(
     bundle: BundlePath,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences in the modelled decode step.")] = 1,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Sequences in the decode step; 1 by default.")
+    ] = None,
     context: Annotated[
         int | None, typer.Option(min=1, help="Their cached tokens; 1,024 by default.")
     ] = None,
-    prompt: Annotated[
-        int | None, typer.Option(min=1, help="Also model the prefill of so many tokens.")
+    contexts: Annotated[
+        str | None, typer.Option(help="Or an uneven batch, such as 1x32768,63x1024.")
     ] = None,
+    prompt: Annotated[
+        int | None, typer.Option(min=1, help="Also estimate the prefill of so many tokens.")
+    ] = None,
+    skew: Annotated[
+        float, typer.Option(help="How unevenly experts are chosen: 0 evenly, 1 by Zipf's law.")
+    ] = 0,
     as_json: Json = False,
 ) -> None:
-    """Show what a bundle holds, its audit, and the modelled cost of its steps."""
+    """Show what a bundle holds, its audit, and the estimated time of its steps."""
     from trtq.bundle.store import Bundle
     from trtq.cli import bundle_view
     from trtq.cli.bundle_json import inspect_document
-    from trtq.cli.cost_view import modelled
+    from trtq.cli.cost_view import contexts_of, estimated
     from trtq.cli.output import print_json
 
     with _reported(as_json):
         opened = Bundle.open(bundle)
         opened.require_whole(depth="samples")
-        step, prefill = modelled(opened, batch, context, prompt)
+        rows = contexts_of(opened, batch, context, contexts)
+        step, prefill = estimated(opened, rows, prompt, skew)
         if as_json:
             print_json(inspect_document(opened, step, prefill))
         else:

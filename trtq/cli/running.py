@@ -55,29 +55,39 @@ def bench(
 ) -> None:
     options = {"batched": True, "max_queue": max(clients), "prefix_cache": prefix_cache}
     session = open_session(folder, executor, **options)
-    from trtq.runtime.bench import Workload, require_room
+    from trtq.runtime.bench import Workload, estimate, require_room
     from trtq.runtime.bench import bench as measure
 
-    load, results = Workload(*lengths), []
-    require_room(session, load)
+    load, runner, results, estimates = Workload(*lengths), session.runner, [], []
+    require_room(runner.allocator.longest, load)
     with showing_progress() as progress:
         with progress.task("warming up"):
             session.warm_up()
         for count in clients:
             with progress.task(f"{count} at once") as update:
-                results.append(measure(session, count, load, update))
+                vocab_size = runner.contract.vocab_size
+                results.append(measure(session.engine_core, vocab_size, count, load, update))
+                if session.executor == "engine":
+                    estimates.append(estimate(Bundle.open(folder), runner.pools.sizes, count, load))
     if as_json:
         labels = {"executor": session.executor, "hardware": session.hardware}
-        print_json(labels | load._asdict() | {"results": [result._asdict() for result in results]})
+        rows = {"results": results, "estimates": estimates}
+        print_json(labels | load._asdict() | {n: [r._asdict() for r in rows[n]] for n in rows})
         return
     each = f", in each of {load.turns:,} turns" if load.turns > 1 else ""
     sizes = f"{load.prompt_tokens:,} tokens in, {load.output_tokens:,} out{each}"
     say(f"On {session.hardware}: {sizes}; medians", "bold")
+    cells = [[f"{value:,.{0 if isinstance(value, int) else 1}f}" for value in r] for r in results]
+    for row, estimated in zip(cells, estimates, strict=False):
+        for column in (2, 3, 4):
+            row[column] += f" ({estimated[column]:,.1f})"
     table(
-        ([f"{value:,.{0 if isinstance(value, int) else 1}f}" for value in r] for r in results),
+        cells,
         *("clients>", "requests>", "first token, ms>", "each token, ms>", "tokens/s>"),
-        "prefilled tokens>",
+        *("prefilled tokens>", "steps>", "padded tokens>"),
     )
+    if estimates:
+        say("In brackets is what trtq estimated for the bundle's target card.", "dim")
 
 
 def follow(folder: Path, hosts: Hosts, node: int) -> None:

@@ -2,15 +2,19 @@
 
 import random
 import statistics
-import time
 import uuid
+from dataclasses import replace
 from typing import NamedTuple
 
+from trtq.backends.registry import backend_of
+from trtq.bundle.store import Bundle
 from trtq.errors import TrtqError
+from trtq.runtime.engine_core import EngineCore
+from trtq.runtime.estimated_core import EstimatedCore
+from trtq.runtime.kv_cache.sizing import Sizes
 from trtq.runtime.request import Request
 from trtq.runtime.sampling import Sampler, Sampling
-from trtq.runtime.session import Session
-from trtq.util.progress import Update
+from trtq.util.progress import Update, silent
 
 
 class Workload(NamedTuple):
@@ -30,63 +34,93 @@ class Timing(NamedTuple):
     time_per_token_ms: float
     tokens_per_second: float
     prefilled_tokens: int  # of all prompts: those that the prefix cache did not have
+    steps: int
+    padded_tokens: int  # that those steps computed beside the real ones
 
 
-def require_room(session: Session, load: Workload) -> None:
+def require_room(longest: int, load: Workload) -> None:
     tokens = load.turns * (load.prompt_tokens + load.output_tokens)
-    if tokens > (room := session.runner.allocator.longest):
+    if tokens > longest:
         what, flag = (
             ("A conversation's turns", "--turns, ")
             if load.turns > 1
             else ("A prompt and its output", "")
         )
         raise TrtqError(
-            f"{what} have {tokens:,} tokens, and there is room for {room:,}. "
+            f"{what} have {tokens:,} tokens, and there is room for {longest:,}. "
             f"Lower {flag}--prompt-tokens or --output-tokens."
         )
 
 
-def bench(session: Session, clients: int, load: Workload, update: Update) -> Timing:
-    """Prompts are random, and outputs greedy and never ended. One round of four only warms up."""
-    generator, core, output_tokens = random.Random(0), session.engine_core, load.output_tokens
-    times: dict[Request, list[float]] = {}  # its start, and then each token's
-    whole = load.turns * (load.prompt_tokens + output_tokens)
+def bench(
+    core: EngineCore | EstimatedCore,
+    vocab_size: int,
+    clients: int,
+    load: Workload,
+    update: Update = silent,
+    spread: float = 0,
+) -> Timing:
+    """Prompts are random, and outputs greedy and never ended. One round of four only warms up.
 
-    def send(before: list[int], salt: str) -> None:
-        vocab = range(session.runner.contract.vocab_size)
-        prompt = before + generator.choices(vocab, k=load.prompt_tokens)
+    Each length is drawn evenly from within `spread` of the workload's, as a share of it.
+    """
+    generator = random.Random(0)
+    times: dict[Request, list[float]] = {}  # its start, and then each token's
+    turn_of: dict[Request, int] = {}
+
+    def about(length: int) -> int:
+        return length + int(length * generator.uniform(-spread, spread))
+
+    def send(before: list[int], salt: str, turn: int = 1) -> None:
+        prompt = before + generator.choices(range(vocab_size), k=about(load.prompt_tokens))
         sampler = Sampler(Sampling(cache_salt=salt), prompt, ())
-        request = Request(prompt, output_tokens, sampler=sampler, text=None)
-        times[request] = [time.perf_counter()]
+        request = Request(prompt, about(load.output_tokens), sampler=sampler, text=None)
+        times[request], turn_of[request] = [core.now()], turn
         core.scheduler.add(request)
 
     for label, conversations in (("warming up", clients), ("timing", 3 * clients)):
         times.clear()
         salt = uuid.uuid4().hex  # another round's prompts are the same, and must not be found
-        start, done, unstarted = time.perf_counter(), 0, conversations - clients
+        start, before, done, unstarted = (
+            core.now(),
+            replace(core.counts),
+            0,
+            conversations - clients,
+        )
         for _ in range(clients):
             send([], salt)
         while not core.is_idle:
             for event in core.step():
                 if event.error:
                     raise event.error
-                times[request := event.request].append(time.perf_counter())
+                times[request := event.request].append(core.now())
                 if event.is_last:
                     done += 1
                     update(label, done, conversations * load.turns)
-                    if request.length < whole:
-                        send(request.prompt + request.tokens, salt)
+                    if (turn := turn_of.pop(request)) < load.turns:
+                        send(request.prompt + request.tokens, salt, turn + 1)
                     elif unstarted:
                         unstarted -= 1
                         send([], salt)
-    seconds = time.perf_counter() - start
+    seconds = core.now() - start
     firsts = [moments[1] - moments[0] for moments in times.values()]
-    gaps = [(moments[-1] - moments[1]) / (output_tokens - 1) for moments in times.values()]
+    gaps = [(moments[-1] - moments[1]) / (len(moments) - 2) for moments in times.values()]
     return Timing(
         concurrency=clients,
         requests=len(times),
         time_to_first_token_ms=1e3 * statistics.median(firsts),
         time_per_token_ms=1e3 * statistics.median(gaps),
-        tokens_per_second=len(times) * output_tokens / seconds,
+        tokens_per_second=sum(len(request.tokens) for request in times) / seconds,
         prefilled_tokens=sum(len(r.prompt) - (r.num_cached_tokens or 0) for r in times),
+        steps=core.counts.steps - before.steps,
+        padded_tokens=core.counts.padded_tokens - before.padded_tokens,
     )
+
+
+def estimate(
+    bundle: Bundle, sizes: Sizes, clients: int, load: Workload, skew: float = 0, spread: float = 0
+) -> Timing:
+    """Play the same workload against estimated steps, with caches of these sizes."""
+    contract, backend = bundle.manifest.contract, backend_of(bundle)
+    core = EstimatedCore(contract, backend.kernels, backend.costs(bundle), sizes, clients, skew)
+    return bench(core, contract.vocab_size, clients, load, spread=spread)

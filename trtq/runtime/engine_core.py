@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trtq.errors import TrtqError
-from trtq.runtime.model_runner import ModelRunner, PreparedStep
+from trtq.runtime.model_runner import ModelRunner, PreparedStep, StepCounts
 from trtq.runtime.request import Event, Request
 from trtq.runtime.sampling import BatchSampler, Sampled
 from trtq.runtime.scheduler import Scheduler, SchedulerOutput
@@ -44,6 +44,14 @@ class EngineCore:
         self._prepared: deque[tuple[SchedulerOutput[Request], PreparedStep]] = deque()
         self._in_flight: _InFlight | None = None
         self.scheduler = Scheduler[Request](runner.allocator, max_queue, self._stages)
+
+    @property
+    def counts(self) -> StepCounts:
+        return self._runner.counts
+
+    @staticmethod
+    def now() -> float:
+        return time.perf_counter()
 
     @property
     def is_idle(self) -> bool:

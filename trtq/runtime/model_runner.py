@@ -6,6 +6,7 @@ Nothing here waits for the device.
 import functools
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,18 @@ from trtq.runtime.scheduler import Row
 from trtq.runtime.transfers import ALIGNMENT, Inbox, indices, packed
 
 Feeds = dict[str, torch.Tensor]
+
+
+@dataclass(slots=True)
+class StepCounts:
+    steps: int = 0
+    tokens: int = 0  # that were fed
+    padded_tokens: int = 0  # that were computed beside those
+
+    def add(self, shape: Shape, tokens: int) -> None:
+        self.steps += 1
+        self.tokens += tokens
+        self.padded_tokens += shape.batch * shape.tokens - tokens
 
 
 class PreparedStep(NamedTuple):
@@ -55,6 +68,7 @@ class ModelRunner:
         if sizes is None:
             budget = executor.memory_for_caches()
             sizes = sizes_for(contract, sequences, budget, executor.max_entries, prefixes)
+        self.counts = StepCounts()
         executor.forget_addresses()
         executor.workers.allocate(sizes, contract.max_seq_len)
         self.pools = Pools(contract, device, sizes, executor.stage)
@@ -81,6 +95,7 @@ class ModelRunner:
         if shape is None:
             exact = self._shapes.exact(len(rows), max(lengths), max(starts), sum(counts))
             shape = self.executor.pad(exact)
+        self.counts.add(shape, sum(lengths))
         graph, allocator = self._shapes.graphs[shape.phase], self.allocator
 
         ids = np.zeros((shape.batch, shape.tokens), np.int32)

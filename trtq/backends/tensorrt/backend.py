@@ -197,14 +197,12 @@ class GraphBackend(Backend):
         return [*split, ("kernels", self.kernels), *(facts or [("engines", "not built")])]
 
     def why_no_costs(self, bundle: Bundle) -> str | None:
-        if not (self._has_kernels or bundle.manifest.engines):
-            return "the bundle has no engines. `trtq build BUNDLE` adds them"
         if bundle.manifest.contract.max_seq_len == 1:
             return "the bundle has no room to generate. Raise limits.max_seq_len"
         return None
 
     def costs(self, bundle: Bundle) -> CostModel:
-        from trtq.backends.tensorrt.cost.stored import costs_of  # it loads onnx
+        from trtq.backends.tensorrt.cost.model import costs_of  # it loads onnx
 
         return costs_of(bundle, self.kernels)
 

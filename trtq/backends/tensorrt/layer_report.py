@@ -1,15 +1,13 @@
 """The builder's layer report: every kernel of an engine, with its operands."""
 
-import math
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtq.bundle.layout import layer_report_path
 from trtq.bundle.manifest import Engine
 from trtq.bundle.store import Bundle
 from trtq.core.contract import Phase
-from trtq.core.dtypes import DTYPES, UNQUANTIZED
+from trtq.core.dtypes import UNQUANTIZED
 
 _LAYER = re.compile(r"Name: (.*?), LayerType: (\w+), ")
 _LIST = re.compile(r"\b(Inputs|Constants|Outputs): \[( \{.*? \})?\](?:,|$)")
@@ -28,7 +26,6 @@ _DTYPES = {
     "Float": "float32",
     "FP32": "float32",
 }
-_INTEGER_BITS = {"Bool": 8, "Int8": 8, "UInt8": 8, "E8M0": 8, "Int64": 64}
 _NOT_KERNELS = ("shape_call", "signal", "wait", "NoOp", "Constant", "ShapeHostToDevice")
 
 
@@ -36,15 +33,6 @@ class ReportedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]  # -1 where it is known only at run time
     dtype: str | None  # None unless it is a float
-    integer_bits: int = 32
-
-    @property
-    def bits(self) -> int:
-        return DTYPES[self.dtype].bits if self.dtype else self.integer_bits
-
-    @property
-    def fixed_elements(self) -> int:
-        return math.prod(length for length in self.shape if length >= 0)
 
 
 class ReportedKernel(NamedTuple):
@@ -53,7 +41,6 @@ class ReportedKernel(NamedTuple):
     inputs: list[ReportedTensor]
     outputs: list[ReportedTensor]
     nodes: list[str]  # the ONNX nodes that it covers
-    constants: Sequence[ReportedTensor] = ()
 
     @property
     def is_launch(self) -> bool:
@@ -102,8 +89,7 @@ def parse_report(text: str) -> list[ReportedKernel]:
         if layer and layer[2] not in _NOT_KERNELS:
             lists = {found[1]: _operands(found[2] or "") for found in _LIST.finditer(line)}
             inputs, outputs = lists.get("Inputs", []), lists.get("Outputs", [])
-            nodes, constants = _NODE.findall(line), lists.get("Constants", [])
-            kernels.append(ReportedKernel(layer[1], layer[2], inputs, outputs, nodes, constants))
+            kernels.append(ReportedKernel(layer[1], layer[2], inputs, outputs, _NODE.findall(line)))
     return kernels
 
 
@@ -112,8 +98,7 @@ def _operands(text: str) -> list[ReportedTensor]:
     for name, shape, description in _OPERAND.findall(text):
         dtype = _DTYPE.search(description)
         sizes = tuple(map(int, re.findall(r"-?\d+", shape)))
-        bits = _INTEGER_BITS.get(description.partition(",")[0], 32)
-        operands.append(ReportedTensor(name, sizes, _DTYPES[dtype[0]] if dtype else None, bits))
+        operands.append(ReportedTensor(name, sizes, _DTYPES[dtype[0]] if dtype else None))
     return operands
 
 

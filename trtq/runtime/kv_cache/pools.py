@@ -9,8 +9,6 @@ import torch
 from trtq.core.contract import RESERVED, Contract
 from trtq.core.dtypes import byte_size
 from trtq.runtime.executors.interface import TORCH_DTYPES
-from trtq.runtime.kv_cache.allocator import Allocator
-from trtq.runtime.kv_cache.prefixes import PrefixCache
 from trtq.runtime.kv_cache.sizing import Sizes, snapshot_entries
 from trtq.runtime.model_input import Change, Save, SetTables, Zero
 from trtq.runtime.transfers import indices, upload
@@ -22,8 +20,7 @@ class Pools:
     ) -> None:
         """The allocator has every table. With a `stage`, the tensors are only that one's."""
         self._held = [pool for pool in contract.pools if stage in (None, pool.stage)]
-        prefixes = PrefixCache(contract.page_size, sizes.snapshots) if sizes.caches else None
-        self.allocator = Allocator(contract, sizes.entries, prefixes)
+        self.sizes, self.allocator = sizes, sizes.allocator(contract)
         self._device = device
         self._bytes: dict[str, torch.Tensor] = {}  # by pool: [all pages or slots, rows, bytes]
         self._snapshots: dict[str, torch.Tensor] = {}  # [snapshots, caches, entries, rows, bytes]

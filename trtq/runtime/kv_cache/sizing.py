@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from trtq.core.contract import RESERVED, Contract, Pool
 from trtq.errors import NoRoomError
 from trtq.planning.memory import cache_bytes, pool_sizes
+from trtq.runtime.kv_cache.allocator import Allocator
+from trtq.runtime.kv_cache.prefixes import PrefixCache
 
 # own: prefixes stay in the pages that no sequence needs. spare: they also get memory beyond that.
 Prefixes = Literal["off", "own", "spare"]
@@ -18,6 +20,10 @@ class Sizes(NamedTuple):
     entries: dict[str, int]  # the pages or slots of each table
     snapshots: int = 0
     caches: bool = False  # whether prefixes are kept
+
+    def allocator(self, contract: Contract) -> Allocator:
+        prefixes = PrefixCache(contract.page_size, self.snapshots) if self.caches else None
+        return Allocator(contract, self.entries, prefixes)
 
 
 def snapshot_entries(contract: Contract, pool: Pool) -> int:

@@ -1,6 +1,7 @@
-"""The modelled cost of real bundles, as `trtq inspect` reports it."""
+"""The estimated cost of real bundles, as `trtq inspect` reports it."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,6 +10,10 @@ import pytest
 
 from devtools.helpers import PORTABLE, ROOT, build, cli, cli_json
 from devtools.synthetic import write_checkpoint
+from trtq.bundle.store import Bundle
+from trtq.planning.memory import pool_sizes
+from trtq.runtime.bench import Workload, estimate
+from trtq.runtime.kv_cache.sizing import Sizes
 from trtq_plugins.ops import OPS
 from trtq_plugins.program import Buffer, Program, launch
 
@@ -49,8 +54,8 @@ def named(rows):
     return {row["name"]: row for row in rows}
 
 
-def cost_grid(*arguments):
-    command = [sys.executable, ROOT / "scripts" / "cost_grid.py", *map(str, arguments)]
+def script(name, *arguments):
+    command = [sys.executable, ROOT / "scripts" / f"{name}.py", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -84,15 +89,16 @@ def test_llama_8b_layers_stay_near_their_floors(algorithm, tmp_path):
     assert done[algorithm.lower()] == 2 * 2 * 4096 * layer
 
 
-def test_a_weight_that_the_builder_copies_is_seen(fp8_llama, tmp_path, one_16_bit_gemm):
-    bundle = build(fp8_llama, tmp_path / "bundle", target=PORTABLE, audit="warn")
-    config = json.loads((fp8_llama / "config.json").read_text())
-    values = config["hidden_size"] * config["intermediate_size"]
-    prefill = cli_json("inspect", bundle, "--prompt", 32)["prefill"]
-    copied = named(prefill["sources"])["copies of weights"]["bytes"]
-    assert 0 <= copied - 2 * 2 * values < 100  # out and in, in 16 bits, and a few scales
-    (fp8,) = (row for row in prefill["arithmetic"] if row["operands"] == "fp8")
-    assert fp8["floor_flops"] - fp8["flops"] == 2 * 32 * values
+def test_a_portable_bundle_has_its_reports_launches_once_it_is_built(
+    portable_bundle, fp8_llama, tmp_path
+):
+    built = cli_json("inspect", portable_bundle)
+    bare = cli_json("inspect", build(fp8_llama, tmp_path / "bundle", "lower", target=PORTABLE))
+    (engine,) = (engine for engine in built["engines"] if engine["phase"] == "decode")
+    assert built["decode_step"]["kernels"] == engine["kernels"]
+    assert built["decode_step"]["basis"].endswith("from the builder's layer reports")
+    assert bare["decode_step"]["basis"].endswith("from the graph")
+    assert bare["decode_step"]["bytes"] == built["decode_step"]["bytes"]
 
 
 def test_plugins_are_modelled_with_no_engine(with_plugins):
@@ -113,7 +119,7 @@ def test_plugins_are_modelled_with_no_engine(with_plugins):
     linear = 2 * attention + 3 * 64 * 128 + EXPERT + 8 * 64
     assert prompt["linear modules"]["floor_flops"] == 2 * (100 * linear + 256 * 64)
     text = cli("inspect", with_plugins, "--prompt", 100).stdout
-    assert "A prompt of 100 tokens, in one step (a model from the graph" in text
+    assert re.search(r"A prompt of 100 tokens, in one step: about 0\.\d ms on the h200", text)
 
 
 def test_sparse_attention_reads_only_the_picked_keys_and_its_indexer_all(tmp_path):
@@ -167,24 +173,60 @@ def test_a_plugin_costs_what_its_program_launches(with_plugins, monkeypatch):
     assert experts(twice) == (3, 2 * gemm + add, 2 * flops)
 
 
-def test_a_prompt_that_cannot_be_modelled_is_refused_with_a_remedy(with_plugins, tmp_path):
-    too_long = cli("inspect", with_plugins, "--prompt", 256, status=1).stderr
-    assert "up to 255 tokens. Lower --prompt" in too_long
-    bare = build(with_plugins.parent / "model", tmp_path / "bundle", "lower", target=PORTABLE)
-    document = cli_json("inspect", bare)
-    assert (document["decode_step"], document["prefill"]) == (None, None)
-    assert "has no engines. `trtq build" in cli("inspect", bare, "--prompt", 9, status=1).stderr
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--prompt", 256], "up to 255 tokens. Lower --prompt"),
+        (["--contexts", "1x256"], "after up to 255 tokens"),
+        (["--contexts", "999999999x1,1x1"], "up to 4 sequences"),
+        (["--contexts", "1x32,768"], "'768'. Give rows times"),
+        (["--contexts", "0x5"], "each at least 1"),
+        (["--contexts", ""], "as in 1x32768,63x1024"),
+        (["--contexts", "1x5", "--batch", 1], "Leave out --batch"),
+        (["--skew", "nan"], "0 for even routing"),
+    ],
+)
+def test_a_load_that_cannot_be_estimated_is_refused_with_a_remedy(with_plugins, options, message):
+    assert message in cli("inspect", with_plugins, *options, status=1).stderr
 
 
-def test_the_grid_has_the_figures_of_inspect_and_names_what_is_beyond_the_limits(with_plugins):
-    lines = cost_grid(with_plugins, "--tokens", 100, "--batches", 4, 8).stdout.splitlines()
-    document = cli_json("inspect", with_plugins, "--prompt", 100, "--batch", 4, "--context", 100)
-    assert lines[0].startswith("Modelled, not measured")
+def test_contexts_may_be_listed_and_routing_skewed(with_plugins):
+    def step(*options):
+        return cli_json("inspect", with_plugins, *options)["decode_step"]
+
+    assert step("--contexts", "1X50, 1 x 50") == step("--batch", 2, "--context", 50)
+    uneven, skewed = step("--contexts", "1x200,3x10"), step("--contexts", "1x200,3x10", "--skew", 2)
+    assert (uneven["batch"], uneven["context"]) == (4, 200)
+    assert named(uneven["sources"])["KV cache"]["bytes"] == 2 * 230 * 80
+    assert skewed["floor_bytes"] < uneven["floor_bytes"]
+
+
+def test_the_grid_has_the_figures_of_inspect_and_names_what_is_beyond_the_limits(tmp_path):
+    limits = {"max_seq_len": 5000, "max_batch_size": 64}
+    bundle = build(hollow(LATENT_EXPERTS, tmp_path), tmp_path / "bundle", "lower", limits=limits)
+    lines = script("cost_grid", bundle).stdout.splitlines()
+    step = cli_json("inspect", bundle, "--batch", 64, "--context", 4096)["decode_step"]
+    assert lines[0].startswith("Estimated, not measured")
     cells = lines[-1].strip("| ").split(" | ")
     assert len(cells) == lines[-2].count("---")
-    assert cells[4] == f"{document['prefill']['flops_ratio']:.2f}"
-    assert cells[5].endswith(f"({document['decode_step']['ratio']:.2f})")
-    assert cells[6] == "beyond its limits"
-    assert cost_grid(with_plugins.parent).stderr.startswith(
-        f"error: {with_plugins.parent} is not a"
-    )
+    assert cells[3] == f"{64_000 / step['milliseconds']:,.0f}"
+    assert cells[4:7] == ["beyond its limits"] * 3
+    assert script("cost_grid", tmp_path).stderr.startswith(f"error: {tmp_path} is not a")
+
+
+def test_a_lone_client_waits_for_the_steps_that_inspect_estimates(with_plugins):
+    bundle, load = Bundle.open(with_plugins), Workload(100, 3, 1)
+    alone = estimate(bundle, Sizes(pool_sizes(bundle.manifest.contract, 4)), 1, load)
+    prompt = cli_json("inspect", with_plugins, "--prompt", 100)["prefill"]["milliseconds"]
+    steps = [cli_json("inspect", with_plugins, "--context", n)["decode_step"] for n in (100, 101)]
+    decoding = sum(step["milliseconds"] for step in steps)
+    assert alone.time_to_first_token_ms == pytest.approx(prompt)
+    assert alone.time_per_token_ms == pytest.approx(decoding / 2)
+    assert alone.tokens_per_second == pytest.approx(3000 / (prompt + decoding))
+    assert (alone.requests, alone.steps, alone.padded_tokens) == (3, 9, 0)
+
+    options = "--clients", 1, 3, "--tokens", 100, 3, "--spread", 0
+    rows = script("estimate_serving", with_plugins, *options).stdout.splitlines()[-2:]
+    one, three = (row.strip("| ").split(" | ") for row in rows)
+    assert one[2:4] == ["1", f"{alone.tokens_per_second:,.0f}"]
+    assert three[-1] == f"{2 / (3 * 102 + 2):.1%}"  # each decode step pads its 3 rows to 4

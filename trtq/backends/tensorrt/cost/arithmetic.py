@@ -1,12 +1,10 @@
 """The FLOPs of a graph's products. A multiplication and its addition are two."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 
+from trtq.backends.tensorrt.cost.load import Load
 from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
-from trtq.backends.tensorrt.cost.step_graph import MATMULS, RESHAPES, FusedCall, Load, StepGraph
-from trtq.backends.tensorrt.cost.tally import RECURRENCES, Tally
+from trtq.backends.tensorrt.cost.step_graph import MATMULS, RESHAPES, FusedCall, StepGraph
 
 # For a token and an element of state. Mamba-2 updates it and reads it out, and the delta rule
 # also reads it before the update.
@@ -33,33 +31,7 @@ def node_flops(node: ShapeNode, shapes: Shapes) -> int:
     return 2 * first.elements
 
 
-class Arithmetic:
-    """`built` gives the operand types that a builder chose, by node. Else the graph's hold."""
-
-    def __init__(
-        self, graph: StepGraph, nodes: Iterable[ShapeNode], built: Mapping[str, str]
-    ) -> None:
-        self._graph = graph
-        self._matmuls = [
-            (node, graph.operation(node), built.get(node.name) or _operand_type(graph, node))
-            for node in nodes
-            if node.kind in (*MATMULS, "Attention") or graph.is_summed_product(node)
-        ]
-
-    def add(self, tally: Tally, shapes: Shapes, load: Load) -> None:
-        by_call: dict[str, int] = defaultdict(int)
-        for node, operation, operands in self._matmuls:
-            flops = node_flops(node, shapes)
-            tally.compute(operation, operands, flops)
-            if call := self._graph.call_of.get(node.name):
-                by_call[call.node.name] += flops
-        # A plugin has no nodes to count, and one token's update of the state is elementwise.
-        for name, call in self._graph.calls.items():
-            uncounted = recurrence_flops(call, shapes, load) - by_call[name]
-            tally.compute(RECURRENCES, "float32", max(0, uncounted))
-
-
-def quantized_form(graph: StepGraph, tensor: str) -> ShapeNode | None:
+def _quantized_form(graph: StepGraph, tensor: str) -> ShapeNode | None:
     """The DequantizeLinear that a product's operand comes from, if a GEMM can take its input."""
     node = graph.producers.get(tensor)
     while node and node.kind in (*RESHAPES, "Cast", "Transpose"):
@@ -67,10 +39,10 @@ def quantized_form(graph: StepGraph, tensor: str) -> ShapeNode | None:
     return node if node and node.kind == "DequantizeLinear" else None
 
 
-def _operand_type(graph: StepGraph, node: ShapeNode) -> str:
+def operand_type(graph: StepGraph, node: ShapeNode) -> str:
     """A GEMM is quantized only if both operands are."""
     if node.kind in MATMULS:
-        forms = [quantized_form(graph, name) for name in node.inputs[:2]]
+        forms = [_quantized_form(graph, name) for name in node.inputs[:2]]
         codes = {form and graph.largest[form.inputs[0]].dtype for form in forms}
         if codes in ({"fp8"}, {"fp4"}):
             return "fp8" if "fp8" in codes else "nvfp4"

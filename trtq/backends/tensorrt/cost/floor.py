@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from trtq.backends.tensorrt.cost.arithmetic import recurrence_flops
-from trtq.backends.tensorrt.cost.step_graph import FusedCall, Load, StepGraph
+from trtq.backends.tensorrt.cost.load import Load, distinct_share
+from trtq.backends.tensorrt.cost.step_graph import FusedCall, StepGraph
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
     CACHE,
@@ -21,12 +22,17 @@ from trtq.core.dtypes import byte_size
 from trtq.core.step_inputs import LOGIT_ROWS
 
 
-def distinct_share(share: float, tokens: int) -> float:
-    """The expected part of a bank that is read, if each token picks `share` of it at random."""
-    return 1 - (1 - share) ** tokens
+def share_read(weight: Weight, tokens: int, skew: float) -> float:
+    """The part of a weight that so many tokens are expected to read."""
+    if not weight.gathered:
+        return weight.share
+    if len(weight.shape) < 3:  # each token picks its rows at random
+        return 1 - (1 - weight.share) ** tokens
+    experts = weight.shape[0]
+    return distinct_share(experts, round(weight.share * experts), tokens, skew)
 
 
-def kept_tokens(pool: Pool, tokens: int) -> int:
+def _kept_tokens(pool: Pool, tokens: int) -> int:
     """A sliding layer keeps only what a later token can see."""
     return min(tokens, pool.window - 1) if pool.window else tokens
 
@@ -39,23 +45,25 @@ def floor_of(decode: StepGraph, load: Load, floor: Tally | None = None) -> Tally
     floor, tokens = floor or Tally(), load.rows * load.tokens
     for same in _by_content(decode.contract.weights):
         operation = EXPERTS if len(same[0].shape) == 3 else LINEAR
-        floor.move(operation, WEIGHTS, same[0].size * _share_read(same, tokens))
+        floor.move(operation, WEIGHTS, same[0].size * _share_of_all(same, tokens, load.skew))
     readers = {name: call for call in decode.calls.values() for name in call.roles.values()}
     for pool in decode.contract.pools:
-        each = load.rows * len(pool.inputs) * byte_size(pool.dtype, pool.row)
+        each = len(pool.inputs) * byte_size(pool.dtype, pool.row)
         if pool.role == "state":
-            floor.move(RECURRENCES, STATE, 2 * each)
+            floor.move(RECURRENCES, STATE, 2 * load.rows * each)
         else:
             reader = readers.get(pool.inputs[0])
-            read = reader.cached_keys_read(load) if reader else kept_tokens(pool, load.context)
-            floor.move(ATTENTION, CACHE, (read + kept_tokens(pool, load.tokens)) * each)
+            read = reader.cached_keys_read(load) if reader else sum(load.contexts)
+            floor.move(
+                ATTENTION, CACHE, (read + load.rows * _kept_tokens(pool, load.tokens)) * each
+            )
 
     planned = {gemm.weight: gemm.planned for gemm in decode.contract.products}
     head = _weights_of_the_head(decode)
     for same in _by_content(decode.weights[name] for name in planned):
         first = same[0]
         uses = load.logits if first.name in head else tokens
-        flops = 2 * math.prod(first.shape) * _share_read(same, 1) * uses
+        flops = 2 * math.prod(first.shape) * _share_of_all(same, 1, 0) * uses
         floor.compute(EXPERTS if len(first.shape) == 3 else LINEAR, planned[first.name], flops)
     for call in decode.calls.values():
         floor.compute(RECURRENCES, "float32", recurrence_flops(call, decode.smallest, load))
@@ -71,9 +79,9 @@ def _by_content(weights: Iterable[Weight]) -> Iterable[list[Weight]]:
     return groups.values()
 
 
-def _share_read(same: list[Weight], tokens: int) -> float:
+def _share_of_all(same: list[Weight], tokens: int, skew: float) -> float:
     """These inputs share their memory, so a second input for a bank is no more experts."""
-    picked = [distinct_share(weight.share, tokens) for weight in same if weight.gathered]
+    picked = [share_read(weight, tokens, skew) for weight in same if weight.gathered]
     if picked and len(same[0].shape) == 3:
         return max(picked)
     return min(1.0, sum(picked) + sum(weight.share for weight in same if not weight.gathered))
@@ -99,7 +107,7 @@ def _weights_of_the_head(graph: StepGraph) -> set[str]:
 def _attention_flops(decode: StepGraph, call: FusedCall, load: Load) -> int:
     heads = call.given("q", decode.smallest).shape[-2]
     widths = call.flops_a_key(decode.smallest) // 2
-    if call.node.attribute("latent") and not load.context:
+    if call.node.attribute("latent") and not any(load.contexts):
         # With nothing cached, the weight that decoding absorbs into the queries and results
         # can expand each token's latent for the same FLOPs, which makes the heads narrower.
         rotary = heads * call.given("k", decode.smallest).shape[-1]

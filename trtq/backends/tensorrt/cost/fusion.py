@@ -1,18 +1,21 @@
-"""The kernels that a builder would make of the nodes around the plugins, when there is no report.
+"""The kernels that a builder would make of the nodes that trtq's own kernels leave to it.
 
 Each matrix product is one kernel, which takes quantized operands as they are. All the other nodes
-that the same product or plugin is the first to need are one more.
+that the same product or fused op is the first to need are one more.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes
+from trtq.backends.tensorrt.cost.arithmetic import node_flops, operand_type
+from trtq.backends.tensorrt.cost.shapes import ShapeNode, Shapes, is_gather
+from trtq.backends.tensorrt.cost.speeds import LAUNCH_SECONDS, Card
 from trtq.backends.tensorrt.cost.step_graph import MATMULS, RESHAPES, StepGraph, selected_share
-from trtq.backends.tensorrt.cost.tally import COLLECTIVES, LINEAR, OTHER, Tally
+from trtq.backends.tensorrt.cost.tally import OTHER, Tally
 from trtq.graph.collectives import COLLECTIVE
 
+_PRODUCTS = MATMULS | {"Attention"}
 _FREE = RESHAPES | {"Transpose"}  # a reader can take these as strides
 
 
@@ -20,14 +23,28 @@ class Fused(NamedTuple):
     operation: str
     reads: list[tuple[str, list[ShapeNode]]]  # each tensor, and the nodes that pick a part of it
     writes: list[str]
+    products: list[tuple[ShapeNode, str]]  # each with the type of its operands
+    collective: ShapeNode | None
 
-    def add(self, tally: Tally, graph: StepGraph, shapes: Shapes) -> None:
+    def add(self, tally: Tally, graph: StepGraph, shapes: Shapes, card: Card) -> None:
+        """The builder's tiles are not known, so only memory or arithmetic sets the time."""
         if not any(shapes[name].elements for name in self.writes):
             return
-        tally.launch(self.operation)
+        moved = seconds = 0.0
         for name, selections in (*self.reads, *((name, []) for name in self.writes)):
             size = shapes[name].bytes * selected_share(selections, shapes)
             tally.move(self.operation, graph.source(name), size)
+            moved += size
+        for node, operands in self.products:
+            tally.compute(self.operation, operands, flops := node_flops(node, shapes))
+            seconds += flops / card.flops(operands)
+        if self.collective:
+            # In a ring, a rank sends all of a result but its own part, and twice to reduce.
+            ranks = graph.contract.tensor_parallel
+            hops = (ranks - 1) * (1 if is_gather(self.collective) else 2)
+            tally.collective_bytes += (sent := hops / ranks * shapes[self.writes[0]].bytes)
+            seconds = card.link_seconds(sent, hops)
+        tally.launch(self.operation, LAUNCH_SECONDS + max(seconds, card.memory_seconds(moved)))
 
 
 def fuse(graph: StepGraph, nodes: list[ShapeNode], outputs: Collection[str]) -> list[Fused]:
@@ -49,7 +66,7 @@ def fuse(graph: StepGraph, nodes: list[ShapeNode], outputs: Collection[str]) -> 
     group_of: dict[str, int] = {}
     first_need: dict[str, int] = defaultdict(lambda: 2 * len(nodes) + 1)
     for index, node in reversed([pair for pair in enumerate(nodes) if pair[1].name not in inside]):
-        stands_alone = node.kind in (*MATMULS, COLLECTIVE) or node.name in graph.calls
+        stands_alone = node.kind in (*_PRODUCTS, COLLECTIVE) or node.name in graph.calls
         group = 2 * index if stands_alone else min(first_need[name] for name in node.outputs)
         groups[group].insert(0, node)
         group_of.update(dict.fromkeys(node.outputs, group))
@@ -71,11 +88,13 @@ def fuse(graph: StepGraph, nodes: list[ShapeNode], outputs: Collection[str]) -> 
         if members[0].name in graph.calls:
             continue
         covered = {node.name for node in members}
-        operations = set(map(graph.operation, members))
-        operation = next((name for name in (LINEAR, COLLECTIVES) if name in operations), OTHER)
+        operation = next((n for n in map(graph.operation, members) if n != OTHER), OTHER)
         parts = [(name, graph.selections(name, covered)) for name in reads[group]]
         writes = [name for node in members for name in node.outputs if name in needed]
-        kernels.append(Fused(operation, parts, writes))
+        products = [n for n in members if n.kind in _PRODUCTS or graph.is_summed_product(n)]
+        typed = [(node, operand_type(graph, node)) for node in products]
+        collective = members[0] if members[0].kind == COLLECTIVE else None
+        kernels.append(Fused(operation, parts, writes, typed, collective))
     return kernels
 
 

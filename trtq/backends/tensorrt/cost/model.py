@@ -1,7 +1,9 @@
 """The cost of a decode step, and of a whole prompt, in the steps that the runtime would take."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx
 
 from trtq.backends.interface import (
     Cost,
@@ -14,60 +16,95 @@ from trtq.backends.interface import (
 )
 from trtq.backends.tensorrt.cost.floor import floor_of
 from trtq.backends.tensorrt.cost.launched import LaunchedStep
-from trtq.backends.tensorrt.cost.links import add_links
-from trtq.backends.tensorrt.cost.reported import ReportedStep
-from trtq.backends.tensorrt.cost.step_graph import Load
+from trtq.backends.tensorrt.cost.load import Load
+from trtq.backends.tensorrt.cost.speeds import LAUNCH_SECONDS, SPEEDS
+from trtq.backends.tensorrt.cost.step_graph import StepGraph
 from trtq.backends.tensorrt.cost.tally import RUNTIME, STORES, Tally
+from trtq.bundle.store import Bundle
 from trtq.core.contract import Contract, Phase
 from trtq.core.dtypes import byte_size
+from trtq.core.gpus import gpu_named
 from trtq.core.shapes import ShapeBuckets
 from trtq.core.step_inputs import width_axis
 from trtq.core.target import Kernels
 from trtq.errors import TrtqError
+from trtq.planning.memory import card_for
 
-ModelledStep = ReportedStep | LaunchedStep
-_DEFAULT_CONTEXT = 1024
 _PASSES_OVER_LOGITS = 3  # a copy reads and writes them, and finding the largest reads them
+
+
+def costs_of(bundle: Bundle, kernels: Kernels) -> "StepCosts":
+    target = bundle.manifest.target
+    card, sm = card_for(gpu_named(target.gpu)).name, None if kernels == "portable" else target.sm
+
+    def step(stage: Bundle, phase: Phase) -> LaunchedStep:
+        graph = StepGraph(onnx.load(stage.graph(phase)), stage.manifest.contract, phase)
+        return LaunchedStep(graph, SPEEDS[card], sm, _reported_launches(stage, phase, kernels))
+
+    stages = (functools.partial(step, stage) for stage in bundle.of_each_stage())
+    return StepCosts(bundle.manifest.contract, kernels, card, *stages)
+
+
+def _reported_launches(stage: Bundle, phase: Phase, kernels: Kernels) -> int | None:
+    manifest = stage.manifest
+    if kernels == "portable":
+        return next((engine.kernels for engine in manifest.engines if engine.phase == phase), None)
+    if not manifest.call_lists:
+        return None
+    calls = [call for call in stage.call_list(phase).calls if call.kind != "kernel"]
+    return sum(manifest.engine_for(phase, c).kernels if c.kind == "engine" else 1 for c in calls)
 
 
 class StepCosts(CostModel):
     def __init__(
-        self, contract: Contract, kernels: Kernels, *stages: Callable[[Phase], ModelledStep]
+        self,
+        contract: Contract,
+        kernels: Kernels,
+        card: str,
+        *stages: Callable[[Phase], LaunchedStep],
     ) -> None:
-        self._contract, self._kernels = contract, kernels
+        self._contract, self._kernels, self.card = contract, kernels, card
+        self._padding = ShapeBuckets(contract, kernels)
         self._steps = functools.cache(lambda phase: [load(phase) for load in stages])
 
-    def decode_step(self, batch: int, context: int | None) -> DecodeStep:
+    def decode_step(self, contexts: Sequence[int], skew: float = 0) -> DecodeStep:
         contract = self._contract
-        context = context or min(_DEFAULT_CONTEXT, contract.max_seq_len - 1)
-        if not (1 <= batch <= contract.max_batch_size and 1 <= context < contract.max_seq_len):
+        if len(contexts) > contract.max_batch_size or max(contexts) >= contract.max_seq_len:
             raise TrtqError(
                 f"The bundle decodes up to {contract.max_batch_size} sequences after up to "
-                f"{contract.max_seq_len - 1:,} tokens. Lower --batch or --context, or raise its "
+                f"{contract.max_seq_len - 1:,} tokens. Ask for fewer or shorter ones, or raise its "
                 "limits."
             )
-        load, spent = Load(batch, 1, context, batch), Tally()
-        self._add(spent, load, sampled=batch)
-        return DecodeStep(**vars(self._cost(spent, load)), batch=batch, context=context)
+        load = Load(tuple(contexts), 1, len(contexts), skew)
+        cost = self._cost(self._spent(load, sampled=load.rows), load)
+        return DecodeStep(**vars(cost), batch=load.rows, context=max(contexts))
 
-    def prefill(self, tokens: int) -> Prefill:
+    def prefill(self, tokens: int, skew: float = 0) -> Prefill:
         if not 1 <= tokens < self._contract.max_seq_len:
             raise TrtqError(
                 f"The bundle takes prompts of up to {self._contract.max_seq_len - 1:,} tokens. "
                 "Lower --prompt, or build it with a larger limits.max_seq_len."
             )
-        chunks, spent = list(self._chunks(tokens)), Tally()
+        chunks, spent = list(self._chunks(tokens, skew)), Tally()
         for load in chunks:
-            self._add(spent, load, sampled=int(load is chunks[-1]))
-        cost = self._cost(spent, Load(1, tokens, 0, 1))
+            spent.add(self._spent(load, sampled=int(load is chunks[-1])))
+        cost = self._cost(spent, Load((0,), tokens, 1, skew))
         return Prefill(**vars(cost), tokens=tokens, steps=len(chunks))
+
+    def milliseconds(
+        self, contexts: Sequence[int], tokens: int, logits: int, skew: float = 0
+    ) -> float:
+        return self._spent(Load(tuple(contexts), tokens, logits, skew), logits).milliseconds
 
     def _cost(self, spent: Tally, load: Load) -> Cost:
         floor = Tally()
         for decode in self._steps("decode"):
             floor_of(decode.graph, load, floor)
+        counted = "the builder's layer reports" if decode.reported else "the graph"
         return Cost(
-            basis=decode.basis,
+            basis=f"an estimate, not a measurement; TensorRT's launches are counted from {counted}",
+            card=self.card,
+            milliseconds=spent.milliseconds,
             kernels=_engine_launches(spent),
             runtime_kernels=round(spent.launches[RUNTIME]),
             bytes=spent.bytes,
@@ -83,40 +120,43 @@ class StepCosts(CostModel):
             pipeline_bytes=spent.pipeline_bytes,
         )
 
-    def _chunks(self, tokens: int) -> Iterator[Load]:
-        """A lone prompt's. All but the last ask for as few logits as the engine allows."""
+    def _chunks(self, tokens: int, skew: float) -> Iterator[Load]:
+        """All but a lone prompt's last chunk ask for as few logits as the engine allows."""
         size, min_logits = self._contract.max_chunk, self._contract.ranges("prefill")["logits"][0]
         for start in range(0, tokens, size):
             is_last = start + size >= tokens
-            yield Load(1, min(size, tokens - start), start, 1 if is_last else min_logits)
+            yield Load((start,), min(size, tokens - start), 1 if is_last else min_logits, skew)
 
-    def _add(self, tally: Tally, load: Load, sampled: int) -> None:
-        """Add one step, padded as the runtime pads it."""
-        contract, padding = self._contract, ShapeBuckets(self._contract, self._kernels)
-        exact = padding.exact(load.rows, load.tokens, load.context, load.logits)
-        shape = padding.padded(exact)
-        load = load._replace(rows=shape.batch, tokens=shape.tokens, logits=shape.logits)
-        phase = shape.phase
-        lengths = {axis: high for axis, (_, _, high) in contract.ranges(phase).items()}
+    def _spent(self, load: Load, sampled: int) -> Tally:
+        """Count one step, padded as the runtime pads it."""
+        contract, padding, tally = self._contract, self._padding, Tally()
+        shape = padding.exact(load.rows, load.tokens, max(load.contexts), load.logits)
+        shape = padding.padded(shape)
+        contexts = load.contexts + (0,) * (shape.batch - load.rows)
+        load = Load(contexts, shape.tokens, shape.logits, load.skew)
+        lengths = {axis: high for axis, (_, _, high) in contract.ranges(shape.phase).items()}
         lengths |= {"batch": load.rows, "tokens": load.tokens, "logits": load.logits}
         for pool in contract.pools:
             max_pages = contract.entries(pool, contract.max_seq_len)
             lengths[width_axis(pool.table)] = min(shape.pages, max_pages)
-        for step in self._steps(phase):
-            step.add(tally, shapes := step.graph.shapes(lengths), load)
-            add_links(tally, step.graph, shapes)
+        for step in self._steps(shape.phase):
+            step.add(tally, lengths, load)
 
         # The runtime scatters the new rows into the pools. A plugin has updated its state already.
+        size, launches = (
+            _PASSES_OVER_LOGITS * byte_size("float32", [sampled, contract.vocab_size]),
+            0,
+        )
         for pool in contract.pools:
             if self._kernels == "portable" or pool.role != "state":
                 rows = load.rows * (1 if pool.role == "state" else load.tokens)
-                size = rows * len(pool.inputs) * byte_size(pool.dtype, pool.row)
+                size += 2 * rows * len(pool.inputs) * byte_size(pool.dtype, pool.row)
                 # Between segments, each attention op stores its own keys and values.
-                for _ in pool.inputs[::2] if self._kernels == "segments" else [pool]:
-                    tally.launch(RUNTIME)
-                tally.move(RUNTIME, STORES, 2 * size)
-        logits = byte_size("float32", [sampled, contract.vocab_size])
-        tally.move(RUNTIME, STORES, _PASSES_OVER_LOGITS * logits)
+                launches += len(pool.inputs[::2]) if self._kernels == "segments" else 1
+        tally.move(RUNTIME, STORES, size)
+        seconds = launches * LAUNCH_SECONDS + SPEEDS[self.card].memory_seconds(size)
+        tally.launch(RUNTIME, seconds, launches)
+        return tally
 
 
 def _engine_launches(spent: Tally) -> int:
@@ -146,6 +186,7 @@ def _operations(spent: Tally, floor: Tally) -> list[Operation]:
             round(floor.bytes_by_operation[name]),
             round(spent.flops_by_operation[name]),
             round(floor.flops_by_operation[name]),
+            1e3 * spent.seconds[name],
         )
-        for name in _by_excess(spent.bytes_by_operation, floor.bytes_by_operation)
+        for name in _by_excess(dict.fromkeys(floor.bytes_by_operation, 0.0) | spent.seconds, {})
     ]

@@ -1,11 +1,13 @@
-"""One phase's graph, indexed for counting, and the load that a step puts on it."""
+"""One phase's graph, indexed for counting."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
+from trtq.backends.tensorrt.cost.load import Load
 from trtq.backends.tensorrt.cost.shapes import Propagator, Shaped, ShapeNode, Shapes
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
@@ -44,22 +46,6 @@ _OPERATIONS = {
 }
 
 
-class Load(NamedTuple):
-    """What a step is asked to do."""
-
-    rows: int
-    tokens: int  # in each row
-    context: int  # the tokens that each row's sequence has in the caches
-    logits: int  # the tokens whose logits are wanted
-
-    def keys_seen(self, window: int | None) -> int:
-        """Sum the keys of all tokens. A token sees itself and those before it."""
-        end = self.context + self.tokens
-        rising = min(max(window or end, self.context), end)  # from here on, the window is full
-        total = (rising * (rising + 1) - self.context * (self.context + 1)) // 2
-        return self.rows * (total + (end - rising) * (window or 0))
-
-
 class FusedCall(NamedTuple):
     """A fused op in a graph."""
 
@@ -74,20 +60,16 @@ class FusedCall(NamedTuple):
         window = self.node.attribute("top_k" if self.op == "SparseAttention" else "window")
         if not self.node.attribute("chunked"):
             return load.keys_seen(window)
-        positions = range(load.context, load.context + load.tokens)
-        return load.rows * sum(position % window + 1 for position in positions)
+        return int(((load.starts[:, None] + np.arange(load.tokens)) % window + 1).sum())
 
     def cached_keys_read(self, load: Load) -> int:
-        """Count one row's keys. A sliding layer keeps only what a later token can see."""
+        """A sliding layer keeps only what a later token can see."""
+        keys, window = load.starts, self.node.attribute("window")
         if self.op == "SparseAttention":
-            return min(load.context, load.tokens * self.node.attribute("top_k"))
-        if not (window := self.node.attribute("window")):
-            return load.context
-        return (
-            load.context % window
-            if self.node.attribute("chunked")
-            else min(load.context, window - 1)
-        )
+            keys = keys.clip(0, load.tokens * self.node.attribute("top_k"))
+        elif window:
+            keys = keys % window if self.node.attribute("chunked") else keys.clip(0, window - 1)
+        return int(keys.sum())
 
     def flops_a_key(self, shapes: Shapes) -> int:
         """Count one token's heads, if the op is attention or an indexer."""

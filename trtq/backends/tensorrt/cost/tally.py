@@ -1,4 +1,4 @@
-"""Running totals of bytes, FLOPs and launches, and the names of their parts."""
+"""Running totals of time, bytes, FLOPs and launches, and the names of their parts."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ class Tally:
     flops_by_type: dict[str, float] = field(default_factory=_totals)
     flops_by_operation: dict[str, float] = field(default_factory=_totals)
     launches: dict[str, float] = field(default_factory=_totals)  # by operation
+    seconds: dict[str, float] = field(default_factory=_totals)  # by operation
     collective_bytes: float = 0
     pipeline_bytes: int = 0
 
@@ -37,8 +38,21 @@ class Tally:
             self.flops_by_type[operands] += flops
             self.flops_by_operation[operation] += flops
 
-    def launch(self, operation: str) -> None:
-        self.launches[operation] += 1
+    def launch(self, operation: str, seconds: float, count: int = 1) -> None:
+        self.launches[operation] += count
+        self.seconds[operation] += seconds
+
+    def add(self, other: "Tally", times: int = 1) -> None:
+        for name, theirs in vars(other).items():
+            if isinstance(theirs, dict):
+                for key, value in theirs.items():
+                    getattr(self, name)[key] += times * value
+            else:
+                setattr(self, name, getattr(self, name) + times * theirs)
+
+    @property
+    def milliseconds(self) -> float:
+        return 1e3 * sum(self.seconds.values())
 
     @property
     def bytes(self) -> int:
