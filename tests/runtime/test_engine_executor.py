@@ -12,7 +12,7 @@ import torch
 import trtq
 from devtools import stand_in as stand_ins
 from devtools.gpu.runtime import check_runtime, time_warm_up
-from devtools.helpers import cli_json
+from devtools.helpers import cli, cli_json
 from devtools.idle_runtime import request
 from devtools.kernels.checks import Device
 from trtq.backends.interface import Backend
@@ -256,6 +256,27 @@ def test_the_gpu_check_of_the_runtime(bundles, fp8_bundle, monkeypatch, plant, e
     plant(monkeypatch)
     assert [result.status for result in check_runtime(Device(120), fp8_bundle)] == expected
     assert modes == ["error", "default"]
+
+
+def test_bench_shows_the_estimate_beside_the_clock(fp8_bundle, stand_in, monkeypatch):
+    stand_in.is_idle = True
+    monkeypatch.setattr(session, "checked_executor", lambda bundle, depth: unchecked(bundle))
+    monkeypatch.setattr(engine.ShapeBuckets, "served", lambda *arguments: [])
+    options = (
+        "--concurrency",
+        3,
+        "--prompt-tokens",
+        5,
+        "--output-tokens",
+        3,
+        "--executor",
+        "engine",
+    )
+    report = cli_json("bench", fp8_bundle, *options)
+    (timed,), (estimated,) = report["results"], report["estimates"]
+    assert [timed[key] for key in ("requests", "prefilled_tokens")] == [9, 45]
+    assert [estimated[key] for key in ("requests", "prefilled_tokens")] == [9, 45]
+    assert f"({estimated['tokens_per_second']:,.1f})" in cli("bench", fp8_bundle, *options).stdout
 
 
 def test_the_gpu_check_times_a_start_with_and_without_saved_kernels(
