@@ -230,6 +230,20 @@ def test_an_unknown_key_is_named_with_its_place_unless_it_is_null(family, path, 
     assert re.findall("`(.*?)`", found["key-unknown"]) == [f"{path}novel_gain"]
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "clause"),
+    [
+        ("moe_intermediate_size", 64, "other architectures apply"),
+        ("swiglu_limit", 0, "other architectures apply"),
+        ("novel_intermediate_size", 64, "neither this architecture nor any other"),
+    ],
+)
+def test_an_idle_key_says_whether_another_architecture_reads_it(key, value, clause, planned):
+    found = planned(edited("llama", **{key: value}))
+    assert found.keys() == {"key-unknown"}
+    assert f"`{key}`, which {clause}" in found["key-unknown"]
+
+
 def test_many_unknown_keys_are_a_few_short_findings(tmp_path):
     odd = {"\x1b[2J" + "k" * 10_000: 1} | {f"novel_{n}": [n] for n in range(5000)}
     (tmp_path / "config.json").write_text(json.dumps(tiny_config("llama") | odd))

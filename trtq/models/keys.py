@@ -137,13 +137,14 @@ class Section(Schema):
 def _unknown(path: str, key: str, value: object) -> Finding:
     # Converters leave these behind. The tensors show a size, and a window needs another key too.
     is_idle = key.endswith("intermediate_size") or key == "max_window_layers"
-    if value and not is_idle and key in _keys_with_maths(Section):
+    is_foreign = key in _keys_with_maths(Section)
+    if value and is_foreign and not is_idle:
         reading = "Other architectures compute with it, and this one would not."
         return disputed(path + key, value, reading)
-    message = (
-        f"config.json has `{path}{brief(key)[1:-1]}`, which neither this architecture nor any "
-        "other that trtq knows would apply."
-    )
+    clause = "neither this architecture nor any other that trtq knows would apply"
+    if is_foreign:
+        clause = "other architectures apply, and this one would not"
+    message = f"config.json has `{path}{brief(key)[1:-1]}`, which {clause}."
     return Finding("key-unknown", message, path + key)
 
 
