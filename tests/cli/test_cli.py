@@ -2,6 +2,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 
@@ -27,7 +28,7 @@ def test_help_imports_no_heavy_library():
 
 
 def test_until_offers_every_stage():
-    assert tuple(stage.value for stage in Until) == pipeline.STAGES
+    assert get_args(Until) == pipeline.STAGES
 
 
 @pytest.mark.parametrize(

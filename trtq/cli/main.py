@@ -1,6 +1,5 @@
 """The command line. Each command imports its own stages, so that `trtq --help` loads none."""
 
-import enum
 import math
 import os
 import signal
@@ -8,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,31 +26,8 @@ app = typer.Typer(
 _OUT_OF_MEMORY = "The host ran out of memory. Free some, or raise the limit on this process."
 
 
-class Until(enum.Enum):
-    fetch = "fetch"
-    quantize = "quantize"
-    plan = "plan"
-    lower = "lower"
-    compile = "compile"
-    build = "build"
-    verify = "verify"
-    package = "package"
-
-
-class ExecutorName(enum.StrEnum):
-    auto = "auto"
-    engine = "engine"
-    reference = "reference"
-
-
-class ServingExecutor(enum.StrEnum):  # a server never falls back to the CPU by itself
-    engine = "engine"
-    reference = "reference"
-
-
-class FailOn(enum.StrEnum):
-    error = "error"
-    warning = "warning"
+Until = Literal["fetch", "quantize", "plan", "lower", "compile", "build", "verify", "package"]
+ServingExecutor = Literal["engine", "reference"]  # a server never falls back to the CPU by itself
 
 
 def _with_gpu(settings: list[str] | None, gpu: str | None) -> list[str]:
@@ -69,7 +45,7 @@ BundlePath = Annotated[
     Path, typer.Argument(metavar="BUNDLE", help="A bundle: the folder that `build` wrote.")
 ]
 _EXECUTOR = typer.Option(help="engine runs on the GPU, reference on the CPU.", case_sensitive=False)
-ExecutorChoice = Annotated[ExecutorName, _EXECUTOR]
+ExecutorChoice = Annotated[Literal["auto", "engine", "reference"], _EXECUTOR]
 GpuName = Annotated[str | None, typer.Option(help="The target, such as sm_120 or h100.")]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
 NoPrefixCache = Annotated[
@@ -137,7 +113,7 @@ def build(
             "kernels, and build the engines.",
             case_sensitive=False,
         ),
-    ] = Until.package,
+    ] = "package",
     as_json: Json = False,
 ) -> None:
     """Build TensorRT engines into a bundle, a folder to serve from."""
@@ -149,7 +125,7 @@ def build(
 
     with _reported(as_json), showing_progress() as progress:
         config = sources.read_build_source(source, settings or [])
-        outcome = pipeline.run(config, until.value, progress)
+        outcome = pipeline.run(config, until, progress)
     if as_json:
         print_json(build_document(outcome))
     else:
@@ -176,9 +152,9 @@ def plan(
         typer.Option(metavar="MODULE", help="Show the pattern and tensors behind one module."),
     ] = None,
     fail_on: Annotated[
-        FailOn,
+        Literal["error", "warning"],
         typer.Option(help="Exit with 1 on a finding of this severity.", case_sensitive=False),
-    ] = FailOn.error,
+    ] = "error",
     as_json: Json = False,
 ) -> None:
     """Show each module's precision, and a checkpoint's faults."""
@@ -188,7 +164,7 @@ def plan(
         from trtq.cli import planning
 
         settings = _with_gpu(settings, gpu)
-        passed = planning.plan(source, settings, html, explain, fail_on.value, as_json=as_json)
+        passed = planning.plan(source, settings, html, explain, fail_on, as_json=as_json)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -229,21 +205,21 @@ def run(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
-    executor: ExecutorChoice = ExecutorName.auto,
+    executor: ExecutorChoice = "auto",
 ) -> None:
     """Generate text from a bundle, greedily."""
     hide_argument(prompt)
     from trtq.cli import running
 
     with _reported():
-        running.run(bundle, executor.value, prompt, max_tokens, raw=raw)
+        running.run(bundle, executor, prompt, max_tokens, raw=raw)
 
 
 @app.command()
 def serve(
     context: typer.Context,
     bundle: BundlePath,
-    executor: Annotated[ServingExecutor, _EXECUTOR] = ServingExecutor.engine,
+    executor: Annotated[ServingExecutor, _EXECUTOR] = "engine",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(min=1, max=65533, help="For HTTP. gRPC and metrics take the next two.")
@@ -296,7 +272,7 @@ def serve(
             return running.follow(bundle, hosts, node_rank)
         running.serve(
             bundle,
-            executor.value,
+            executor,
             options,
             max_queue,
             hosts=hosts,
@@ -324,7 +300,7 @@ def bench(
         typer.Option(min=1, help="Requests in a conversation. Each repeats all before it."),
     ] = 1,
     no_prefix_cache: NoPrefixCache = False,
-    executor: ExecutorChoice = ExecutorName.auto,
+    executor: ExecutorChoice = "auto",
     as_json: Json = False,
 ) -> None:
     """Time generation at several concurrencies."""
@@ -335,7 +311,7 @@ def bench(
         lengths = prompt_tokens, output_tokens, turns
         running.bench(
             bundle,
-            executor.value,
+            executor,
             clients,
             lengths,
             prefix_cache=not no_prefix_cache,
@@ -390,14 +366,14 @@ def evaluate(
         float | None,
         typer.Option(min=0, callback=_finite, metavar="X", help="Exit with 1 above this KL."),
     ] = None,
-    executor: ExecutorChoice = ExecutorName.auto,
+    executor: ExecutorChoice = "auto",
     as_json: Json = False,
 ) -> None:
     """Measure what quantization costs: KL divergence, top-token agreement and perplexity."""
     from trtq.cli import evaluating
 
     with _reported(as_json):
-        given = bundle, against, text, tokens, max_kl, executor.value
+        given = bundle, against, text, tokens, max_kl, executor
         passed = evaluating.evaluate(*given, as_json=as_json)
     raise typer.Exit(0 if passed else 1)
 
