@@ -1,13 +1,11 @@
 """Where two plans differ in precision."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trtq.building.fp8_scales import UNSTATED, Scales, scales_of_entry, scales_of_module
 from trtq.bundle.store import Bundle
 from trtq.bundle.stored_plan import stored_plan
 from trtq.checkpoint.scheme import ROOTS, Formats, Scheme
-from trtq.core.names import split_layer
 from trtq.errors import TrtqError
 from trtq.planning.plan import Plan
 
@@ -42,16 +40,6 @@ class Difference(NamedTuple):
     name: str
     a: Precision | None  # None: that side has no such module
     b: Precision | None
-
-
-@dataclass
-class DifferenceGroup:
-    """The differences that are the same, in one role over layers and experts."""
-
-    first: Difference
-    role: str
-    count: int = 0
-    layers: set[int] = field(default_factory=set)
 
 
 def side_of_bundle(source: str, bundle: Bundle, replanned: Plan) -> DiffSide:
@@ -141,16 +129,3 @@ def _by_common_name(side: DiffSide) -> dict[str, str]:
         common = name.removeprefix(next((root for root in ROOTS if name.startswith(root)), ""))
         names["embed_tokens" if common == "embeddings" else common] = name
     return names if len(names) == len(side.modules) else {name: name for name in side.modules}
-
-
-def grouped(differences: list[Difference]) -> list[DifferenceGroup]:
-    groups: dict[object, DifferenceGroup] = {}
-    for difference in differences:
-        layer, role = split_layer(difference.name)
-        key = role, difference.a, difference.b
-        if key not in groups:
-            groups[key] = DifferenceGroup(difference, role)
-        groups[key].count += 1
-        if layer is not None:
-            groups[key].layers.add(layer)
-    return sorted(groups.values(), key=lambda group: (not group.layers, group.role))

@@ -4,7 +4,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -38,11 +38,6 @@ from trtq.util.messages import first_lines
 # digest; or all of it whatever the cache remembers.
 Depth = Literal["samples", "if touched", "every byte"]
 _CHANGED = "has changed since the build"
-
-
-class EngineFile(NamedTuple):
-    path: str
-    bytes: int
 
 
 def is_bundle(folder: Path) -> bool:
@@ -187,12 +182,9 @@ class Bundle:
         target = self.manifest.target
         return f"BACKEND={target.backend}=={target.version}" if self.manifest.engines else None
 
-    def exported_engines(self) -> list[EngineFile]:
+    def exported_engines(self) -> list[Path]:
         """An export's engines are not in the manifest if a container added them later."""
-        return [
-            EngineFile(path.relative_to(self.folder).as_posix(), path.stat().st_size)
-            for path in sorted(self.folder.glob(f"{EXPORTED_ENGINES}*.engine"))
-        ]
+        return sorted(self.folder.glob(f"{EXPORTED_ENGINES}*.engine"))
 
 
 def _quick_damage(path: Path, expected: File) -> str | None:

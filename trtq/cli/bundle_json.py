@@ -15,6 +15,8 @@ _LIMITS = {"max_batch_size", "max_seq_len", "max_chunk", "max_prefill_batch", "p
 def bundle_document(bundle: Bundle) -> dict[str, Any]:
     manifest, contract = bundle.manifest, bundle.manifest.contract
     engines = [engine.model_dump(exclude={"built"}) for engine in manifest.engines]
+    for path in bundle.exported_engines():
+        engines.append({"path": str(path.relative_to(bundle.folder)), "bytes": path.stat().st_size})
     ports = contract.inputs() + contract.outputs(manifest.target.kernels)
     built = built_memory(bundle)
     totals = {key: getattr(built, key) for key in ("total_bytes", "card", "cache_tokens")}
@@ -22,7 +24,7 @@ def bundle_document(bundle: Bundle) -> dict[str, Any]:
         "dtype": contract.dtype,
         "memory": manifest.memory.model_dump() | totals,
         "limits": contract.model_dump(include=_LIMITS),
-        "engines": engines + [engine._asdict() for engine in bundle.exported_engines()],
+        "engines": engines,
         "call_lists": [calls.model_dump(exclude={"built"}) for calls in manifest.call_lists],
         "audit": [module._asdict() for module in audit_by_module(manifest)],
         "audit_status": bundle.audit_status,

@@ -1,6 +1,7 @@
 """`trtq diff`."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from trtq.building.differences import (
     DiffSide,
     Precision,
     compare,
-    grouped,
     side_of_bundle,
     side_of_plan,
 )
@@ -17,6 +17,7 @@ from trtq.bundle.layout import CHECKPOINT
 from trtq.bundle.store import Bundle, is_bundle
 from trtq.cli.output import clipped_table, print_json, say, table
 from trtq.cli.planning import plan_source
+from trtq.core.names import split_layer
 from trtq.errors import TrtqError
 from trtq.util.collector import collector_paused
 from trtq.util.messages import spans
@@ -76,16 +77,7 @@ def _show(a: DiffSide, b: DiffSide, differences: list[Difference]) -> None:
     what = "module" if a.has_modules else "entry"
     if differences:
         say()
-        rows = [
-            (
-                group.first.name if group.count == 1 else group.role,
-                *_cells(group.first.a),
-                *_cells(group.first.b),
-                f"{group.count:,}",
-                spans(group.layers),
-            )
-            for group in grouped(differences)
-        ]
+        rows = _rows(differences)
         clipped_table(
             rows, what, "A weights", "A input", "B weights", "B input", "count>", "layers"
         )
@@ -103,6 +95,19 @@ def _show(a: DiffSide, b: DiffSide, differences: list[Difference]) -> None:
             ),
         ]
     )
+
+
+def _rows(differences: list[Difference]) -> list[tuple[str, ...]]:
+    """Differences share a row if they are the same, in one role over layers and experts."""
+    groups = defaultdict(list)
+    for name, a, b in sorted(differences, key=lambda each: split_layer(each.name)[1]):
+        groups[split_layer(name)[1], a, b].append(name)
+    rows: list[tuple[str, ...]] = []
+    for (role, a, b), names in groups.items():
+        label = names[0] if len(names) == 1 else role
+        layers = spans(layer for layer, _ in map(split_layer, names) if layer is not None)
+        rows.append((label, *_cells(a), *_cells(b), f"{len(names):,}", layers))
+    return sorted(rows, key=lambda row: not row[-1])  # modules outside the layers come last
 
 
 def _cells(precision: Precision | None) -> tuple[str, str]:

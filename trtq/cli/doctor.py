@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-from typing import NamedTuple
 
 from trtq.backends.interface import NEEDS_A_GPU, Ability
 from trtq.backends.registry import BACKENDS, why_no_backend_runs
@@ -20,16 +19,25 @@ from trtq.util.files import existing_parent
 from trtq.util.messages import human_bytes
 
 
-class CacheUse(NamedTuple):
-    path: str
-    bytes: int
-    free_bytes: int
-
-
 def doctor(*, as_json: bool) -> None:
     gpu, folder = local_gpu(), cache_folder()
-    cache = CacheUse(str(folder), used_bytes(), shutil.disk_usage(existing_parent(folder)).free)
-    (_print_json if as_json else _show)(gpu, cache, _abilities(gpu))
+    used, free = used_bytes(), shutil.disk_usage(existing_parent(folder)).free
+    abilities = _abilities(gpu)
+    if as_json:
+        print_json(
+            {
+                "trtq": __version__,
+                "python": platform.python_version(),
+                "gpu": gpu and {"name": gpu.name, "sm": gpu.sm, "memory_bytes": gpu.memory},
+                "cache": {"path": str(folder), "bytes": used, "free_bytes": free},
+                "abilities": [ability._asdict() for ability in abilities],
+            }
+        )
+        return
+    say(f"trtq {__version__} on Python {platform.python_version()}", "bold")
+    say(f"GPU: {gpu.name}, sm_{gpu.sm}, {human_bytes(gpu.memory or 0)}" if gpu else "GPU: none")
+    say(f"Cache: {folder}, {human_bytes(used)} ({human_bytes(free)} free)\n")
+    table((name, "yes" if available else "no", detail) for name, available, detail in abilities)
 
 
 def _abilities(gpu: Gpu | None) -> list[Ability]:
@@ -52,22 +60,3 @@ def _why_no_server() -> str | None:
     except TrtqError as error:
         return str(error)
     return None
-
-
-def _print_json(gpu: Gpu | None, cache: CacheUse, abilities: list[Ability]) -> None:
-    print_json(
-        {
-            "trtq": __version__,
-            "python": platform.python_version(),
-            "gpu": gpu and {"name": gpu.name, "sm": gpu.sm, "memory_bytes": gpu.memory},
-            "cache": cache._asdict(),
-            "abilities": [ability._asdict() for ability in abilities],
-        }
-    )
-
-
-def _show(gpu: Gpu | None, cache: CacheUse, abilities: list[Ability]) -> None:
-    say(f"trtq {__version__} on Python {platform.python_version()}", "bold")
-    say(f"GPU: {gpu.name}, sm_{gpu.sm}, {human_bytes(gpu.memory or 0)}" if gpu else "GPU: none")
-    say(f"Cache: {cache.path}, {human_bytes(cache.bytes)} ({human_bytes(cache.free_bytes)} free)\n")
-    table((name, "yes" if available else "no", detail) for name, available, detail in abilities)

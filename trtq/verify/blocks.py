@@ -20,7 +20,6 @@ from trtq.verify.judge import judge, judge_states
 from trtq.verify.probe import DECODING, Probe
 from trtq.verify.reference import Reference, Result, Runs
 from trtq.verify.source import Part, Source
-from trtq.verify.trace import Seen
 
 _MAX_NAMED = 3
 _MALFORMED = (LookupError, ValueError, TypeError, RuntimeError)  # as ONNX's operators raise them
@@ -32,7 +31,7 @@ class Passage(NamedTuple):
 
     part: Part
     hidden: Array  # what `Part` takes, in float32, for the tokens that it has results for
-    seen: Seen
+    seen: Result
     sequences: list[Runs]
     groups: dict[str, Array]
 
@@ -89,7 +88,7 @@ def missing_block(source: Source, streams: dict[Phase, Stages]) -> str | None:
 def judge_trace(
     source: Source,
     probe: Probe,
-    trace: Iterator[Seen],
+    trace: Iterator[Result],
     update: Update,
     also: Callable[[Passage], None] | None = None,
 ) -> BlockTally:

@@ -28,7 +28,7 @@ _FORCED = "forced"
 
 
 class Result(NamedTuple):
-    values: Array  # float32: what the block adds to the stream, or the logits
+    values: Array  # a row for each token
     chosen: Array | None = None  # each token's experts
     states: Mapping[str, Array] = {}  # recurrent states at the end of the first sequences
 
@@ -57,7 +57,10 @@ class Reference:
             self.model.graph.output.append(helper.make_empty_tensor_value_info(CHOSEN))
 
     def run(self, hidden: Array, mode: Mode = "float32", forced: Array | None = None) -> Result:
-        """`forced` gives each token its experts in the router's place, or none for -1."""
+        """Compute what the block adds to the stream, or the logits, as float32.
+
+        `forced` gives each token its experts in the router's place, or none for -1.
+        """
         model = self.model
         if forced is not None:
             model = type(model)()

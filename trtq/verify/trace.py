@@ -1,4 +1,8 @@
-"""Playing the probe on a bundle, for what goes into and comes out of each block."""
+"""Playing the probe on a bundle, for what goes into and comes out of each block.
+
+A trace has the stream after the embedding and after each block, in the stream's own type. Then it
+has the logits, for the tokens that the probe asks them of.
+"""
 
 import functools
 import itertools
@@ -26,21 +30,10 @@ from trtq.runtime.executors.reference import load_stream
 from trtq.runtime.model_runner import ModelRunner
 from trtq.util.threads import Workers
 from trtq.verify.probe import Probe
-from trtq.verify.reference import SEQUENCES_WITH_STATES, block_constants
+from trtq.verify.reference import SEQUENCES_WITH_STATES, Result, block_constants
 
 Outputs = dict[str, torch.Tensor]
 Steps = list[Array]  # one output of each of the probe's steps, with its padding
-
-
-class Seen(NamedTuple):
-    """What the embedding, a block or the head gave, with a row for each token.
-
-    The head has rows only for the tokens whose logits the probe asks for.
-    """
-
-    values: Array
-    chosen: Array | None = None  # each token's experts
-    states: Mapping[str, Array] = {}  # recurrent states at the end of the probe's first sequences
 
 
 class _Played(NamedTuple):
@@ -126,15 +119,15 @@ def logits_of(probe: Probe, contract: Contract, executor: Executor) -> Array:
     return _logits_by_token(probe, _play(probe, contract, executor).outputs[LOGITS])
 
 
-def trace_tapped(probe: Probe, contract: Contract, executor: Executor) -> Iterator[Seen]:
+def trace_tapped(probe: Probe, contract: Contract, executor: Executor) -> Iterator[Result]:
     """`executor` runs the graphs that `Stream.tapped` gives."""
     kept, states = _play(probe, contract, executor)
     border = 0
     while steps := kept.pop(hidden_tap(border), None):
         chosen = kept.pop(chosen_tap(border - 1), None)
-        yield Seen(_by_token(probe, steps), _by_token(probe, chosen) if chosen else None, states)
+        yield Result(_by_token(probe, steps), _by_token(probe, chosen) if chosen else None, states)
         border += 1
-    yield Seen(_logits_by_token(probe, kept[LOGITS]))
+    yield Result(_logits_by_token(probe, kept[LOGITS]))
 
 
 class _PieceExecutor(Executor):
@@ -192,7 +185,7 @@ def _on_each_rank(ranks: int, play: Callable[[int, Gather], _Played]) -> list[_P
 
 def trace_graphs(
     probe: Probe, bundle: Bundle, streams: dict[Phase, Stages], declared: Sequence[State] = ()
-) -> Iterator[Seen]:
+) -> Iterator[Result]:
     """Run the stored graphs on the CPU. Tensor ranks need their states `declared`, to join them.
 
     All the steps go through one block before the next block is loaded. So each weight is read
@@ -232,6 +225,6 @@ def trace_graphs(
         kept, states = play(index)
         hidden, chosen = kept[LOGITS], kept.get(CHOSEN)
         latest.append(hidden)
-        yield Seen(_by_token(probe, hidden), _by_token(probe, chosen) if chosen else None, states)
+        yield Result(_by_token(probe, hidden), _by_token(probe, chosen) if chosen else None, states)
     head = play(streams["prefill"].blocks + 1)
-    yield Seen(_logits_by_token(probe, head.outputs[LOGITS]))
+    yield Result(_logits_by_token(probe, head.outputs[LOGITS]))

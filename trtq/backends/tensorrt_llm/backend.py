@@ -121,7 +121,7 @@ class TensorRtLlm(Backend):
         return Check(name="audit", status="not run", detail="TensorRT-LLM's work is not audited")
 
     def engine_facts(self, bundle: Bundle) -> list[tuple[str, str]]:
-        export, sizes = _export(bundle), [engine.bytes for engine in bundle.exported_engines()]
+        export, sizes = _export(bundle), [path.stat().st_size for path in bundle.exported_engines()]
         engines = f"{len(sizes)}, {human_bytes(sum(sizes))}; not audited" if sizes else "not built"
         return [
             ("route", f"{export.route}, TensorRT-LLM {export.version}; ranks: {export.gpus}"),
