@@ -36,6 +36,7 @@ class BuildJob:
     config: BuildConfig
     target: Target
     checkpoint: Checkpoint
+    fingerprint: str  # a hash of every byte of the checkpoint
     key: str  # a hash of all that the plan depends on
     plan: Callable[[], tuple[Plan, Inventory]]  # a rebuild that changes nothing never needs it
     lowered: Path  # the folder with each phase's graph

@@ -145,6 +145,7 @@ def _run(
         config=config,
         target=target,
         checkpoint=checkpoint,
+        fingerprint=pinned.fingerprint,
         key=planned.key,
         plan=planned.with_inventory,
         lowered=lowered.folder,

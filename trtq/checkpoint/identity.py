@@ -7,23 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtq.checkpoint.folder import SIDE_FILES
-from trtq.checkpoint.tensors import Tensors, list_shards
-from trtq.core.findings import Findings
+from trtq.checkpoint.tensors import Tensors
 from trtq.errors import TrtqError
 from trtq.util.cache import key_of
 from trtq.util.digests import digest_of, full_digests, recall, remembered_digest
 from trtq.util.files import Stamp
 from trtq.util.progress import Update
-
-
-def fingerprint(folder: Path) -> str:
-    """A hash of every byte of the checkpoint's configs, tokenizer and shards.
-
-    It reads only the files that were touched since the last time.
-    """
-    files = _stamps(folder)
-    names = _names(files, list_shards(folder, files, Findings())[0])
-    return key_of(names, full_digests([folder / name for name in names]))
 
 
 class Pin:
@@ -36,11 +25,11 @@ class Pin:
         self._folder = folder
         self._stamps = _stamps(folder)
         self._listed_at = _listed_at(folder)
-        self._shards: list[str] = []
         self._digests: dict[str, str] = {}
 
     @property
     def fingerprint(self) -> str:
+        """This hash covers every byte of the checkpoint's configs, tokenizer and shards."""
         return key_of(list(self._digests), list(self._digests.values()))
 
     def is_known(self, tensors: Tensors) -> bool:
@@ -53,11 +42,10 @@ class Pin:
         def read(path: Path) -> str:
             return read_shard(path) if path.name in tensors.shards else digest_of(path)
 
-        self._shards = tensors.shards
-        names = _names(self._stamps, self._shards)
+        names = _names(self._stamps, tensors.shards)
         digests = full_digests([self._folder / name for name in names], update, read)
         now = _stamps(self._folder)
-        if names != _names(now, self._shards) or any(now[n] != self._stamps[n] for n in names):
+        if names != _names(now, tensors.shards) or any(now[n] != self._stamps[n] for n in names):
             return False
         self._digests = dict(zip(names, digests, strict=True))
         for name, shard in tensors.files.items():

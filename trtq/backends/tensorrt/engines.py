@@ -17,7 +17,6 @@ from trtq.backends.tensorrt.network import ENGINE_FILE, REPORT_FILE, BuildFacts
 from trtq.backends.tensorrt.plugins import direct_operands, with_plugins
 from trtq.bundle.layout import engine_path, graph_name, layer_report_path
 from trtq.bundle.manifest import BuiltCallList, Engine
-from trtq.checkpoint.identity import fingerprint
 from trtq.core.contract import Contract, Phase
 from trtq.core.gpus import local_gpu
 from trtq.errors import TrtqError
@@ -77,7 +76,7 @@ def build_engines(job: BuildJob, builder: Builder, cubins: Path | None) -> Audit
     inputs = (
         builder_key(builder, sm),
         cubins and cubins.name,
-        any(weight.embedded for weight in job.contract.weights) and fingerprint(checkpoint),
+        any(weight.embedded for weight in job.contract.weights) and job.fingerprint,
     )
 
     def build(unit: tuple[range, Phase]) -> BuiltEngine:

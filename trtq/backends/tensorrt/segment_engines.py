@@ -22,7 +22,6 @@ from trtq.bundle.layout import (
     segment_name,
 )
 from trtq.bundle.manifest import Built, BuiltCallList, Engine
-from trtq.checkpoint.identity import fingerprint
 from trtq.core.calls import Call
 from trtq.core.contract import PHASES, Contract
 from trtq.util.cache import cache_folder, cached, is_cached, key_of, source_key, working_folder
@@ -39,7 +38,6 @@ def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
         for own, phase in itertools.product(job.contract.of_each_stage(), PHASES)
     }
     code = builder_key(builder, job.target.gpu.sm), source_key(SegmentsJob.__module__)
-    weights_id = functools.cache(lambda: fingerprint(job.checkpoint.folder))
     orders: dict[str, SegmentOrder] = {}
     steps: list[tuple[range, Contract, StoredList, dict[int, str]]] = []  # with each call's key
     for ranks, phase in itertools.product(job.contract.ranks_by_engine(), PHASES):
@@ -47,7 +45,7 @@ def build_segments(job: BuildJob, builder: Builder) -> AuditedEngines:
         stored = stages[own.stage, phase]
         for place, call in stored.engine_calls().items():
             order = _order(call, stored, own, job.lowered)
-            held = order.constants and (order.constants, weights_id())
+            held = order.constants and (order.constants, job.fingerprint)
             orders.setdefault(key := key_of(code, phase, call.target, order.rows, held), order)
             keys[place] = key
         steps.append((ranks, own, stored, keys))
