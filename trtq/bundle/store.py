@@ -1,6 +1,5 @@
 """Opening a stored bundle, and checking its files against its manifest."""
 
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,7 +158,10 @@ class Bundle:
         if (expected := self.manifest.files.get(name)) is None:
             raise self._damaged(f"{name} is not one of the files that it was built with")
         if is_sampled(shard.path):
-            shard.is_intact = functools.partial(_holds, expected)
+            if expected.full_digest:
+                shard.expect(expected.full_digest, remembered_digest)
+            else:
+                shard.expect(expected.digest, sampled_digest)
             with shard.opened() as descriptor:
                 if sampled_digest(descriptor) != expected.digest:
                     raise self._damaged(f"{name} {_CHANGED}")
@@ -195,12 +197,6 @@ def _quick_damage(path: Path, expected: File) -> str | None:
     if (size := path.stat().st_size) != expected.bytes:
         return f"has {size:,} bytes, and the manifest says {expected.bytes:,}"
     return _CHANGED if digest(path) != expected.digest else None
-
-
-def _holds(expected: File, descriptor: int) -> bool:
-    if expected.full_digest:
-        return remembered_digest(descriptor) == expected.full_digest
-    return sampled_digest(descriptor) == expected.digest
 
 
 def find_bundle(folder: Path) -> Bundle | None:

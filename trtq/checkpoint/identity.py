@@ -1,6 +1,5 @@
 """Telling one checkpoint from another, and noticing that one has changed."""
 
-import functools
 import stat
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -49,7 +48,7 @@ class Pin:
             return False
         self._digests = dict(zip(names, digests, strict=True))
         for name, shard in tensors.files.items():
-            shard.is_intact = functools.partial(_has_digest, self._digests[name])
+            shard.expect(self._digests[name], remembered_digest)
         return True
 
     def require_unchanged(self) -> None:
@@ -80,10 +79,6 @@ def changed(path: Path) -> TrtqError:
         f"{path} changed during the build, so no bundle was written. Any previous bundle is "
         "intact. Build again when nothing is writing to the checkpoint."
     )
-
-
-def _has_digest(expected: str, descriptor: int) -> bool:
-    return remembered_digest(descriptor) == expected
 
 
 def _names(files: Collection[str], shards: Collection[str]) -> list[str]:

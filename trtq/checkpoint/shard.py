@@ -31,8 +31,7 @@ class ShardChanged(TrtqError):
 class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Tells from an open file's contents whether it still holds what it should.
-        self.is_intact: Callable[[int], bool] | None = None
+        self._is_intact: Callable[[int], bool] | None = None
         descriptor = os.open(path, os.O_RDONLY)
         self.stamp = Stamp.of(os.fstat(descriptor))
         self._descriptor: int | None = None
@@ -43,6 +42,10 @@ class Shard:
             weakref.finalize(self, _release, descriptor)
         else:
             os.close(descriptor)
+
+    def expect(self, digest: str, digest_of: Callable[[int], str]) -> None:
+        """Let the open file's digest tell whether it still holds what it should."""
+        self._is_intact = lambda descriptor: digest_of(descriptor) == digest
 
     @contextmanager
     def opened(self) -> Iterator[int]:
@@ -79,7 +82,7 @@ class Shard:
         if not now.may_hold_the_same(before):
             raise ShardChanged(self.path)
         # An edit whose mtime was set back moves only the ctime, but so does a new hard link.
-        if not (self.is_intact(descriptor) if self.is_intact else now.links != before.links):
+        if not (self._is_intact(descriptor) if self._is_intact else now.links != before.links):
             raise ShardChanged(self.path)
         self.stamp = now
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from trtq.checkpoint.banks import banks_among, upright
@@ -36,14 +37,10 @@ def read_modules(
 
     `named` are the formats that the configs name. `declared` says which banks are transposed.
     """
-    by_module: dict[str, dict[str, str]] = {}
+    by_module: dict[str, dict[str, str]] = defaultdict(dict)
     for name in tensors.table:
         module, _, leaf = name.rpartition(".")
-        if module in by_module:
-            by_module[module][leaf] = name
-        else:
-            by_module[module] = {leaf: name}
-
+        by_module[module][leaf] = name
     context = ReadContext(
         tensors.table, functools.partial(read_scale, tensors), fp8_block, findings
     )

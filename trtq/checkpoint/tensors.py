@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,7 @@ STORED_TYPES = {
     **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
 _WINDOW = 2**12  # bytes that are read around a scalar
+_CHUNK = 2**24  # bytes
 _FLOAT32 = struct.Struct("<f")
 _new = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
@@ -123,6 +124,10 @@ class Tensors:
                 found.append(self.files[piece.shard].read(piece.offset + own.start, len(own)))
             at += piece.size
         return np.concatenate(found)
+
+    def chunks(self, name: str) -> Iterator[Array]:
+        for start in range(0, self.table[name].size, _CHUNK):
+            yield self.raw(name, start, start + _CHUNK)
 
     def array(self, name: str) -> Array:
         info = self.table[name]

@@ -94,9 +94,8 @@ def _is_quantized(module: ModulePlan) -> bool:
 
 def _digest(tensors: Tensors, name: str) -> bytes:
     digest = hashlib.sha256()
-    size = tensors.table[name].size
-    for start in range(0, size, 2**24):
-        digest.update(tensors.raw(name, start, start + 2**24).data)
+    for chunk in tensors.chunks(name):
+        digest.update(chunk.data)
     return digest.digest()
 
 

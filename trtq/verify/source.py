@@ -43,10 +43,6 @@ class Part(NamedTuple):
     indexer_owner: str | None = None  # an earlier block, whose input follows its own in each row
 
 
-def _has_samples(digest: str, descriptor: int) -> bool:
-    return sampled_digest(descriptor) == digest
-
-
 @dataclass(frozen=True)
 class Source:
     label: str  # its name in messages
@@ -81,7 +77,7 @@ class Source:
         for shard in checkpoint.tensors.files.values():
             # Another build may link or unlink it meanwhile, which changes nothing but its ctime.
             with shard.opened() as descriptor:
-                shard.is_intact = functools.partial(_has_samples, sampled_digest(descriptor))
+                shard.expect(sampled_digest(descriptor), sampled_digest)
         return Source(
             label, checkpoint.config, decoder, plan, stacked(checkpoint.tensors, plan.interleaved)
         )

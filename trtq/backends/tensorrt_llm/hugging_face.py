@@ -23,7 +23,6 @@ from trtq.planning.plan import Plan
 from trtq.util.files import require_space
 from trtq.util.progress import Update
 
-_COPIED_AT_ONCE = 2**24  # bytes
 _FUSED_INTO = {leaf: fused for fused, leaves in FUSED.items() for leaf in leaves}
 
 
@@ -43,7 +42,7 @@ def write_checkpoint(
         if name not in replaced:
             index[name] = info.shard
             if info.shard in changed:
-                copy = functools.partial(_as_stored, tensors, name)
+                copy = functools.partial(tensors.chunks, name)
                 new[info.shard].append(Entry(name, info.dtype, info.shape, copy))
 
     require_space(out, sum(entry.size for entries in new.values() for entry in entries))
@@ -60,11 +59,6 @@ def write_checkpoint(
     for file, document in documents.items():
         (out / file).write_text(json.dumps(document, indent=1))
     return [shard for shard in tensors.shards if shard not in changed]
-
-
-def _as_stored(tensors: Tensors, name: str) -> Iterator[Array]:
-    for start in range(0, tensors.table[name].size, _COPIED_AT_ONCE):
-        yield tensors.raw(name, start, start + _COPIED_AT_ONCE)
 
 
 def _changed(plan: Plan, tensors: Tensors, name: str) -> list[Entry]:

@@ -9,14 +9,6 @@ from trtq.formats import FORMATS
 from trtq.formats.nvfp4 import NVFP4_BLOCK
 from trtq.util.messages import brief
 
-_EXCLUSION_KEYS = (
-    "exclude_modules",
-    "ignore",
-    "ignored_layers",
-    "modules_to_not_convert",
-    "llm_int8_skip_modules",
-)
-
 
 class Exclusions(QuantSection):
     exclude_modules: list[str] | None = None
@@ -28,7 +20,7 @@ class Exclusions(QuantSection):
     def excluded(self, how: How) -> list[Rule]:
         return [
             listed(entry, how, None, key)
-            for key in _EXCLUSION_KEYS
+            for key in Exclusions.model_fields
             for entry in getattr(self, key) or ()
         ]
 
