@@ -1,6 +1,5 @@
 """A plan folded over layers and experts, so that 80,000 modules fit one screen."""
 
-import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,15 +51,6 @@ class Overview(Schema):
     findings: list[Finding]
     folds: list[Fold]
     rules: list[RuleFold]
-
-    # Through `json`, because pydantic's own refuses the lone surrogates that a name may hold.
-
-    def to_json(self) -> str:
-        return json.dumps(self.model_dump())
-
-    @staticmethod
-    def from_json(text: str) -> "Overview":
-        return Overview.model_validate(json.loads(text))
 
 
 def fold(plan: Plan) -> list[Fold]:

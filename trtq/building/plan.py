@@ -87,12 +87,12 @@ def plan_stage(pinned: Pinned, config: BuildConfig, target: Target, stages: Stag
         plan = decided()[0]
         with collector_paused():
             (out / PLAN).write_text(json.dumps(plan.to_dict()))
-        (out / _OVERVIEW).write_text(overview(plan).to_json())
+        # Through `json`, because pydantic's own refuses the lone surrogates that a name may hold.
+        (out / _OVERVIEW).write_text(json.dumps(overview(plan).model_dump()))
 
     # An adapter beside the weights changes the findings, and `backend: auto` the cards that fit.
     findings_depend_on = sorted(pinned.checkpoint.files), config.target.backend
     folder = stages.cached("plan", key_of(key, *findings_depend_on), make)
     stages.entries[-1].seconds += pinned.seconds
-    return Planned(
-        key, folder / PLAN, Overview.from_json((folder / _OVERVIEW).read_text()), decided
-    )
+    stored = Overview.model_validate(json.loads((folder / _OVERVIEW).read_text()))
+    return Planned(key, folder / PLAN, stored, decided)

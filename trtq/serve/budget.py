@@ -1,8 +1,8 @@
 """Limits on what all open requests may hold together."""
 
 import threading
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
-from typing import Self
 
 from trtq.serve.protocol import StatusError
 
@@ -17,16 +17,11 @@ class Budget:
 
 
 class Share:
-    """One request's part of a budget, which it gives back on exit. Any thread may use it."""
+    """One request's part of a budget, which `closing` gives back. Any thread may use it."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, closing: ExitStack | AsyncExitStack) -> None:
         self._budget, self._held = budget, 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+        closing.callback(self.release)
 
     def add(self, amount: int) -> None:
         budget = self._budget

@@ -8,7 +8,7 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from trtq.errors import TrtqError
 
@@ -88,10 +88,8 @@ class Connection(asyncio.Protocol):
         """Start the connection's idle time anew."""
         self._port.renew(self)
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        with self._port.busy(self):
-            yield
+    def busy(self) -> AbstractContextManager[None]:
+        return self._port.busy(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)

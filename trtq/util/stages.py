@@ -42,9 +42,7 @@ class StageLog:
     def skip(self, name: str, status: Status, detail: str) -> None:
         self.entries.append(Stage(name, status, detail))
 
-    def cached(
-        self, name: str, key: str, make: Callable[[Path, Update], None], detail: str = ""
-    ) -> Path:
+    def cached(self, name: str, key: str, make: Callable[[Path, Update], None]) -> Path:
         """Run a stage that fills a folder, unless the cache has that folder under `key`."""
 
         def make_and_check(out: Path) -> None:
@@ -58,7 +56,7 @@ class StageLog:
             if reused and not _has_its_shards(folder, update):
                 (folder / _SHARDS).write_text("")  # which breaks the seal
                 folder, reused = cached(name, key, make_and_check)
-            stage.status, stage.detail = "reused" if reused else "done", detail
+            stage.status = "reused" if reused else "done"
         return folder
 
 

@@ -1,6 +1,5 @@
 """Calibrating the routed experts that the router gives few tokens, or none."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +20,9 @@ class FusedExperts:
         self.module, self._stride = module, stride
         self._routed, self._kept, self._seen = Counter[int](), list[torch.Tensor](), 0
         self._takes_indices = True
+        self.hook = module.register_forward_pre_hook(lambda _, given: self._record(*given))
 
-    def record(self, x: torch.Tensor, chosen: torch.Tensor | None = None, *_: Any) -> None:
+    def _record(self, x: torch.Tensor, chosen: torch.Tensor | None = None, *_: Any) -> None:
         if chosen is None:  # Llama 4 gives every expert every token, as zeros if it was not chosen
             self._takes_indices, is_given = False, x.any(-1)
             chosen, x = is_given.view(self.module.num_experts, -1).nonzero()[:, 0], x[is_given]
@@ -56,19 +56,11 @@ def reaching_every_expert(
         for unit, name in names.items()
         if name.endswith(".experts")
     }
-    hooks = [
-        bank.module.register_forward_pre_hook(functools.partial(_record, bank))
-        for bank in banks.values()
-    ]
     try:
         yield banks
     finally:
-        for hook in hooks:
-            hook.remove()
+        for bank in banks.values():
+            bank.hook.remove()
     for done, bank in enumerate(banks.values()):
         child.report("calibrating rare experts", done, len(banks))
         bank.run_rare_experts()
-
-
-def _record(bank: FusedExperts, module: Any, given: tuple[Any, ...]) -> None:
-    bank.record(*given)

@@ -120,7 +120,7 @@ class AccessMiddleware:
     async def _read_body(self, request: Request) -> None:
         """Starlette's own limit answers in plain text, which names no size, and in place of 401."""
         exchange = Exchange.of(request)
-        share = exchange.closing.enter_context(Share(self._bodies))
+        share = Share(self._bodies, exchange.closing)
         too_long = f"The body has more than {MAX_BYTES:,} bytes. Shorten it."
         if int(request.headers.get("content-length", 0)) > MAX_BYTES:
             raise StatusError(413, too_long)

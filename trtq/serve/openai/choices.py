@@ -44,7 +44,7 @@ class Answer:
 
     async def respond(self, client: TritonClient, exchange: Exchange, unread: Budget) -> Response:
         self._notes = exchange.notes = {"id": self._head["id"]}
-        share = exchange.closing.enter_context(Share(unread))
+        share = Share(unread, exchange.closing)
         responses = client.generate(self.request)
         has_logprobs = self.request.sampling["logprobs"] is not None
         if self._body.stream:

@@ -136,7 +136,7 @@ class Grammars:
             raise SchemaError(f"The schema cannot be enforced: {refusal}. Simplify it.") from None
         except Busy:
             raise too_many_slow() from None
-        closing.enter_context(Share(self.memory)).add(cost.memory)
+        Share(self.memory, closing).add(cost.memory)
         tokens, limits = self._tokens(), LLParserLimits(verbose_errors=False)
         with self._compiling[cost.is_slow]:
             return Constraint(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._vocab)

@@ -101,7 +101,7 @@ class RequestHandler:
             else:
                 request = _parse(inputs.get("text_input", ""))
             reply = Reply(self._session, request)
-            state.closing.enter_context(Share(self._echoes)).add(reply.num_echoed)
+            Share(self._echoes, state.closing).add(reply.num_echoed)
         except Exception as error:
             return self._fail(state, error)
         if reply.structured_output:
