@@ -43,7 +43,6 @@ class WorkerGroup(RemoteWorkers):
         self.stages, self._timeout = parallel.pipeline, settings.timeout
         self._store = open_store(hosts, settings)
         self._crash: str | None = None  # of the first process on this host that a signal ended
-        self._cause: str | None = None
         self._is_settled = threading.Event()
         self._heartbeat = Heartbeat(0, settings.timeout, self._on_failure)
         self._groups: ProcessGroups | None = None
@@ -71,10 +70,6 @@ class WorkerGroup(RemoteWorkers):
             raise
 
     @property
-    def failure(self) -> str | None:
-        return self._cause
-
-    @property
     def is_leaving(self) -> bool:
         """Another node has been told to stop, and waits for the open requests to end."""
         return LEAVING in self._store.held
@@ -90,7 +85,7 @@ class WorkerGroup(RemoteWorkers):
         frozen = self._node.frozen()
         self._node.kill()
         cause = self._crash or reported_fault(self._store) or message
-        self._cause = f"Rank {frozen} has stopped answering." if frozen else cause
+        self.failure = f"Rank {frozen} has stopped answering." if frozen else cause
         self._is_settled.set()
         if self._groups:
             self._groups.abandon()
@@ -103,7 +98,7 @@ class WorkerGroup(RemoteWorkers):
         self._heartbeat.fail(f"Rank 0 failed: {kind}{error}" if is_own else "A rank has ended.")
         self._is_settled.wait()
         if isinstance(error, Exception) and not is_own:
-            raise reported_kind(self._store)(f"{self._cause} All ranks have stopped.") from None
+            raise reported_kind(self._store)(f"{self.failure} All ranks have stopped.") from None
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

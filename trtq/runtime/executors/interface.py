@@ -31,11 +31,7 @@ class RemoteWorkers:
     """The other ranks of a split bundle, which do all that this one does. Here there are none."""
 
     stages = 1
-
-    @property
-    def failure(self) -> str | None:
-        """This is why they have stopped for good, if they have."""
-        return None
+    failure: str | None = None  # why they have stopped for good, if they have
 
     def allocate(self, sizes: Sizes, max_seq_len: int) -> None:
         pass
