@@ -110,6 +110,17 @@ class Tensors:
         tensors._pieces = {**self._pieces, **pieces}
         return tensors
 
+    def with_tensors_of(self, other: "Tensors", names: Mapping[str, str]) -> "Tensors":
+        """Each of `names` gives a new name to a tensor of another checkpoint."""
+        tensors = copy.copy(self)
+        tensors.files = self.files | {f"/{shard}": file for shard, file in other.files.items()}
+        tensors.table = {**self.table, **{new: other.table[old] for new, old in names.items()}}
+        tensors._pieces = dict(self._pieces)
+        for new, old in names.items():
+            pieces = other._pieces.get(old, [other.table[old]])
+            tensors._pieces[new] = [piece._replace(shard=f"/{piece.shard}") for piece in pieces]
+        return tensors
+
     def raw(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """A copy of the stored bytes, or of the slice `[start:stop]` of them."""
         if name in self._arrays:

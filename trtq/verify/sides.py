@@ -59,19 +59,17 @@ class Side:
             return {(m.declared.role, m.declared.expert, m.declared.shape): m for m in modules}
 
         ours, theirs = by_place(self), by_place(donor)
-        own, given = self.source.tensors, donor.source.tensors
-        tensors = Tensors(own.folder, dict(own.table), own.shards)
-        tensors.files = own.files | {f"/{name}": file for name, file in given.files.items()}
-        modules = dict(self.part.modules)
+        modules, given = dict(self.part.modules), {}
         for place in {p for side in (ours, theirs) for p, m in side.items() if _is_quantized(m)}:
             if place not in ours or place not in theirs or not (stored := theirs[place].stored):
                 return None
             name, renamed = ours[place].name, {}
             for field in ("weight", "scales", "pre_scale"):
                 if tensor := getattr(stored, field):
-                    info, renamed[field] = given.table[tensor], f"{name}.given_{field}"
-                    tensors.table[renamed[field]] = info._replace(shard=f"/{info.shard}")
+                    renamed[field] = f"{name}.given_{field}"
+                    given[renamed[field]] = tensor
             modules[name] = ours[place]._replace(stored=stored._replace(**renamed))  # type: ignore[arg-type]
+        tensors = self.source.tensors.with_tensors_of(donor.source.tensors, given)
         return self._reference(self.part._replace(modules=modules), tensors)
 
     def input_scales(self) -> list[tuple[str, float | None]]:
@@ -103,8 +101,8 @@ class _Nudged(Tensors):
     """One code in twelve moves to a neighbour. That has the variance of one rounding."""
 
     def __init__(self, tensors: Tensors, codes: dict[str, str]) -> None:
-        super().__init__(tensors.folder, tensors.table, tensors.shards)
-        self.files, self._codes = tensors.files, codes
+        vars(self).update(vars(tensors))
+        self._codes = codes
 
     def raw(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         raw = super().raw(name, start, stop)
