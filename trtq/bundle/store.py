@@ -1,10 +1,9 @@
 """Opening a stored bundle, and checking its files against its manifest."""
 
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -38,11 +37,6 @@ from trtq.util.messages import first_lines
 # digest; or all of it whatever the cache remembers.
 Depth = Literal["samples", "if touched", "every byte"]
 _CHANGED = "has changed since the build"
-
-
-class EngineFile(NamedTuple):
-    path: str
-    bytes: int
 
 
 def is_bundle(folder: Path) -> bool:
@@ -164,7 +158,10 @@ class Bundle:
         if (expected := self.manifest.files.get(name)) is None:
             raise self._damaged(f"{name} is not one of the files that it was built with")
         if is_sampled(shard.path):
-            shard.is_intact = functools.partial(_holds, expected)
+            if expected.full_digest:
+                shard.expect(expected.full_digest, remembered_digest)
+            else:
+                shard.expect(expected.digest, sampled_digest)
             with shard.opened() as descriptor:
                 if sampled_digest(descriptor) != expected.digest:
                     raise self._damaged(f"{name} {_CHANGED}")
@@ -187,12 +184,9 @@ class Bundle:
         target = self.manifest.target
         return f"BACKEND={target.backend}=={target.version}" if self.manifest.engines else None
 
-    def exported_engines(self) -> list[EngineFile]:
+    def exported_engines(self) -> list[Path]:
         """An export's engines are not in the manifest if a container added them later."""
-        return [
-            EngineFile(path.relative_to(self.folder).as_posix(), path.stat().st_size)
-            for path in sorted(self.folder.glob(f"{EXPORTED_ENGINES}*.engine"))
-        ]
+        return sorted(self.folder.glob(f"{EXPORTED_ENGINES}*.engine"))
 
 
 def _quick_damage(path: Path, expected: File) -> str | None:
@@ -203,12 +197,6 @@ def _quick_damage(path: Path, expected: File) -> str | None:
     if (size := path.stat().st_size) != expected.bytes:
         return f"has {size:,} bytes, and the manifest says {expected.bytes:,}"
     return _CHANGED if digest(path) != expected.digest else None
-
-
-def _holds(expected: File, descriptor: int) -> bool:
-    if expected.full_digest:
-        return remembered_digest(descriptor) == expected.full_digest
-    return sampled_digest(descriptor) == expected.digest
 
 
 def find_bundle(folder: Path) -> Bundle | None:

@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,7 @@ STORED_TYPES = {
     **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
 _WINDOW = 2**12  # bytes that are read around a scalar
+_CHUNK = 2**24  # bytes
 _FLOAT32 = struct.Struct("<f")
 _new = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 
@@ -109,6 +110,17 @@ class Tensors:
         tensors._pieces = {**self._pieces, **pieces}
         return tensors
 
+    def with_tensors_of(self, other: "Tensors", names: Mapping[str, str]) -> "Tensors":
+        """Each of `names` gives a new name to a tensor of another checkpoint."""
+        tensors = copy.copy(self)
+        tensors.files = self.files | {f"/{shard}": file for shard, file in other.files.items()}
+        tensors.table = {**self.table, **{new: other.table[old] for new, old in names.items()}}
+        tensors._pieces = dict(self._pieces)
+        for new, old in names.items():
+            pieces = other._pieces.get(old, [other.table[old]])
+            tensors._pieces[new] = [piece._replace(shard=f"/{piece.shard}") for piece in pieces]
+        return tensors
+
     def raw(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """A copy of the stored bytes, or of the slice `[start:stop]` of them."""
         if name in self._arrays:
@@ -123,6 +135,10 @@ class Tensors:
                 found.append(self.files[piece.shard].read(piece.offset + own.start, len(own)))
             at += piece.size
         return np.concatenate(found)
+
+    def chunks(self, name: str) -> Iterator[Array]:
+        for start in range(0, self.table[name].size, _CHUNK):
+            yield self.raw(name, start, start + _CHUNK)
 
     def array(self, name: str) -> Array:
         info = self.table[name]
