@@ -120,10 +120,13 @@ def experts(
     fp4_input: bool = False,
     same_input: bool = False,  # the gate rounds its input as `up` does
     crowded: bool = False,  # every token chooses the same experts
+    zipf: bool = False,  # an expert's popularity is one over its rank
 ) -> Case:
     """With a gated activation and no `gate` among the `kinds`, `up` holds the gate's rows too."""
-    chosen = _ints(torch.rand(1 if crowded else tokens, count).topk(top_k).indices)
-    chosen = chosen.expand(tokens, top_k).contiguous()
+    draws = torch.rand(1 if crowded else tokens, count)
+    if zipf:  # the largest of these are a weighted sample without replacement
+        draws = draws.log() * (torch.randperm(count) + 1)
+    chosen = _ints(draws.topk(top_k).indices).expand(tokens, top_k).contiguous()
     inputs = {
         "x": _normal(dtype, tokens, width),
         "chosen": chosen,
@@ -352,6 +355,15 @@ SMALL: dict[str, Make] = {
     "experts fp8 inputs, all tokens on one expert": partial(
         experts, _plain("fp8"), 150, 5, 1, 48, 32, crowded=True, fp8_input="static", **_RELU2
     ),
+    "experts fp8, Zipf, narrow tiles": partial(
+        experts, _plain("fp8"), 50, 13, 2, 80, 32, zipf=True
+    ),
+    "experts nvfp4, Zipf, wide tiles": partial(
+        experts, _gated("nvfp4"), 140, 6, 2, 32, 32, zipf=True
+    ),
+    "experts fp8, all tokens on two of many experts": partial(
+        experts, _plain("fp8"), 33, 70, 2, 32, 32, crowded=True
+    ),
     "experts fp8 inputs, a gate with its own scales": partial(
         experts, _gated("fp8"), 5, 3, 2, 48, 32, crowded=True, fp8_input="static"
     ),
@@ -418,6 +430,7 @@ STORES: dict[str, Make] = {
 }
 
 _STATIC: dict[str, Any] = {"fp8_input": "static"}
+ROUTINGS: dict[str, Any] = {"even": {}, "Zipf": {"zipf": True}, "crowded": {"crowded": True}}
 _PROMPT, _FULL = (2048,), (1,) * 64
 # Each with its target on an H100: a share of the copy bandwidth, and a speed-up over PyTorch.
 REFERENCE: dict[str, tuple[Make, float, float]] = {
@@ -447,6 +460,16 @@ REFERENCE: dict[str, tuple[Make, float, float]] = {
             ("gpt-oss", _plain("mxfp4"), (32, 4, 2880, 2880), _CLAMPED),
             ("block FP8", _gated("fp8 128x128"), (128, 8, 2048, 768), _DYNAMIC),
         )
+    },
+    **{
+        f"Nano experts, {routing}, {phase}": (
+            partial(experts, _plain("fp8"), tokens, 128, 6, 2688, 1856, **_RELU2 | _STATIC | skew),
+            0,
+            0,
+        )
+        for routing, skew in ROUTINGS.items()
+        for phase, tokens in (("batch 128", 128), ("prefill", 2048))
+        if skew or phase != "prefill"  # `Nano experts, prefill` is the even one
     },
     **{
         f"{name} attention, {phase}": (

@@ -33,10 +33,10 @@ def _last_turn(*bounds: Any, **hints: Any) -> range:
 def _greatest(program: Program, shapes: Shapes, context: int, name: str, index: Any) -> Any:
     """What a buffer holds at these indices."""
     rows, tokens = shapes[program.inputs[0].name][:2]
-    if name in ("chosen", "routes"):
+    if name in ("chosen", "routes", "counts"):
         expert, pair = shapes["up"][0] - 1, rows * shapes["chosen"][1] - 1
-        route = np.array([expert, rows, pair])[np.minimum(index % (rows + 2), 2)]
-        return route if name == "routes" else expert
+        route = np.where(index % (rows + 1), pair, expert)
+        return {"chosen": expert, "routes": route, "counts": rows}[name]
     indices = {"table": _LAST_PAGE, "slot_mapping": _LAST_PAGE, "slots": _LAST_SLOT}
     indices |= {"lengths": tokens, "starts": context - tokens, "picked": context - tokens - 1}
     return indices.get(name, 0)

@@ -81,20 +81,21 @@ def add_experts(
 @triton.jit
 def route(
     chosen: tl.tensor,
-    routes: tl.tensor,
+    routes: tl.tensor,  # [groups, 1 + tokens]
+    counts: tl.tensor,  # [groups]
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
     EXPERTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Each row of `routes` gets an expert, a count, and the places in `chosen` that name it.
+    """Each row of `routes` gets an expert, and then the `counts` places in `chosen` that name it.
 
-    With fewer places than experts there is a row for each place, and only an expert's first counts.
+    With fewer places than experts each place has a row, and only an expert's first is used.
     A router that met a NaN may name an unknown expert, or one expert twice for a token. Only a
     token's first use of a known expert is routed, so a row always has room for all the tokens.
     """
     group, pairs = tl.program_id(0), tokens * TOP_K
-    routes += group * (tokens + 2)
+    routes += group * (tokens + 1)
     expert = tl.load(chosen + group) if pairs < EXPERTS else group
     count, earliest = 0, pairs
     rank = tl.arange(0, cover(TOP_K, 1))[None, :]
@@ -103,13 +104,41 @@ def route(
         real = (pair < pairs) & (rank < TOP_K)
         first = tl.min(tl.where(real & (tl.load(chosen + pair, real, 0) == expert), pair, pairs), 1)
         hit = first < pairs
-        tl.store(routes + 1 + count + tl.cumsum(hit.to(tl.int32), 0), first, hit)
+        tl.store(routes + count + tl.cumsum(hit.to(tl.int32), 0), first, hit)
         count += tl.sum(hit.to(tl.int32))
         earliest = tl.minimum(earliest, tl.min(first))
     repeated = (pairs < EXPERTS) & (earliest != group)
     unknown = (expert < 0) | (expert >= EXPERTS)
     tl.store(routes, expert)
-    tl.store(routes + 1, tl.where(repeated | unknown, 0, count))
+    tl.store(counts + group, tl.where(repeated | unknown, 0, count))
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row of `routes`, where its tile starts there, and the places left, or 0.
+
+    The rows' tiles are numbered in order. So an expert's tiles run at about the same time, and can
+    share its weights in the L2 cache. Numbering them beforehand would take one more launch.
+    """
+    tile = tl.program_id(1)
+    if tokens <= TILE_TOKENS:  # no row has a second tile
+        group, start, left = tile, 0, tl.load(counts + tile)
+    else:
+        groups = tl.arange(0, cover(EXPERTS))
+        sizes = tl.load(counts + groups, groups < tl.minimum(tokens * TOP_K, EXPERTS), 0)
+        tiles = tl.cdiv(sizes, TILE_TOKENS)
+        starts = (tile + tiles - tl.cumsum(tiles, 0)) * TILE_TOKENS
+        holds = (starts >= 0) & (starts < sizes)
+        group = tl.sum(tl.where(holds, groups, 0))
+        start = tl.sum(tl.where(holds, starts, 0))
+        left = tl.sum(tl.where(holds, sizes - starts, 0))
+    return group, start, left
 
 
 @triton.jit
@@ -162,6 +191,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def experts(
     routes: tl.tensor,
+    counts: tl.tensor,
     shares: tl.tensor,
     y: tl.tensor,
     y_scale: tl.tensor,  # each expert's, if y is the FP8 input of the next product
@@ -195,6 +225,7 @@ def experts(
     ALPHA: tl.constexpr,  # these two are for `clamped`, whose bank has each gate before its `up`
     LIMIT: tl.constexpr,
     TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,  # twice OUTPUTS where one bank holds the gate's rows and then the rest
     COLUMNS: tl.constexpr,
@@ -206,9 +237,13 @@ def experts(
     """Up: [tokens, COLUMNS] to [tokens * TOP_K, OUTPUTS], activated.
 
     Down, with `shares`: that to [TOP_K, tokens, OUTPUTS], each row times its share.
+    A program multiplies one tile of an expert's rows by one tile of its tokens, or by none.
     """
-    routes += tl.program_id(1) * (tokens + 2)
-    expert, count = tl.load(routes).to(tl.int64), tl.load(routes + 1)
+    group, start, left = _find_tile(counts, tokens, TOP_K, EXPERTS, TILE_TOKENS)
+    if left == 0:
+        return
+    routes += group * (tokens + 1)
+    expert = tl.load(routes).to(tl.int64)
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     rows = tl.minimum(row, OUTPUTS - 1)
     IN_PAIRS: tl.constexpr = ACTIVATION == "clamped"
@@ -217,35 +252,34 @@ def experts(
     GATE_SKIPPED: tl.constexpr = 1 if IN_PAIRS else 0
     if IN_PAIRS:
         rows *= 2
-    for start in range(0, count, TILE_TOKENS):
-        index = start + tl.arange(0, TILE_TOKENS)
-        pair = tl.load(routes + 2 + tl.minimum(index, count - 1))
-        total = _expert_product(
-            x, x_scales, pair, codes, scales, scale, input_scale, bias, expert, rows,
-            FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP,
-            FP4_CORES, UNFOLD,
+    index = tl.arange(0, TILE_TOKENS)
+    pair = tl.load(routes + 1 + start + tl.minimum(index, left - 1))
+    total = _expert_product(
+        x, x_scales, pair, codes, scales, scale, input_scale, bias, expert, rows,
+        FORMAT, SKIPPED, ROWS, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, SHARING, STEP,
+        FP4_CORES, UNFOLD,
+    )  # fmt: skip
+    if shares is not None:
+        total *= tl.load(shares + pair)[None, :]
+        pair = pair % TOP_K * tokens + pair // TOP_K
+    elif gate_codes is not None:
+        gate = _expert_product(
+            gate_x, gate_x_scales, pair, gate_codes, gate_scales, gate_scale,
+            gate_input_scale, gate_bias, expert, rows - GATE_SKIPPED,
+            GATE_FORMAT, GATE_SKIPPED, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS,
+            GATE_SHARING, GATE_STEP, FP4_CORES, UNFOLD,
         )  # fmt: skip
-        if shares is not None:
-            total *= tl.load(shares + pair)[None, :]
-            pair = pair % TOP_K * tokens + pair // TOP_K
-        elif gate_codes is not None:
-            gate = _expert_product(
-                gate_x, gate_x_scales, pair, gate_codes, gate_scales, gate_scale,
-                gate_input_scale, gate_bias, expert, rows - GATE_SKIPPED,
-                GATE_FORMAT, GATE_SKIPPED, ROWS, COLUMNS, GATE_BLOCK_ROWS, GATE_BLOCK_COLUMNS,
-                GATE_SHARING, GATE_STEP, FP4_CORES, UNFOLD,
-            )  # fmt: skip
-            if IN_PAIRS:
-                gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-                total = tl.clamp(total, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
-                total *= gate * tl.sigmoid(gate * ALPHA)
-            else:
-                total *= _activate(gate, ACTIVATION)
+        if IN_PAIRS:
+            gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+            total = tl.clamp(total, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+            total *= gate * tl.sigmoid(gate * ALPHA)
         else:
-            total = _activate(total, ACTIVATION)
-        wanted = (index < count)[None, :] & (row < OUTPUTS)[:, None]
-        if y_scale is None:
-            tl.store(y + pair[None, :] * OUTPUTS + row[:, None], total, wanted)
-        else:
-            rounded = quantize(total.to(float_type(DTYPE)), tl.load(y_scale + expert))
-            tl.store(y + pair[None, :] * OUTPUTS + row[:, None], rounded, wanted)
+            total *= _activate(gate, ACTIVATION)
+    else:
+        total = _activate(total, ACTIVATION)
+    wanted = (index < left)[None, :] & (row < OUTPUTS)[:, None]
+    if y_scale is None:
+        tl.store(y + pair[None, :] * OUTPUTS + row[:, None], total, wanted)
+    else:
+        rounded = quantize(total.to(float_type(DTYPE)), tl.load(y_scale + expert))
+        tl.store(y + pair[None, :] * OUTPUTS + row[:, None], rounded, wanted)

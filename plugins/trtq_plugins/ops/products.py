@@ -201,6 +201,15 @@ def _expert_bands(
     return bands
 
 
+def _max_token_tiles(tokens: Size, pairs: Size, groups: Size, tile_tokens: int) -> Size:
+    """No routing makes more tiles. A group's first tile needs one pair, and each other a tileful.
+
+    That is `groups + (pairs - groups) // tile_tokens`, unless the step has too few tokens for it.
+    """
+    spread = (pairs + (groups + -1) * (tile_tokens - 1)).over(tile_tokens)
+    return spread.at_most(groups * tokens.over(tile_tokens))
+
+
 def routed_experts(
     x: Buffer,
     chosen: Buffer,
@@ -220,7 +229,8 @@ def routed_experts(
     pairs = tokens * top_k
     groups = pairs.at_most(count)
     y = Buffer("y", x.dtype, x.shape)
-    routes = Buffer("routes", "int32", [groups, tokens + 2])
+    routes = Buffer("routes", "int32", [groups, tokens + 1])
+    counts = Buffer("counts", "int32", [groups])
     # A scale that is known beforehand lets the first product quantize its own result.
     hidden_scale = down.input_scale if down.fp8_input else None
     hidden = Buffer("hidden", "fp8" if hidden_scale else x.dtype, [pairs, inner])
@@ -231,12 +241,13 @@ def routed_experts(
         [groups],
         chosen=chosen,
         routes=routes,
+        counts=counts,
         tokens=tokens,
         TOP_K=top_k,
         EXPERTS=count,
         TILE=cover(max_tokens, 16, max(16, 2048 // cover(top_k, 1))),
     )
-    launches, scratch = [route], [routes, hidden, parts]
+    launches, scratch = [route], [routes, counts, hidden, parts]
 
     def input_of(bank: _Bank, role: str, rows: Rows) -> Rows:
         rows = bank.takes(role, rows, chosen)
@@ -258,11 +269,14 @@ def routed_experts(
         for (_, tile), when in zip(
             bands, in_turn(tokens, [limit for limit, _ in bands]), strict=True
         ):
+            tile_tokens = tile.tokens or _FEW_TOKENS
+            token_tiles = _max_token_tiles(tokens, pairs, groups, tile_tokens)
             multiply = launch(
                 "products.experts",
-                [ceil(out.width(), tile.rows), groups * when],
+                [ceil(out.width(), tile.rows), token_tiles * when],
                 tile.warps,
                 routes=routes,
+                counts=counts,
                 y=out,
                 y_scale=hidden_scale if out is hidden else None,
                 tokens=tokens,
@@ -274,10 +288,11 @@ def routed_experts(
                 ALPHA=given.get("alpha"),
                 LIMIT=given.get("limit"),
                 TOP_K=top_k,
+                EXPERTS=count,
                 OUTPUTS=out.width(),
                 ROWS=bank.shape[1],
                 COLUMNS=rows.values.width(),
-                TILE_TOKENS=tile.tokens or _FEW_TOKENS,
+                TILE_TOKENS=tile_tokens,
                 TILE_ROWS=tile.rows,
                 FP4_CORES="fp4" in types and 0 < tiles.min_fp4_rows <= tile.rows,
                 UNFOLD=tiles.must_unfold_fp8_sums,
