@@ -374,6 +374,7 @@ SMALL: dict[str, Make] = {
         linear, "fp8 32x96", 70, 72, 208, fp8_input=True
     ),
     "attention decode, split": partial(attention, (700, 0, 33), 1, (6, 2), (32, 32)),
+    "attention decode, uneven": partial(attention, (3, 1100, 0, 70), 1, (2, 1), (16, 16)),
     "attention decode, 16-bit": partial(attention, (5, 32), 1, (40, 1), (24, 24), fp8=False),
     "attention, one long row": partial(attention, (140,), 1, (20, 1), (8, 32), latent=True),
     "attention, widest heads": partial(attention, (40,), 3, (8, 1), (512, 512)),

@@ -39,6 +39,9 @@ def _greatest(program: Program, shapes: Shapes, context: int, name: str, index: 
         return route if name == "routes" else expert
     indices = {"table": _LAST_PAGE, "slot_mapping": _LAST_PAGE, "slots": _LAST_SLOT}
     indices |= {"lengths": tokens, "starts": context - tokens, "picked": context - tokens - 1}
+    if name == "ranges":  # the last two parts
+        parts = next(buffer for buffer in program.scratch if buffer.name == "parts")
+        return np.where(index % 2, 2, parts.dims(shapes)[0] - 2)
     return indices.get(name, 0)
 
 

@@ -12,9 +12,9 @@ from trtq_plugins.kernels.formats import (
     quantize,
     to_fp8,
 )
+from trtq_plugins.kernels.splits import LOWEST, find_split, store_results
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of hidden keys makes no NaN
 
 
 @triton.jit
@@ -89,29 +89,6 @@ def _largest(part: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def _scaled(part: tl.tensor, scale: tl.tensor, largest: tl.tensor) -> tl.tensor:
     scaled = part.to(tl.float32) * (tl.load(scale) / largest)[:, None]
     return scaled.to(tl.float32 if part.dtype == tl.float32 else tl.float16)
-
-
-@triton.jit
-def store_results(
-    running: tl.tuple,  # whose sums are divided by their totals already
-    y: tl.tensor,
-    parts: tl.tensor,
-    logs: tl.tensor,
-    place: tl.tensor,
-    column: tl.tensor,
-    real: tl.tensor,  # the rows that exist
-    wanted: tl.tensor,  # and their columns that do
-    split: tl.tensor,
-    splits: tl.tensor,
-    VALUE: tl.constexpr,
-) -> None:
-    """Store the result itself, or one split's part of it, as `merge` reads that."""
-    mixed, highest, total = running
-    tl.store(y + place[:, None] * VALUE + column, mixed, wanted & (splits == 1))
-    if parts is not None:
-        place = place * splits + split
-        tl.store(parts + place[:, None] * VALUE + column, mixed, wanted & (splits > 1))
-        tl.store(logs + place, highest + tl.log2(total), real & (splits > 1))
 
 
 @triton.jit
@@ -192,11 +169,23 @@ def round_keys(
 
 @triton.jit
 def _places(
-    row: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr
+    row: tl.tensor, sequence: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tuple:
     """Each row's token, its head, and its place among the step's queries."""
     token, head = tl.minimum(row // GROUP, tokens - 1), tl.program_id(1) * GROUP + row % GROUP
-    return token, head, (tl.program_id(2) * tokens + token) * HEADS + head
+    return token, head, (sequence * tokens + token) * HEADS + head
+
+
+@triton.jit
+def _cached(
+    start: tl.tensor,
+    slots: tl.tensor,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
+    CHUNKED: tl.constexpr,
+) -> tl.tensor:
+    """The slots to read. A ring as long as a chunk holds the current chunk in its first ones."""
+    return tl.minimum(start % WINDOW if CHUNKED and RING == WINDOW else start, slots)
 
 
 @triton.jit
@@ -213,11 +202,13 @@ def attend(
     v_scale: tl.tensor,
     sinks: tl.tensor,
     y: tl.tensor,
-    parts: tl.tensor,  # with more than one split: each one's result,
-    logs: tl.tensor,  # and the logarithm of its sum of weights
+    parts: tl.tensor,  # in decode: each split's result,
+    logs: tl.tensor,  # the logarithm of its sum of weights,
+    ranges: tl.tensor,  # and which of those are each sequence's
+    batch: tl.tensor,
     tokens: tl.tensor,
     pages: tl.tensor,
-    splits: tl.tensor,
+    max_splits: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY: tl.constexpr,
@@ -233,25 +224,42 @@ def attend(
     RING: tl.constexpr,  # the slots of a sliding layer
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    CHUNKED: tl.constexpr = False,  # a window begins at a multiple of WINDOW
+    CHUNKED: tl.constexpr,  # a window begins at a multiple of WINDOW
+    MAX_BATCH: tl.constexpr = None,  # the rest are for `find_split`
+    WANTED: tl.constexpr = None,
+    SPARE: tl.constexpr = None,
+    SPAN: tl.constexpr = None,
 ) -> None:
     """A tile's rows are the tokens and heads that share one KV head, so its keys are read once."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     # Later tokens see more keys, so their tiles start first and no long one is left for the end.
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // splits
-    split = tl.program_id(0) % splits
-    kv_head, sequence, half = tl.program_id(1), tl.program_id(2), None
+    tile, kv_head, half = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), None
+    if parts is None:
+        sequence, split, splits, first_part = tl.program_id(2), 0, 1, 0
+    else:
+        every = tl.arange(0, MAX_BATCH)
+        keys = _cached(
+            tl.load(starts + every, every < batch, 0), pages * PAGE, WINDOW, RING, CHUNKED
+        )
+        sequence, split, splits, first_part = find_split(
+            tl.cdiv(keys, TILE_KEYS), batch, max_splits, WANTED, SPARE, SPAN // TILE_KEYS
+        )
+        if sequence >= batch:
+            return
+        if tile + kv_head + split == 0:
+            tl.store(ranges + 2 * sequence, first_part)
+            tl.store(ranges + 2 * sequence + 1, splits)
     if HALVED:
         tile, half = tile // 2, tile % 2
     SUMMED: tl.constexpr = VALUE // 2 if HALVED else VALUE
     row = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    token, head, place = _places(row, tokens, HEADS, GROUP)
+    token, head, place = _places(row, sequence, tokens, HEADS, GROUP)
     first_scale = v_scale if LATENT else k_scale
     if q_latent is None:
         firsts = q + place * (FIRST + SECOND)
         seconds = firsts + FIRST
     else:
-        firsts = q_latent + ((head * tl.num_programs(2) + sequence) * tokens + token) * FIRST
+        firsts = q_latent + ((head * batch + sequence) * tokens + token) * FIRST
         seconds = q + place * SECOND
     queries = load_queries(
         firsts, seconds, first_scale, k_scale, half if LATENT else None, SCALE, FIRST, SECOND
@@ -260,7 +268,7 @@ def attend(
     highest, total = tl.full((TILE_ROWS,), LOWEST, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
     if sinks is not None:  # one more key, whose value is zero
         highest = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, highest)
-        total += (split == 0).to(tl.float32)
+        total += tl.where(split == 0, 1.0, 0.0)
     running = tl.zeros((TILE_ROWS, cover(SUMMED)), tl.float32), highest, total
 
     # A whole latent's products have so many operands that their addresses spill, if kept.
@@ -284,11 +292,10 @@ def attend(
         )  # fmt: skip
 
     start = tl.load(starts + sequence)
-    # A ring as long as a chunk holds the current chunk in its first slots.
-    cached = tl.minimum(start % WINDOW if CHUNKED and RING == WINDOW else start, pages * PAGE)
-    span = tl.cdiv(cached, splits * TILE_KEYS) * TILE_KEYS
-    end = tl.minimum(split * span + span, cached)
-    for offset in tl.range(split * span, end, TILE_KEYS, disable_licm=LEAN):
+    cached = _cached(start, pages * PAGE, WINDOW, RING, CHUNKED)
+    tiles = tl.cdiv(cached, TILE_KEYS)
+    begin, end = split * tiles // splits * TILE_KEYS, (split + 1) * tiles // splits * TILE_KEYS
+    for offset in tl.range(begin, end, TILE_KEYS, disable_licm=LEAN):
         index = offset + tl.arange(0, TILE_KEYS)
         slot = tl.minimum(index, cached - 1)  # so that no slot is read before it was written
         page = tl.load(table + sequence * pages + slot // PAGE).to(tl.int64)
@@ -309,30 +316,12 @@ def attend(
     # Adding a zero that the compiler cannot see makes it find the rows again. Otherwise it holds
     # their addresses through both loops, and spills.
     row = (tile + tl.minimum(start, 0)) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    real, place = row < tokens * GROUP, _places(row, tokens, HEADS, GROUP)[2]
+    _, head, place = _places(row, sequence, tokens, HEADS, GROUP)
+    real, part = row < tokens * GROUP, (first_part + split) * HEADS + head
     wanted = real[:, None] & (column < SUMMED)
     if HALVED:
         column += half * SUMMED
     store_results(
-        (mixed, highest, total), y, parts, logs, place, column, real, wanted, split, splits, VALUE
-    )
-
-
-@triton.jit
-def merge(
-    parts: tl.tensor,
-    logs: tl.tensor,
-    y: tl.tensor,
-    splits: tl.tensor,
-    VALUE: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-) -> None:
-    """One head's result from those of its splits."""
-    split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * 64 + tl.arange(0, 64)
-    place = tl.program_id(0) * splits + split
-    sizes = tl.load(logs + place, split < splits, LOWEST)
-    weights = tl.exp2(sizes - tl.max(sizes))
-    wanted = (split < splits)[:, None] & (column < VALUE)[None, :]
-    results = tl.load(parts + place[:, None] * VALUE + column[None, :], wanted, 0.0)
-    mixed = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(y + tl.program_id(0) * VALUE + column, mixed, column < VALUE)
+        (mixed, highest, total), y, parts, logs, place, part, column, real, wanted, splits == 1,
+        VALUE,
+    )  # fmt: skip

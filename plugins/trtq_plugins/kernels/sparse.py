@@ -6,8 +6,9 @@ A step's own keys come in the type of the cache, so one load takes a key from ei
 import triton
 import triton.language as tl
 
-from trtq_plugins.kernels.attention import LOWEST, absorb, load_queries, store_results
+from trtq_plugins.kernels.attention import absorb, load_queries
 from trtq_plugins.kernels.formats import cover, dot, load_rows, load_to_widen
+from trtq_plugins.kernels.splits import LOWEST, store_results
 from trtq_plugins.kernels.tile_products import widen
 
 
@@ -186,6 +187,8 @@ def attend_picked(
     mixed *= ((1.0 if v_scale is None else tl.load(v_scale)) / total)[:, None]
     column, real = tl.arange(0, cover(VALUE))[None, :], row < HEADS
     wanted = real[:, None] & (column < VALUE)
+    part = (sequence * splits + split) * HEADS + head
     store_results(
-        (mixed, highest, total), y, parts, logs, place, column, real, wanted, split, splits, VALUE
-    )
+        (mixed, highest, total), y, parts, logs, place, part, column, real, wanted, splits == 1,
+        VALUE,
+    )  # fmt: skip

@@ -8,7 +8,8 @@ from trtq_plugins.ops.sizes import ceil, cover, in_turn
 from trtq_plugins.program import Buffer, Launch, Program, Size, launch, size
 from trtq_plugins.tiles import Tile, Tiles
 
-MAX_SPLITS, MIN_KEYS = 64, 128  # of a context, and in one split
+MAX_SPLITS, MIN_KEYS = 64, 128  # of a context and in one split, where splits only fill the card
+SPAN = 1024  # the keys in a split of a context that is longer than the batch's others
 
 
 class Rounded(NamedTuple):
@@ -63,21 +64,35 @@ def round_keys(dtype: str, new: Mapping[str, Buffer], given: Mapping[str, Any]) 
     return Rounded(codes, [rounding], list(codes.values()))
 
 
-def split_results(y: Buffer, max_heads: Size, splits: Size) -> tuple[Buffer, Buffer, Launch]:
-    """Buffers for `max_heads` results of all splits, and the launch that merges them."""
-    parts = Buffer("parts", "float32", [max_heads, y.width()])
-    logs = Buffer("logs", "float32", [max_heads])
-    merge = launch(
-        "attention.merge",
-        [y.size(0) * y.width(2) * size(1).below(splits), ceil(y.width(), 64)],
-        parts=parts,
-        logs=logs,
-        y=y,
-        splits=splits,
-        VALUE=y.width(),
-        MAX_SPLITS=MAX_SPLITS,
-    )
-    return parts, logs, merge
+def partial_results(y: Buffer, count: Size) -> tuple[Buffer, Buffer]:
+    """Room for `count` results of all heads, and for the logarithms of their sums of weights."""
+    shape: list[Size | int] = [count, y.width(2)]
+    return Buffer("parts", "float32", [*shape, y.width()]), Buffer("logs", "float32", shape)
+
+
+def merges(
+    y: Buffer, parts: Buffer, logs: Buffer, when: Size, tiles: Tiles, **splits: Any
+) -> list[Launch]:
+    """A small batch has many splits and needs many programs. A large one has few, and needs few."""
+    batch, heads, value = y.size(0), y.width(2), y.width()
+    few = ceil(8 * tiles.multiprocessors, heads * ceil(value, 64))
+    columns = cover(value, 64, 512)
+    shapes = (MAX_SPLITS, 64), (max(16, 4096 // columns), columns)
+    return [
+        launch(
+            "splits.merge",
+            [when * turn * ceil(value, tile_columns), heads, batch],
+            parts=parts,
+            logs=logs,
+            y=y,
+            **splits,
+            HEADS=heads,
+            VALUE=value,
+            TILE_SPLITS=tile_splits,
+            TILE_COLUMNS=tile_columns,
+        )
+        for turn, (tile_splits, tile_columns) in zip(in_turn(batch, [few, 0]), shapes, strict=True)
+    ]
 
 
 def paged_attention(
@@ -91,6 +106,7 @@ def paged_attention(
     scale: float,
     window: int,
     latent: int,
+    max_tokens: int,
     tiles: Tiles,
     chunked: int = 0,
     **given: Any,
@@ -103,14 +119,14 @@ def paged_attention(
     query = q.width() + (q_latent.width() if q_latent else 0)
     tile = tile_for(tiles, query, value, q.dtype, bool(latent), decoding)
 
-    def attend(programs: Size, rows: int, **more: Any) -> Launch:
-        """`programs` are those of one sequence and KV head."""
+    def attend(programs: Size, sequences: Size, rows: int, **more: Any) -> Launch:
+        """`programs` are those of one KV head and one of `sequences`, or in decode one split."""
         # Hopper's products take 64 rows, and registers hold half of so many rows of wide sums.
         halved = (bool(latent) or value > 256) and rows >= 64 and value % 32 == 0
         halved = halved and not (decoding or (bool(latent) and tiles.has_tensor_memory))
         return launch(
             "attention.attend",
-            [programs * (2 if halved else 1), kv_heads, batch],
+            [programs * (2 if halved else 1), kv_heads, sequences],
             tile.warps,
             q=q,
             q_latent=q_latent,
@@ -119,6 +135,7 @@ def paged_attention(
             y=y,
             **{n: given.get(n) for n in ("v_pool", "starts", "k_scale", "v_scale", "sinks")},
             **more,
+            batch=batch,
             tokens=tokens,
             pages=table.size(1),
             HEADS=heads,
@@ -145,23 +162,33 @@ def paged_attention(
         dtype = "float16" if "k_scale" in given and k.dtype != "float32" else k.dtype
         own = round_keys(dtype, {"k": k, "v": v}, given)
         programs = (tokens * group).over(tile.rows)
-        whole = attend(programs, tile.rows, **own.rows, parts=None, logs=None, splits=1)
+        unsplit = dict.fromkeys(("parts", "logs", "ranges", "max_splits"))
+        whole = attend(programs, batch, tile.rows, **own.rows, **unsplit)
         return Program(y, [*own.launches, whole], own.scratch)
 
-    # A long context is split over programs, and their results are merged.
-    wanted = 2 * tiles.enough_programs
     # Where even the most splits leave the card idle, a group's heads take several narrow tiles.
     bands = [(0, cover(group, 16, tile.rows))]
     if bands[0][1] > 16 and (starved := (tiles.enough_programs - 1) // (MAX_SPLITS * kv_heads)):
         bands.insert(0, (starved, 16))
     turns = in_turn(batch, [limit for limit, _ in bands])
-    row_tiles = [when * ceil(group, rows) for (_, rows), when in zip(bands, turns, strict=True)]
-    splits = size(wanted).over(sum(row_tiles[1:], row_tiles[0]) * batch * kv_heads)
+    slots = table.size(1) * page
     min_keys = MIN_KEYS // 2 if window and value >= 256 else MIN_KEYS  # a window has few keys
-    splits = splits.at_most((table.size(1) * page).over(min_keys)).at_most(MAX_SPLITS)
-    parts, logs, merge = split_results(y, (batch + ceil(wanted, kv_heads)) * heads, splits)
-    launches = [
-        attend(count * splits, rows, k=k, v=v, parts=parts, logs=logs, splits=splits)
-        for count, (_, rows) in zip(row_tiles, bands, strict=True)
-    ]
-    return Program(y, [*launches, merge], [parts, logs])
+    # A multiprocessor holds several programs of four warps at once, and each runs the slower.
+    depth = 4 if tile.warps <= 4 else 1
+    filling = [ceil(2 * tiles.enough_programs, ceil(group, rows) * kv_heads) for _, rows in bands]
+    parts, logs = partial_results(y, batch + depth * max(filling))
+    ranges = Buffer("ranges", "int32", [batch, 2])
+    launches, any_split = [], size(0)
+    for turn, (_, rows), wanted in zip(turns, bands, filling, strict=True):
+        # Bound the splits that `find_split` adds to fill the card, and those for long contexts.
+        to_fill = (slots.over(min_keys).at_most(MAX_SPLITS) + -1) * batch.below(wanted)
+        for_long = (slots.over(SPAN) + -1) * size(1).below(batch)
+        further = ((batch * to_fill).at_most(wanted) + batch * for_long).at_most(depth * wanted)
+        any_split += turn * further
+        split = {"parts": parts, "logs": logs, "ranges": ranges, "max_splits": to_fill + 1}
+        limits = {"WANTED": wanted, "SPARE": depth * wanted, "SPAN": SPAN}
+        limits["MAX_BATCH"] = cover(max_tokens, 1)
+        row_tiles = turn * ceil(group, rows)
+        launches.append(attend(row_tiles, batch + further, rows, k=k, v=v, **split, **limits))
+    merging = merges(y, parts, logs, any_split.at_most(1), tiles, ranges=ranges, splits=None)
+    return Program(y, [*launches, *merging], [parts, logs, ranges])

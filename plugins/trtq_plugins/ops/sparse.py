@@ -6,8 +6,9 @@ from trtq_plugins.ops.attention import (
     MAX_SPLITS,
     MIN_KEYS,
     Rounded,
+    merges,
+    partial_results,
     round_keys,
-    split_results,
     tile_for,
 )
 from trtq_plugins.ops.sizes import ceil, cover
@@ -115,6 +116,7 @@ def sparse_attention(
     wanted = 2 * tiles.enough_programs
     max_splits = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
     splits = size(wanted).over(batch * ceil(heads, rows)).at_most(max_splits)
-    parts, logs, merge = split_results(y, (batch + wanted) * heads, splits)
-    launches = [*own.launches, attend(splits, parts, logs), merge]
+    parts, logs = partial_results(y, batch + wanted)
+    merging = merges(y, parts, logs, size(1).below(splits), tiles, ranges=None, splits=splits)
+    launches = [*own.launches, attend(splits, parts, logs), *merging]
     return Program(y, launches, [*own.scratch, parts, logs])
