@@ -1,4 +1,4 @@
-"""What the kernels compile to on sm_89, where Triton's defaults lose bits of FP8 arithmetic."""
+"""What the kernels compile to on sm_89, which has little shared memory and short FP8 sums."""
 
 import os
 import re
@@ -25,6 +25,8 @@ def kernel_of(make, function):
 experts = kernel_of(REFERENCE["Nano experts, decode"][0], "products.experts")
 kernels = {
     "attend": kernel_of(SMALL["attention decode, split"], "attention.attend"),
+    "latent": kernel_of(REFERENCE["GLM attention, decode"][0], "attention.attend"),
+    "grouped": kernel_of(REFERENCE["Nemotron attention, decode"][0], "attention.attend"),
     "experts": experts,
     "folded": replace(experts, constants=experts.constants | {"UNFOLD": False}),
 }
@@ -48,6 +50,12 @@ def ptx(tmp_path_factory):
 @pytest.mark.parametrize("name", ["attend", "experts"])
 def test_float32_is_rounded_to_fp8_once_and_not_through_float16(ptx, name):
     assert set(re.findall(r"cvt\S*\.e4m3x2\.\w+", ptx[name])) == {"cvt.rn.satfinite.e4m3x2.f32"}
+
+
+@pytest.mark.parametrize("name", ["latent", "grouped"])
+def test_attention_multiplies_a_tile_of_pages_while_the_next_is_copied(ptx, name):
+    """The wait leaves two groups of copies in flight: the next keys, and the next values."""
+    assert re.search(r"cp\.async\.wait_group\s+2;", ptx[name])
 
 
 def sums_and_additions(ptx):

@@ -189,6 +189,17 @@ def _cached(
 
 
 @triton.jit
+def _look_up(
+    table: tl.tensor, first: tl.tensor, cached: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tuple:
+    """The pages of a tile of keys. Past the cached keys, it is the page of the last one."""
+    pages = ()
+    for key in tl.static_range(0, KEYS, PAGE):
+        pages += (tl.load(table + tl.minimum(first + key, cached - 1) // PAGE, cached > 0, 0),)
+    return pages
+
+
+@triton.jit
 def attend(
     q: tl.tensor,
     q_latent: tl.tensor,  # [HEADS, batch, tokens, FIRST], if q holds only the second parts
@@ -295,10 +306,20 @@ def attend(
     cached = _cached(start, pages * PAGE, WINDOW, RING, CHUNKED)
     tiles = tl.cdiv(cached, TILE_KEYS)
     begin, end = split * tiles // splits * TILE_KEYS, (split + 1) * tiles // splits * TILE_KEYS
+    # Pages are looked up a pass ahead. A look-up in the same pass would take half of the pipeline's
+    # stages, and leave the keys one buffer.
+    table += sequence * pages
+    ahead = _look_up(table, begin, cached, PAGE, TILE_KEYS)
     for offset in tl.range(begin, end, TILE_KEYS, disable_licm=LEAN):
         index = offset + tl.arange(0, TILE_KEYS)
         slot = tl.minimum(index, cached - 1)  # so that no slot is read before it was written
-        page = tl.load(table + sequence * pages + slot // PAGE).to(tl.int64)
+        page = ahead[0]
+        for later in tl.static_range(1, len(ahead)):
+            page = tl.where(tl.arange(0, TILE_KEYS) < later * PAGE, page, ahead[later])
+        page, ahead = (
+            page.to(tl.int64),
+            _look_up(table, offset + TILE_KEYS, cached, PAGE, TILE_KEYS),
+        )
         entry = (page * PAGE + slot % PAGE) * KV_HEADS + kv_head
         seen = (index < cached)[None, :]
         if WINDOW:  # a slot holds the latest token that maps to it
