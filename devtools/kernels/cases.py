@@ -192,6 +192,30 @@ def attention(
     return Case("PagedAttention", inputs, attributes, prefill=tokens > 1)
 
 
+def expanding(
+    starts: Sequence[int],
+    tokens: int,
+    heads: int,
+    widths: tuple[int, int, int, int],  # of a plain key, a rotary key, a value and a latent
+    *,
+    dtype: torch.dtype,
+    fp8: bool = True,
+    piece: int = 8192,
+    max_seq_len: int = 0,
+    max_absorbed: int = 512,
+) -> Case:
+    """Latent attention in prefill, with the weights that expand its cache."""
+    plain, rotary, value, rank = widths
+    case = attention(starts, tokens, (heads, 1), (rotary, rank), dtype=dtype, fp8=fp8, latent=True)
+    del case.inputs["q_latent"]
+    case.inputs["q"] = _normal(dtype, len(starts), tokens, heads, plain + rotary, spread=2)
+    for role, rows in (("key_weight", plain), ("value_weight", value)):
+        case.inputs[role] = _normal(dtype, heads, rows, rank, spread=rank**-0.5)
+    pieces = -(-(max_seq_len or max(starts) + tokens) // piece)
+    case.attributes |= {"piece": piece, "pieces": pieces, "max_absorbed": max_absorbed}
+    return case
+
+
 def indexer(
     starts: Sequence[int],
     tokens: int,
@@ -391,6 +415,13 @@ SMALL: dict[str, Make] = {
             ("latent", (150, 1), ((5, 1), (8, 96)), {"latent": True}),
         )
     },
+    "attention expanded, in pieces": partial(
+        expanding, (150, 0, 64), 70, 2, (24, 8, 40, 80), piece=64, max_absorbed=0
+    ),
+    "attention expanded, 16-bit": partial(
+        expanding, (70,), 9, 2, (136, 16, 16, 32), fp8=False, max_absorbed=8
+    ),
+    "attention absorbed": partial(expanding, (70, 0), 9, 3, (72, 8, 24, 80)),
     "indexer, one token": partial(indexer, (300, 0, 39), 1, 24, 32, 40),
     "indexer prefill, 16-bit": partial(indexer, (30, 0), 7, 20, 24, 4, fp8=False),
     "sparse, one token": partial(sparse, (300, 0, 39), 1, 40, (8, 32), 70),
@@ -468,6 +499,15 @@ REFERENCE: dict[str, tuple[Make, float, float]] = {
             ("GLM", ((20, 1), (64, 512)), {"latent": True}, True),
             ("MiMo", ((128, 8), (192, 128)), {}, True),
             ("MiMo sliding", ((128, 8), (192, 128)), {"window": 128, "sinks": True}, False),
+        )
+        if (name, phase) != ("GLM", "prefill")
+    },
+    **{
+        f"{name}, prefill": (partial(expanding, (2048,), *sizes, max_seq_len=32768), 0, 0)
+        for name, sizes in (
+            ("GLM attention", (2048, 20, (192, 64, 256, 512))),
+            ("GLM absorbed attention", (512, 20, (192, 64, 256, 512))),
+            ("DeepSeek attention", (2048, 16, (128, 64, 128, 512))),
         )
     },
     **{

@@ -147,7 +147,14 @@ def paged_attention(
             q.device
         )
         keys, values = (_history(given, part, row, key[key < start], window) for part in "kv")
-        keys = torch.cat([values, keys], -1) if latent else keys
+        if "key_weight" in given:
+            plain, values = (
+                torch.einsum("sr,hdr->shd", values[:, 0], given[f"{role}_weight"].double())
+                for role in ("key", "value")
+            )
+            keys = torch.cat([plain, keys.expand(-1, q.shape[2], -1)], -1)
+        elif latent:
+            keys = torch.cat([values, keys], -1)
         queries = q[row].double().unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("tkgd,skd->kgts", queries, keys) * scale
         age = key[key >= start, None] - key

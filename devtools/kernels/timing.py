@@ -34,8 +34,10 @@ def in_pytorch(case: Case) -> Callable[[], Any] | None:
         if "q_latent" in given:
             q = torch.cat([given["q_latent"].transpose(0, 1), q], -1)
         length = q.shape[2] + min(int(given["starts"].max()), case.attributes["window"] or 2**30)
-        k = ones(len(q), given["k"].shape[2], length, q.shape[3])
-        v = ones(*k.shape[:3], given["v"].shape[3])
+        heads, width = given["v"].shape[2:]
+        if "value_weight" in given:
+            heads, width = given["value_weight"].shape[:2]
+        k, v = ones(len(q), heads, length, q.shape[3]), ones(len(q), heads, length, width)
         q = q.reshape(*k.shape[:2], -1, q.shape[3])  # a group's heads as rows, so none is repeated
         return lambda: functional.scaled_dot_product_attention(q, k, v)
     if case.op == "CausalConv1d":

@@ -64,6 +64,7 @@ CASES = {
         )
         for phase, tokens in (("decode", 1), ("prefill", 50))
     },
+    "attention_latent_prefill": Cases(["GLM absorbed attention, prefill"], "attention absorbed"),
     **dict.fromkeys(
         ("scan_carry", "scan_results"),
         Cases(_each("{} scan, prefill", "Nano", "Super"), "scan, several chunks"),

@@ -217,6 +217,10 @@ PADDED = {
     "attention": partial(cases.attention, (40, 0, 3), 9, (2, 1), (24, 40)),
     "attention, 16-bit": partial(cases.attention, (40, 0, 3), 9, (2, 2), (16, 16), fp8=False),
     "attention, latent": partial(cases.attention, (40, 0, 3), 9, (2, 1), (8, 32), latent=True),
+    "attention, expanded": partial(
+        cases.expanding, (40, 0, 3), 9, 2, (16, 8, 16, 32), piece=32, max_absorbed=0
+    ),
+    "attention, absorbed": partial(cases.expanding, (40, 0, 3), 9, 2, (16, 8, 16, 32)),
     "indexer": partial(cases.indexer, (40, 0, 3), 5, 2, 16, 4),
     "sparse": partial(cases.sparse, (40, 0, 3), 5, 2, (8, 32), 4),
     "conv1d": partial(cases.conv, "16-bit", (9, 3, 0), 32, 4),

@@ -147,10 +147,7 @@ def test_a_window_is_wrapped_however_large_it_is(window, tmp_path, lowered):
 
 
 KERNEL_FAULTS = {
-    "attention": (
-        "column, mixed, wanted & (splits == 1)",
-        "column, mixed / 2, wanted & (splits == 1)",
-    ),
+    "attention": ("(mixed, highest, total), y", "(mixed / 2, highest, total), y"),
     "sparse": ("(mixed, highest, total), y", "(mixed / 2, highest, total), y"),
     "products": ("row[:, None], total, wanted)", "row[:, None], total / 2, wanted)"),
     "chunks": ("tl.store(places, state, held)", "tl.store(places, state * 0, held)"),

@@ -49,7 +49,10 @@ def lower(
     pools: dict[Phase, list[Pool]] = {}
 
     def record(phase: Phase, batch: int) -> None:
-        steps[phase] = [Step(plan, tensors, phase, batch, max_chunk, place) for place in places]
+        steps[phase] = [
+            Step(plan, tensors, phase, batch, max_chunk, limits.max_seq_len, place)
+            for place in places
+        ]
         pools[phase] = [pool for step in steps[phase] for pool in step.finish(model(step))]
 
     record("prefill", rows)

@@ -165,7 +165,7 @@ class _Cutter:
     def _graph_of(self, segment: _Segment, outputs: list[str]) -> onnx.ModelProto:
         def declared(name: str) -> onnx.ValueInfoProto:
             tensor = self._tensors[name]
-            if tensor.shape.count(None) != (name not in self._weights):
+            if tensor.shape.count(None) != ("step" in self._sources[name]):
                 raise TypeError(f"{name} crosses a border with no flat axis: {tensor.shape}")
             shape = [length or ROWS for length in tensor.shape]
             return helper.make_tensor_value_info(names[name], DTYPES[tensor.dtype].onnx, shape)

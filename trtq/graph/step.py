@@ -70,6 +70,7 @@ class Step(Graph):
         phase: Phase,
         max_batch: int,
         max_chunk: int,
+        max_seq_len: int,
         placement: Placement | None = None,
     ) -> None:
         super().__init__()
@@ -77,7 +78,7 @@ class Step(Graph):
         self.ranks = self.placement.ranks
         self.derived: dict[str, Array] = {}  # the small weights that `own` and `number` computed
         self.plan, self.tensors = plan, tensors
-        self.max_batch, self.max_chunk = max_batch, max_chunk
+        self.max_batch, self.max_chunk, self.max_seq_len = max_batch, max_chunk, max_seq_len
         self.phase, self.decoding = phase, phase != "prefill"
         self.has_few_tokens = self.decoding and max_batch <= _FEW_TOKENS
         self.picked: dict[str, Tensor] = {}  # each indexer's choice, for the layers that share it

@@ -44,7 +44,7 @@ class Reference:
     ) -> None:
         self._sequences, self._dtype = sequences, plan.dtype
         longest = max(len(span) for runs in sequences for _, span in runs)
-        step = Step(plan, tensors, "prefill", 1, max(2, longest))
+        step = Step(plan, tensors, "prefill", 1, max(2, longest), longest)
         result = part.apply(step.input(HIDDEN, plan.dtype, ["rows", width]))
         self._pools, self._width = step.finish(result), result.width()
         self.weights, self.model = list(step.weights.values()), step.to_model(part.name)

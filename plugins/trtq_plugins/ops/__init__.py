@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trtq_plugins.ops.attention import paged_attention
+from trtq_plugins.ops.latent import any_attention
 from trtq_plugins.ops.products import routed_experts, weight_only_linear
 from trtq_plugins.ops.recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
 from trtq_plugins.ops.sparse import key_indexer, sparse_attention
@@ -18,7 +18,7 @@ from trtq_plugins.tiles import Tiles
 OPS: dict[str, Callable[..., Program]] = {
     "WeightOnlyLinear": weight_only_linear,
     "RoutedExperts": routed_experts,
-    "PagedAttention": paged_attention,
+    "PagedAttention": any_attention,
     "KeyIndexer": key_indexer,
     "SparseAttention": sparse_attention,
     "CausalConv1d": causal_conv1d,

@@ -109,11 +109,12 @@ def paged_attention(
     max_tokens: int,
     tiles: Tiles,
     chunked: int = 0,
+    result: str = "y",
     **given: Any,
 ) -> Program:
     batch, tokens, heads, kv_heads = q.size(0), q.size(1), q.width(2), k.width(2)
     page, value, decoding = k_pool.width(1), v.width(), q.shape[1] == 1
-    y, group = Buffer("y", q.dtype, [*q.shape[:3], value]), heads // kv_heads
+    y, group = Buffer(result, q.dtype, [*q.shape[:3], value]), heads // kv_heads
     # A key is read in two parts, each a power of two wide: 192 as 128 and 64.
     first = value if latent else 1 << (k.width().bit_length() - 1)
     query = q.width() + (q_latent.width() if q_latent else 0)

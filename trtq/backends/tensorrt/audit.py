@@ -71,6 +71,9 @@ def _by_builder(
     if not readers:
         return Built(precision=NOT_FOUND)
     consumers = [kernel for kernel in readers if kernel is not copier] or after_copy
+    if plugin := next((kernel for kernel in consumers if kernel.is_plugin), None):
+        # It multiplies the unpacked weight in the type of its first input.
+        return Built(precision=plugin.inputs[0].dtype or UNKNOWN, copied_by=copied_by)
     if unknown := next((kernel for kernel in consumers if not kernel.is_generated), None):
         operands = ", ".join(operand.dtype or "integer" for operand in unknown.inputs)
         description = f"{unknown.name}, of kind {unknown.kind}, on {operands}"
@@ -129,7 +132,7 @@ def _readers_after(
 ) -> list[ReportedKernel]:
     """The GEMMs that take a copy of a weight, perhaps after it is padded and transposed too.
 
-    If there are none, the kernels that read the copy itself.
+    If there are none, the kernels that read the copy itself. A plugin may stand for the GEMMs.
     """
     levels = [[copier]]
     for _ in range(3):
@@ -137,6 +140,9 @@ def _readers_after(
         levels.append([reader for output in outputs for reader in reading[plain(output.name)]])
         if gemms := [kernel for kernel in levels[-1] if kernel.is_gemm]:
             return gemms
+        copies = (output for output in outputs if -1 not in output.shape)
+        if plugins := [k for copy in copies for k in reading[plain(copy.name)] if k.is_plugin]:
+            return plugins
     return levels[1]
 
 

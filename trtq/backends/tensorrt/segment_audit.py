@@ -71,6 +71,8 @@ def _as_used(
     names = {
         plain(own.name): x.name for own, x in zip(segment.graph.input, call.inputs, strict=True)
     }
+    results = zip(segment.graph.output, call.outputs, strict=True)
+    names |= {own.name: y.name for own, y in results if not y.axes}  # weights unpacked for a kernel
     gemms = {gemm_name(number): name for number, name in enumerate(call.products)}
 
     def renamed(tensors: list[ReportedTensor]) -> list[ReportedTensor]:

@@ -4,11 +4,14 @@ import functools
 
 from trtq.core.contract import PAGE_SIZE, pages_for
 from trtq.core.declarations import Cache
+from trtq.core.graph_spec import MAX_CAPTURED_TOKENS
 from trtq.graph.ops.linear import head_weights, per_head
 from trtq.graph.ops.pages import HIDDEN, after, cache_inputs, with_past
 from trtq.graph.ops.sparse_attention import sparse_attention
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
+
+_PIECE = 8192  # the cached tokens of a row that the kernels hold expanded at a time
 
 
 def latent_attention(
@@ -21,15 +24,15 @@ def latent_attention(
 ) -> Tensor:
     """`queries` are each head's plain and rotary part, and `cached` the latent and the rotary key.
 
-    `module` expands a latent into each head's plain key and its value. Portable prefill does that,
-    because only then is there a fused kernel. Otherwise the module's key rows are applied to the
-    query and its value rows to the result, so the cache is never expanded. `picked` has the only
-    keys that each query reads, as `pick_keys` gives them.
+    `module` expands a latent into each head's plain key and its value. Prefill does that, which
+    makes the heads narrower. Otherwise the module's key rows are applied to the query and its value
+    rows to the result, so the cache is never expanded. `picked` has the only keys that each query
+    reads, as `pick_keys` gives them.
     """
     (plain, rotary), (latent, key), step = queries, cached, Step.of(queries[0])
     heads, width = plain.width(1), plain.width()
     rows = range(width), range(width, step.stored(module).shape[0] // heads)
-    expands = not (step.decoding or step.plan.target.has_kernels or picked)
+    expands = not (step.decoding or picked)
     attend = functools.partial(sparse_attention, picked) if picked else paged_attention
     for_keys, for_values = (head_weights(plain, module, heads, r) for r in rows)
     if expands:
@@ -41,7 +44,7 @@ def latent_attention(
     if step.decoding:
         q = concat([per_head(plain, for_keys, transposed=True), rotary], -1)
         mixed = attend(cache, q, key, latent, scale)
-    else:  # the plugin reads these where their GEMM leaves them, which saves a copy
+    else:  # the sparse plugin reads these where their GEMM leaves them, which saves a copy
         absorbed = plain.permute(1, 0, 2) @ for_keys.to(plain.dtype)
         by_row = absorbed.reshape(heads, step.ids.size(0), step.ids.size(1), latent.width())
         mixed = attend(cache, rotary, key, latent, scale, q_latent=by_row)
@@ -60,10 +63,15 @@ def paged_attention(
     """q, k and v are [tokens, heads, width]; the result is [tokens, query heads, value width].
 
     For a latent cache, each query is as wide as a value and a key together, in that order.
-    `for_latents` may instead give its first part apart, as `q_latent` [heads, batch, tokens,
-    width], or the `key_weight` and `value_weight` that expand the cache.
+    `for_latents` may instead give the `key_weight` and `value_weight` that expand the cache.
     """
-    step = Step.of(q)
+    step, expander = Step.of(q), for_latents.get("value_weight")
+    options = {"chunked": 1} if cache.chunked else {}
+    if expander and step.plan.target.has_kernels:
+        # Expanding a context does not pay for few queries. A captured step also has the widest
+        # block table, and would launch every piece.
+        pieces = -(-step.max_seq_len // _PIECE)
+        options |= {"piece": _PIECE, "pieces": pieces, "max_absorbed": MAX_CAPTURED_TOKENS}
     (result,) = step.fused(
         "PagedAttention",
         cache.name,
@@ -72,9 +80,8 @@ def paged_attention(
         scale=scale,
         window=cache.window or 0,
         latent=int(cache.latent),
-        **({"chunked": 1} if cache.chunked else {}),
+        **options,
     )
-    expander = for_latents.get("value_weight")
     return result.reshape(-1, q.width(1), expander.width(1) if expander else v.width(2))
 
 
@@ -97,6 +104,7 @@ def _body(
     window: int,
     latent: int,
     chunked: int = 0,
+    **_for_the_kernels: int,
 ) -> list[Tensor]:
     if q_latent:
         q = concat([q_latent.permute(1, 2, 0, 3), q], -1)

@@ -38,6 +38,7 @@ class _Use(NamedTuple):
     given: dict[int, Array]
     outputs: list[Array]
     rows: Array | slice
+    row_count: int  # of those
     new_slots: Array  # those of the sequences that begin in this step
 
 
@@ -86,7 +87,8 @@ class CallRecorder:
 
         def copied(operand: Operand) -> Array:
             values = to_numpy(frame.tensor(operand).to("cpu", copy=True))
-            return values if has_pools else values.take(rows, _flat_axis(operand))
+            is_whole = has_pools or not operand.axes
+            return values if is_whole else values.take(rows, _flat_axis(operand))
 
         for name in (x.name for x in call.inputs if x.name in self._pools):
             if name not in self._empty_pools:
@@ -99,7 +101,9 @@ class CallRecorder:
         self._wait()
         outputs = list(map(copied, call.outputs))
         compared = rows if has_pools else slice(None)
-        self._uses[call.name].append(_Use(phase, place, given, outputs, compared, new_slots))
+        self._uses[call.name].append(
+            _Use(phase, place, given, outputs, compared, len(rows), new_slots)
+        )
 
     def faults(self) -> Iterator[str]:
         modes: tuple[Mode, Mode] = "float32", noisy_mode(self._contract.dtype)
@@ -110,7 +114,7 @@ class CallRecorder:
                 operands = self._cpu.lists[use.phase].calls[use.place].outputs
                 by_call[use.phase, use.place].append(
                     [
-                        Compared(*(_by_token(values, operand)[use.rows] for values in three))
+                        Compared(*(_compared(values, operand, use) for values in three))
                         for operand, *three in zip(operands, use.outputs, *results, strict=True)
                     ]
                 )
@@ -152,6 +156,9 @@ def _flat_axis(operand: Operand) -> int:
     return operand.shape.index(operand.axes[0])
 
 
-def _by_token(values: Array, operand: Operand) -> Array:
+def _compared(values: Array, operand: Operand, use: _Use) -> Array:
+    if not operand.axes:  # an unpacked weight gives as many of its rows as there are tokens
+        rows = values.reshape(-1, values.shape[-1])
+        return rows[np.linspace(0, len(rows) - 1, use.row_count).astype(int)]
     values = np.moveaxis(values, _flat_axis(operand), 0)
-    return values.reshape(-1, *values.shape[len(operand.axes) :])
+    return values.reshape(-1, *values.shape[len(operand.axes) :])[use.rows]

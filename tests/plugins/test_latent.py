@@ -1,0 +1,105 @@
+"""Latent attention in prefill: which form a step takes, what it costs, and its unpacked weight."""
+
+import numpy as np
+import pytest
+import torch
+
+from devtools import families, producers
+from devtools.helpers import build
+from devtools.kernels.cases import REFERENCE
+from devtools.kernels.checks import Device
+from devtools.kernels.loads import shapes_of
+from devtools.kernels.plugin_executor import PluginExecutor
+from trtq.backends.tensorrt.audit import audit
+from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
+from trtq.bundle.store import Bundle
+from trtq.graph.ops import attention
+from trtq.runtime.first_use.calls import CallRecorder
+from trtq.runtime.first_use.check import checked_executor
+from trtq.runtime.model_runner import ModelRunner
+from trtq_plugins.plugin import Plugin
+
+pytestmark = pytest.mark.xdist_group("latent")
+
+
+@pytest.fixture(scope="module")
+def program():
+    with torch.device("meta"):
+        return REFERENCE["GLM attention, prefill"][0](dtype=torch.bfloat16).program()
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "context", "attends"),
+    [
+        (1, 512, 32768, ["attend"]),
+        (4, 128, 32, ["attend"]),
+        (1, 513, 8192, ["attend_piece"] * 2),
+        (2, 4096, 8224, ["attend_piece"] * 3),
+        (1, 4096, 32768, ["attend_piece"] * 5),
+    ],
+)
+def test_a_large_step_expands_the_pieces_that_its_table_reaches(
+    program, rows, tokens, context, attends
+):
+    shapes = shapes_of(program, rows, tokens, context)
+    launched = [e.kernel.function for e in program.launches if all(n.of(shapes) for n in e.grid)]
+    assert [name.partition(".")[2] for name in launched if ".attend" in name] == attends
+
+
+def test_scratch_does_not_grow_past_one_piece(program):
+    plugin = Plugin(program, {})
+    one, many = (plugin.scratch(shapes_of(program, 1, 4096, n))[1] for n in (8192, 2**20))
+    assert one == many < 192 * 2**20
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """Its pieces and its absorbed steps are small enough for the interpreter."""
+    folder = tmp_path_factory.mktemp("latent")
+    checkpoint = producers.quantize(families.model("glm"), folder / "model")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "_PIECE", 32)
+        patch.setattr(attention, "MAX_CAPTURED_TOKENS", 16)
+        limits = {"max_batch_size": 1, "max_seq_len": 77}
+        return Bundle.open(build(checkpoint, folder / "b", limits=limits))
+
+
+def test_the_pieces_of_a_lowered_model_reach_the_end_of_its_context(bundle):
+    executor = PluginExecutor(bundle, Device(90, is_rehearsal=True))
+    runner = ModelRunner(bundle.manifest.contract, executor)
+    blocks = runner.allocator.reserve(77)
+    for start, end in ((0, 5), (5, 57), (57, 77)):
+        runner.step([(blocks, start, list(range(start, end)), 1)])
+    attended = [run for run in executor.launched if run.node.endswith("self_attn")]
+    assert attended and all(run.passed for run in attended)
+
+
+def test_the_first_use_check_compares_the_unpacked_weight(bundle, stand_in, monkeypatch):
+    def faults(recorder, unchanged=CallRecorder.faults):
+        assert not list(unchanged(recorder))
+        for use in (use for uses in recorder._uses.values() for use in uses):
+            operands = recorder._cpu.lists[use.phase].calls[use.place].outputs
+            for place in (place for place, operand in enumerate(operands) if not operand.axes):
+                use.outputs[place] = np.flip(use.outputs[place], 0)
+        found.extend(unchanged(recorder))
+        return iter(())
+
+    found = []
+    monkeypatch.setattr(CallRecorder, "faults", faults)
+    checked_executor(bundle)
+    assert found and all("in prefill" in fault for fault in found)
+
+
+def test_the_audit_takes_a_plugin_for_the_weights_gemm_and_not_the_gemm_after_it(bundle):
+    contract = bundle.manifest.contract
+    gemm = next(gemm for gemm in contract.products if "kv_b_proj" in gemm.node)
+    copy = ReportedTensor("copy", (4, 24, 32), "bfloat16")
+    q, mixed = ReportedTensor("q", (-1, 128), "bfloat16"), ReportedTensor("y", (-1, 64), "fp8")
+    kernels = [
+        ReportedKernel(
+            "unpack", "kgen", [ReportedTensor(gemm.weight, (160, 32), "fp8")], [copy], []
+        ),
+        ReportedKernel("attention", "PluginV3", [q, copy], [mixed], []),
+        ReportedKernel("o_proj", "gemm", [mixed, mixed], [], []),
+    ]
+    assert audit(contract, kernels)[gemm.node].precision == "bfloat16"
