@@ -3,9 +3,10 @@
     python scripts/kernel_report.py [--sm 90 ...] [--only TEXT] [BUNDLE...]
 
 It takes the kernels of the reference models' shapes, and those of any bundle that was lowered for
-the tensorrt backend. Two columns model their speed:
+the tensorrt backend. Three columns model their speed:
 
-  per cycle   the instructions that each loop issues for a cycle of its tensor core
+  per cycle   the instructions that each loop issues for a useful cycle of its tensor core
+  useful      the share of an attention loop's products that is neither repeated nor padding
   programs    those for each multiprocessor, at batch 1, 8, 64 and 256, or for 2,048 tokens of a
               prompt; a dash where another kernel takes that load
 
@@ -33,6 +34,7 @@ from devtools.kernels import limits
 from devtools.kernels.cases import REFERENCE
 from devtools.kernels.loads import BATCHES, PROMPT, Load, loads
 from devtools.kernels.loops import Loop, disassemble, loops
+from devtools.kernels.useful import with_useful_work
 from trtq.backends.tensorrt.plugins import programs_of
 from trtq.bundle.layout import graph_path
 from trtq.bundle.store import Bundle
@@ -92,7 +94,8 @@ def rows(bundles: list[Path], sm: int, only: str) -> list[Row]:
 
 def examine(kernel: Kernel, sm: int) -> tuple[Cubin, list[Loop]]:
     cubin = compile_kernel(kernel, sm, traced=True)
-    return cubin, loops(disassemble(cubin.image), sm, cubin.threads // 32)
+    warps = cubin.threads // 32
+    return cubin, with_useful_work(loops(disassemble(cubin.image), sm, warps), kernel, sm, warps)
 
 
 def show(row: Row, cubin: Cubin, its_loops: list[Loop]) -> bool:
@@ -112,11 +115,12 @@ def show(row: Row, cubin: Cubin, its_loops: list[Loop]) -> bool:
         for name in report["tensor_cores"]
     }
     per_cycle = " ".join(f"{loop.per_cycle:.2f}" for loop in its_loops)
+    useful = min((loop.useful for loop in its_loops), default=1)
     fill = "/".join(f"{count / multiprocessors:.1f}" if count else "-" for count in counts)
     print(
         f"{row.sm:3} {row.case[:36]:36} {cubin.symbol:13} {report['registers']:9}",
         f"{report['spilled_bytes']:7} {cubin.shared_bytes:6} {report['bulk_load_bits'] or '':4}",
-        f"{per_cycle:11} {fill:21}",
+        f"{per_cycle:11} {f'{useful:.0%}' if useful < 1 else '':6} {fill:21}",
         *sorted(cores),
         *faults,
         flush=True,
@@ -139,7 +143,7 @@ def main() -> int:
 
     print(
         f"{'sm':>3} {'case':36} {'kernel':13} registers spilled shared load",
-        f"{'per cycle':11} {'programs':21} tensor cores",
+        f"{'per cycle':11} useful {'programs':21} tensor cores",
     )
     with ProcessPoolExecutor() as pool:
         results = pool.map(examine, [row.kernel for row in table], [row.sm for row in table])

@@ -23,10 +23,15 @@ class Loop(NamedTuple):
     instructions: int  # that a warp issues in one pass
     cycles: float  # for which that pass occupies the warp's tensor core
     is_serial: bool = False  # it waits for each of Hopper's products before it starts the next
+    useful: float = 1.0  # the share of those cycles that is neither repeated nor padding
 
     @property
     def per_cycle(self) -> float:
-        return self.instructions / self.cycles
+        return self.instructions / (self.cycles * self.useful)
+
+
+def rate_of(sm: int) -> int:
+    return _RATES.get(sm, _OTHER_RATE)
 
 
 def disassemble(image: bytes) -> str:
@@ -64,11 +69,10 @@ def loops(listing: str, sm: int, warps: int) -> list[Loop]:
     ]
     spans = [span for span in spans if any(work[at] for at in span)]
     innermost = [a for a in spans if not any(b != a and b[0] in a and b[-1] in a for b in spans)]
-    rate = _RATES.get(sm, _OTHER_RATE)
     return [
         Loop(
             len(set(span) - skipped),
-            sum(work[at] for at in span) / rate,
+            sum(work[at] for at in span) / rate_of(sm),
             _is_serial([code[at] for at in span]),
         )
         for span in innermost or ([range(end)] if any(work) else [])

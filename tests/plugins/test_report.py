@@ -15,7 +15,7 @@ from devtools.kernels import limits
 from devtools.kernels.cases import REFERENCE
 from devtools.kernels.loads import BATCHES, PROMPT, loads
 from devtools.kernels.loops import Loop, loops
-from trtq_plugins.tiles import read_table, tiles_for
+from trtq_plugins.tiles import Tile, read_table, tiles_for, write_table
 
 WGMMA = "QGMMA.64x128x32.F32.E4M3.E4M3 R24, gdesc[UR4], R24"
 DISASSEMBLE = """
@@ -150,11 +150,11 @@ def test_a_product_that_is_not_split_leaves_the_card_idle():
     assert idle("Qwen3.5 down, nvfp4, 16 tokens", unsplit, 132) == ["1", "8", "64", "256"]
 
 
-def report(root):
+def report(root, case="Nano experts, prefill"):
     command = [sys.executable, root / "scripts" / "kernel_report.py", "--sm=90"]
     paths = os.pathsep.join([str(root / "plugins"), str(ROOT)])
     return subprocess.run(
-        [*command, "--only=Nano experts, prefill"],
+        [*command, f"--only={case}"],
         capture_output=True,
         text=True,
         env=os.environ | {"PYTHONPATH": paths},
@@ -178,6 +178,26 @@ def test_a_loop_that_quantizes_its_input_again_fails_the_report(tmp_path):
     source.write_text(source.read_text().replace(once, again))
     result = report(tmp_path)
     assert result.returncode == 1 and result.stdout.count("SLOW LOOP") == 2, result.stderr
+
+
+def test_products_that_warps_repeat_make_a_loops_figure_worse(tmp_path):
+    """With 64 rows, each of two groups of four warps computes all of a tile's scores."""
+
+    def figures(root):
+        result = report(root, "MiMo attention, prefill")
+        found = re.search(r"attend +\d+ +0 +\d+ +128 +\S+ (\S+) +(?:(\d+)%)?", result.stdout)
+        assert found, result.stdout + result.stderr
+        return float(found[1]), int(found[2] or 100) / 100, "SLOW LOOP" in result.stdout
+
+    for folder in ("scripts", "plugins"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    table = read_table()
+    table[90].kernels["attention_narrow_prefill"] = Tile(rows=64, warps=8, step=64)
+    write_table(table, tmp_path / "plugins" / "trtq_plugins" / "tiles.json")
+    assert figures(ROOT)[1:] == (1, False)
+    per_cycle, useful, is_slow = figures(tmp_path)
+    assert useful == pytest.approx((192 + 128) / (2 * 192 + 128), abs=0.01)
+    assert is_slow and per_cycle * useful < limits.MAX_PER_CYCLE  # as work, they would have passed
 
 
 def test_nvfp4_inputs_compile_to_fp4_instructions_on_sm_120():
