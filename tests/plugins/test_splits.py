@@ -103,7 +103,7 @@ def test_a_full_batch_of_short_contexts_has_no_idle_program_and_no_merge(model):
 
 @pytest.mark.parametrize(("multiprocessors", "heads"), [(1, 9), (20, 2), (132, 2)])
 def test_a_long_context_among_short_ones_matches_the_formula(multiprocessors, heads, monkeypatch):
-    """On the smallest card the spare programs run out. On the largest, a merge takes two passes."""
+    """On the smallest card spare programs run out. On the largest, a merge takes two passes."""
     monkeypatch.setattr(attention, "SPAN", 32)
     torch.manual_seed(0)
     case = cases.attention((5, 2200, 0), 1, (heads, 1), (16, 16), dtype=torch.float32, sinks=True)

@@ -71,13 +71,14 @@ def partial_results(y: Buffer, count: Size) -> tuple[Buffer, Buffer]:
 
 
 def merges(
-    y: Buffer, parts: Buffer, logs: Buffer, when: Size, tiles: Tiles, **splits: Any
+    y: Buffer, parts: Buffer, logs: Buffer, when: Size, max_batch: int, tiles: Tiles, **splits: Any
 ) -> list[Launch]:
     """A small batch has many splits and needs many programs. A large one has few, and needs few."""
     batch, heads, value = y.size(0), y.width(2), y.width()
     few = ceil(8 * tiles.multiprocessors, heads * ceil(value, 64))
     columns = cover(value, 64, 512)
-    shapes = (MAX_SPLITS, 64), (max(16, 4096 // columns), columns)
+    shapes = [(MAX_SPLITS, 64), (max(16, 4096 // columns), columns)][: 1 + (max_batch > few)]
+    turns = in_turn(batch, [few] * len(shapes))
     return [
         launch(
             "splits.merge",
@@ -91,7 +92,7 @@ def merges(
             TILE_SPLITS=tile_splits,
             TILE_COLUMNS=tile_columns,
         )
-        for turn, (tile_splits, tile_columns) in zip(in_turn(batch, [few, 0]), shapes, strict=True)
+        for turn, (tile_splits, tile_columns) in zip(turns, shapes, strict=True)
     ]
 
 
@@ -191,5 +192,7 @@ def paged_attention(
         limits["MAX_BATCH"] = cover(max_tokens, 1)
         row_tiles = turn * ceil(group, rows)
         launches.append(attend(row_tiles, batch + further, rows, k=k, v=v, **split, **limits))
-    merging = merges(y, parts, logs, any_split.at_most(1), tiles, ranges=ranges, splits=None)
+    merging = merges(
+        y, parts, logs, any_split.at_most(1), max_tokens, tiles, ranges=ranges, splits=None
+    )
     return Program(y, [*launches, *merging], [parts, logs, ranges])

@@ -73,6 +73,7 @@ def sparse_attention(
     *,
     scale: float,
     top_k: int,
+    max_tokens: int,
     tiles: Tiles,
     **given: Any,
 ) -> Program:
@@ -111,12 +112,14 @@ def sparse_attention(
             TILE_KEYS=tile.step,
         )
 
-    if q.shape[1] != 1:
+    max_splits = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
+    if q.shape[1] != 1 or max_splits == 1:
         return Program(y, [*own.launches, attend(1, None, None)], own.scratch)
     wanted = 2 * tiles.enough_programs
-    max_splits = min(ceil(top_k, MIN_KEYS // 4), MAX_SPLITS)
     splits = size(wanted).over(batch * ceil(heads, rows)).at_most(max_splits)
     parts, logs = partial_results(y, batch + wanted)
-    merging = merges(y, parts, logs, size(1).below(splits), tiles, ranges=None, splits=splits)
+    merging = merges(
+        y, parts, logs, size(1).below(splits), max_tokens, tiles, ranges=None, splits=splits
+    )
     launches = [*own.launches, attend(splits, parts, logs), *merging]
     return Program(y, launches, [*own.scratch, parts, logs])
