@@ -147,7 +147,7 @@ def test_a_plugin_reads_and_writes_its_state_once(tmp_path):
 def test_a_plugin_costs_what_its_program_launches(with_plugins, monkeypatch):
     def program(x, up, **_):
         tokens = x.size(0)
-        y, parts = Buffer("y", x.dtype, x.shape), Buffer("parts", "float32", [1000, 64])
+        y, parts = Buffer("y", x.dtype, x.shape), Buffer("parts", "float32", [3, tokens, 64])
         return Program(
             y,
             [

@@ -27,6 +27,9 @@ CASES = [
     "experts nvfp4, many tokens",
     "experts fp8 inputs, all tokens on one expert",
     "attention decode, split",
+    "attention decode, uneven",
+    "attention expanded, in pieces",
+    "attention absorbed",
     "attention, one long row",
     "attention, widest heads",
     "attention prefill",
@@ -135,6 +138,17 @@ def test_attention_without_splits_is_far_slower(llama, monkeypatch):
     sound = milliseconds(llama, "decode_step", "--context", 32768)["attention"]
     monkeypatch.setattr(ops.attention, "MAX_SPLITS", 1)
     assert milliseconds(llama, "decode_step", "--context", 32768)["attention"] > 5 * sound
+
+
+def test_one_long_row_costs_what_its_tokens_would_if_they_were_spread(llama, monkeypatch):
+    def ratio():
+        loads = ("1x32768,63x1024", "64x1520")
+        uneven, even = (milliseconds(llama, "decode_step", "--contexts", x) for x in loads)
+        return uneven["attention"] / even["attention"]
+
+    assert ratio() < 1.25
+    monkeypatch.setattr(ops.attention, "SPAN", 2**20)
+    assert ratio() > 1.5
 
 
 def test_repeated_products_are_slower_for_the_same_flops(llama, monkeypatch):

@@ -16,19 +16,16 @@ from trtq.backends.tensorrt.cost.step_graph import FusedCall, StepGraph
 from trtq.backends.tensorrt.cost.tally import (
     ATTENTION,
     BY_TOKEN,
-    CACHE,
     COLLECTIVES,
     OTHER,
     RECURRENCES,
-    STATE,
     WEIGHTS,
     Tally,
 )
 from trtq.backends.tensorrt.plugins import programs_of, with_plugins
 from trtq.core.contract import STAGE_INPUT
 from trtq.core.dtypes import byte_size
-from trtq_plugins.program import BITS, Launch, Program, Size
-from trtq_plugins.program import Shapes as Lengths
+from trtq_plugins.program import Program
 
 
 class LaunchedStep:
@@ -77,29 +74,30 @@ class LaunchedStep:
     def _op(self, call: FusedCall, program: Program, shapes: Shapes, load: Load) -> Tally:
         graph, operation, tally = self.graph, self.graph.operation(call.node), Tally()
         lengths = {role: shapes[name].shape for role, name in call.roles.items()}
-        launches = [e for e in program.launches if all(axis.of(lengths) for axis in e.grid)]
-        temporaries = _temporaries(program, launches, lengths)
-        for launch in launches:
-            before = tally.bytes
+        buffers = {b.name: b for b in (*program.inputs, program.output, *program.scratch)}
+        sizes = {role: buffer.bytes(lengths) for role, buffer in buffers.items()}
+        for role, name in call.roles.items():
+            if pool := graph.pools.get(name):  # only each row's own pages, or its state, are read
+                rows = call.cached_keys_read(load) if pool.role == "kv_cache" else 2 * load.rows
+                sizes[role] = rows * byte_size(pool.dtype, pool.row)
+        for launch in program.launches:
+            if not (programs := math.prod(axis.of(lengths) for axis in launch.grid)):
+                continue
+            work, before = work_of(launch, lengths, load), tally.bytes
+            for parameter, values in work.touched.items() if work else ():
+                if isinstance(given := launch.arguments.get(parameter), str):
+                    sizes[given] = byte_size(buffers[given].dtype, [values])
             for role in dict.fromkeys(a for a in launch.arguments.values() if isinstance(a, str)):
-                name = call.roles.get(role)
-                pool = graph.pools.get(name or "")
-                if name is None:
-                    tally.move(operation, BY_TOKEN, temporaries[role])
-                elif name in graph.weights:
+                if (name := call.roles.get(role, "")) in graph.weights:
                     self._add_weight(tally, call, name, shapes, load)
-                elif pool is None:
-                    tally.move(operation, graph.source(name), shapes[name].bytes)
-                elif pool.role == "kv_cache":  # only each row's own tokens are read
-                    cached = call.cached_keys_read(load)
-                    tally.move(operation, CACHE, cached * byte_size(pool.dtype, pool.row))
                 else:
-                    tally.move(operation, STATE, 2 * load.rows * byte_size(pool.dtype, pool.row))
-            work, size = work_of(launch, lengths, load), tally.bytes - before
-            programs = math.prod(axis.of(lengths) for axis in launch.grid)
+                    tally.move(operation, graph.source(name) if name else BY_TOKEN, sizes[role])
+            size = tally.bytes - before
             tally.launch(operation, launch_seconds(launch, work, programs, size, self._card))
-        if each := call.flops_a_key(shapes):
-            tally.compute(ATTENTION, call.given("q", shapes).dtype, each * call.keys_seen(load))
+        if "k_pool" in call.roles:
+            tally.compute(
+                ATTENTION, call.given("q", shapes).dtype, call.attention_flops(shapes, load)
+            )
         tally.compute(RECURRENCES, "float32", recurrence_flops(call, shapes, load))
         return tally
 
@@ -113,20 +111,3 @@ class LaunchedStep:
         tally.move(operation, WEIGHTS, weight.size * share_read(weight, tokens, load.skew))
         if planned := self._planned.get(name):
             tally.compute(operation, planned, 2 * math.prod(weight.shape) * weight.share * tokens)
-
-
-def _temporaries(program: Program, launches: list[Launch], lengths: Lengths) -> dict[str, int]:
-    """The bytes that a launch touches in the result, and in each scratch buffer."""
-    sizes = {buffer.name: buffer.bytes(lengths) for buffer in (program.output, *program.scratch)}
-    # `parts` has room for the most partial results that any step makes. This one may make fewer.
-    counts = [
-        count.of(lengths) if isinstance(count, Size) else count
-        for launch in launches
-        for count in (launch.arguments.get("splits"), launch.kernel.constants.get("PARTS"))
-        if isinstance(count, Size | int)
-    ]
-    for buffer in program.scratch:
-        if buffer.name == "parts" and counts:
-            made = max(counts) * math.prod(program.output.dims(lengths)) * BITS[buffer.dtype] // 8
-            sizes[buffer.name] = min(sizes[buffer.name], made)
-    return sizes

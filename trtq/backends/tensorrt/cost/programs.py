@@ -5,7 +5,7 @@ it with that kernel in Triton's interpreter.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Work(NamedTuple):
     sums: int = 0  # the values that a program accumulates, which decide its registers
     buffers: int = 2  # the tiles that are on their way. With one, nothing hides the wait.
     repeated: int = 0  # more FLOPs of a turn, where several warps compute the same product
+    touched: Mapping[str, int] = {}  # by parameter, the values of a buffer that it uses in part
 
 
 Given = SimpleNamespace  # a launch's `grid`, `warps` and `types`, its constants and its numbers
@@ -57,31 +58,80 @@ def _linear(given: Given, load: Load) -> Work:
 
 
 def _experts(given: Given, load: Load) -> Work:
-    counts = np.zeros(given.grid[1], np.int64)
-    routed = tokens_by_expert(given.experts, given.TOP_K, given.tokens, load.skew)
-    counts[: len(routed)] = routed
+    counts = tokens_by_expert(given.EXPERTS, given.TOP_K, given.tokens, load.skew)
+    is_busy = np.arange(given.grid[1]) < _ceil(counts, given.TILE_TOKENS).sum()
     turns = _ceil(given.COLUMNS, given.STEP) * (2 if given.GATE_FORMAT else 1)
-    return _product(given, _ceil(counts, given.TILE_TOKENS) * turns, given.grid[0])
+    return _product(given, is_busy * turns, given.grid[0])
+
+
+def _decode_turns(given: Given, tiles: Array) -> tuple[Array, int]:
+    """Share each row's tiles of keys out as `find_split` does. Also count the partial results."""
+    total = max(tiles.sum(), 1)
+    splits = np.minimum(_ceil(tiles * given.WANTED, total), tiles.clip(0, given.max_splits))
+    spans = _ceil(tiles, max(_ceil(total, given.SPARE), given.SPAN // given.TILE_KEYS))
+    splits = np.maximum(splits, spans * (4 * tiles > 5 * _ceil(total, len(tiles)))).clip(1)
+    split = np.arange(splits.sum()) - np.repeat(splits.cumsum() - splits, splits)
+    each, count = np.repeat(tiles, splits), np.repeat(splits, splits)
+    turns = (split + 1) * each // count - split * each // count + (split == 0)
+    return np.pad(turns, (0, given.grid[2] - len(turns))), splits[splits > 1].sum()
 
 
 def _attend(given: Given, load: Load) -> Work:
-    rows, keys, splits = given.TILE_ROWS, given.TILE_KEYS, getattr(given, "splits", 1)
-    group, halves = given.HEADS // given.KV_HEADS, 2 if given.HALVED else 1
-    first = np.arange(given.grid[0] // (splits * halves))[:, None, None] * rows
-    split, start = np.arange(splits)[:, None], load.starts
-    earliest = (first // group - given.WINDOW + 1).clip(0) if given.WINDOW else 0
-    own = np.minimum((first + rows - 1) // group + 1, given.tokens) - earliest
-    if given.CHUNKED and given.RING == given.WINDOW:
-        start = start % given.WINDOW
-    cached = np.minimum(start, given.pages * given.PAGE)
-    span = _ceil(cached, splits * keys) * keys
-    turns = _ceil(own, keys) * (split == 0) + _ceil((cached - split * span).clip(0, span), keys)
+    rows, keys, halves = given.TILE_ROWS, given.TILE_KEYS, 2 if given.HALVED else 1
+    start = (
+        load.starts % given.WINDOW if given.CHUNKED and given.RING == given.WINDOW else load.starts
+    )
+    tiles, parts = _ceil(start.clip(0, given.pages * given.PAGE), keys), 0
+    if given.ROUNDED:  # a prompt
+        first, group = (
+            np.arange(given.grid[0] // halves)[:, None] * rows,
+            given.HEADS // given.KV_HEADS,
+        )
+        earliest = (first // group - given.WINDOW + 1).clip(0) if given.WINDOW else 0
+        own = np.minimum((first + rows - 1) // group + 1, given.tokens) - earliest
+        turns, copies = _ceil(own, keys) + tiles, given.KV_HEADS * halves
+    else:
+        (turns, parts), copies = _decode_turns(given, tiles), given.KV_HEADS * given.grid[0]
+    work = _attention(
+        given, turns, copies, given.VALUE // halves, repeats=given.ROUNDED or given.LATENT
+    )
+    is_pipelined = not given.LATENT or given.types["v_pool"] == "*fp8"
+    touched = {"parts": parts * given.HEADS * given.VALUE}
+    return work._replace(buffers=2 if is_pipelined else 1, touched=touched)
+
+
+def _attention(given: Given, turns: Array, copies: int, summed: int, *, repeats: bool) -> Work:
+    rows, keys, sums = given.TILE_ROWS, given.TILE_KEYS, given.TILE_ROWS * cover(summed)
     scores = 2 * rows * keys * (cover(given.FIRST) + (given.SECOND and cover(given.SECOND)))
-    sums = rows * cover(given.VALUE // halves)
-    # In prefill a warp takes 16 whole rows of scores, so those beyond the tile's repeat them.
-    repeats = max(1, 16 * given.warps // rows) if given.ROUNDED else 1
-    copies, flops = given.KV_HEADS * halves, scores + 2 * keys * sums
-    return Work(turns, copies, flops, given.types["q"][1:], sums, 1, (repeats - 1) * scores)
+    # A warp takes 16 whole rows of the left operand, so those beyond the tile's repeat its scores.
+    left = keys if getattr(given, "LATENT", False) and rows < 64 else rows
+    repeated = repeats * max(0, 16 * given.warps // left - 1) * scores
+    return Work(turns, copies, scores + 2 * keys * sums, given.types["q"][1:], sums, 2, repeated)
+
+
+def _in_piece(given: Given, load: Load) -> Array:
+    """Count each row's cached keys in the piece of a latent context that is expanded."""
+    return (load.starts - given.begin).clip(0, given.rows)
+
+
+def _project(given: Given, load: Load) -> Work:
+    is_paged = given.begin is not None
+    counts = _in_piece(given, load) if is_paged else np.full(given.grid[2], given.rows)
+    is_busy = np.arange(given.grid[1])[:, None] * given.TILE_ROWS < counts
+    tile, rows = given.TILE_ROWS * given.TILE_COLUMNS, int(counts.sum())
+    touched = {"y": rows * given.HEADS * (given.COLUMNS + given.ROTARY)}
+    touched |= {"x": rows * given.DEPTH, "rotary": rows * given.ROTARY} if is_paged else {}
+    turns, flops = is_busy * _ceil(given.DEPTH, given.STEP), 2 * tile * given.STEP
+    return Work(turns, given.grid[0], flops, given.types["y"][1:], tile, touched=touched)
+
+
+def _attend_piece(given: Given, load: Load) -> Work:
+    if given.begin is None:
+        keys = ((np.arange(given.grid[1]) + 1) * given.TILE_ROWS).clip(0, given.tokens)
+    else:
+        keys = _in_piece(given, load)
+    turns, copies = _ceil(keys, given.TILE_KEYS), math.prod(given.grid) // len(keys)
+    return _attention(given, turns, copies, given.VALUE, repeats=True)
 
 
 def _score_keys(given: Given, load: Load) -> Work:
@@ -105,7 +155,8 @@ def _attend_picked(given: Given, load: Load) -> Work:
     turns = _ceil((count - np.arange(splits)[:, None, None] * span).clip(0, span), keys)
     sums = given.TILE_ROWS * cover(given.VALUE)
     flops = 2 * keys * (2 * sums + given.TILE_ROWS * cover(given.KEY))
-    return Work(turns, given.grid[0] // splits, flops, given.types["q"][1:], sums, 1)
+    touched = {"parts": (splits > 1) * splits * load.rows * given.HEADS * given.VALUE}
+    return Work(turns, given.grid[0] // splits, flops, given.types["q"][1:], sums, 1, 0, touched)
 
 
 def _chunks(products: Callable[[int, int, int], int], *, in_order: bool = False) -> "Formula":
@@ -128,6 +179,8 @@ FORMULAS: dict[str, Formula] = {
     "products.linear": _linear,
     "products.experts": _experts,
     "attention.attend": _attend,
+    "latent.project": _project,
+    "latent.attend_piece": _attend_piece,
     "sparse.score_keys": _score_keys,
     "sparse.pick": _pick,
     "sparse.attend_picked": _attend_picked,
@@ -147,7 +200,6 @@ def work_of(launch: Launch, shapes: Shapes, load: Load) -> Work | None:
     numbers = {n: v.of(shapes) for n, v in launch.arguments.items() if not isinstance(v, str)}
     given = Given(**kernel.constants, **numbers, types=kernel.types, warps=kernel.warps)
     given.grid = [length.of(shapes) for length in launch.grid]
-    given.experts = shapes.get("down", [0])[0]
     return formula(given, load)
 
 

@@ -72,14 +72,24 @@ class FusedCall(NamedTuple):
         return int(keys.sum())
 
     def flops_a_key(self, shapes: Shapes) -> int:
-        """Count one token's heads, if the op is attention or an indexer."""
-        if "k_pool" not in self.roles:
-            return 0
+        """Count one token's heads, for attention or an indexer that reads its cache as it is."""
         *_, heads, width = self.given("q", shapes).shape
         more = (
             self.given(role, shapes).shape[-1] for role in ("q_latent", "v") if role in self.roles
         )
         return 2 * heads * (width + sum(more))
+
+    def attention_flops(self, shapes: Shapes, load: Load) -> int:
+        if "key_weight" not in self.roles:
+            return self.flops_a_key(shapes) * self.keys_seen(load)
+        heads, plain, rank = self.given("key_weight", shapes).shape
+        both = plain + self.given("value_weight", shapes).shape[1]
+        rotary, latents = self.given("k", shapes).shape[-1], load.rows * load.tokens
+        if latents > self.node.attribute("max_absorbed"):  # the cached ones are expanded too
+            widths, latents = both + rotary, latents + sum(load.contexts)
+        else:
+            widths = 2 * rank + rotary
+        return 2 * heads * (widths * self.keys_seen(load) + both * rank * latents)
 
 
 class StepGraph:
