@@ -92,20 +92,19 @@ def _attend(given: Given, load: Load) -> Work:
         turns, copies = _ceil(own, keys) + tiles, given.KV_HEADS * halves
     else:
         (turns, parts), copies = _decode_turns(given, tiles), given.KV_HEADS * given.grid[0]
-    work = _attention(
-        given, turns, copies, given.VALUE // halves, repeats=given.ROUNDED or given.LATENT
-    )
+    work = _attention(given, turns, copies, given.VALUE // halves)
     is_pipelined = not given.LATENT or given.types["v_pool"] == "*fp8"
     touched = {"parts": parts * given.HEADS * given.VALUE}
     return work._replace(buffers=2 if is_pipelined else 1, touched=touched)
 
 
-def _attention(given: Given, turns: Array, copies: int, summed: int, *, repeats: bool) -> Work:
+def _attention(given: Given, turns: Array, copies: int, summed: int) -> Work:
     rows, keys, sums = given.TILE_ROWS, given.TILE_KEYS, given.TILE_ROWS * cover(summed)
     scores = 2 * rows * keys * (cover(given.FIRST) + (given.SECOND and cover(given.SECOND)))
-    # A warp takes 16 whole rows of the left operand, so those beyond the tile's repeat its scores.
-    left = keys if getattr(given, "LATENT", False) and rows < 64 else rows
-    repeated = repeats * max(0, 16 * given.warps // left - 1) * scores
+    # In a tall or latent tile a warp takes 16 whole rows of the left operand. Warps beyond those
+    # repeat the scores, as the `useful` column of scripts/kernel_report.py shows.
+    left = rows if rows >= 64 else keys if getattr(given, "LATENT", False) else 16 * given.warps
+    repeated = max(0, 16 * given.warps // left - 1) * scores
     return Work(turns, copies, scores + 2 * keys * sums, given.types["q"][1:], sums, 2, repeated)
 
 
@@ -131,7 +130,7 @@ def _attend_piece(given: Given, load: Load) -> Work:
     else:
         keys = _in_piece(given, load)
     turns, copies = _ceil(keys, given.TILE_KEYS), math.prod(given.grid) // len(keys)
-    return _attention(given, turns, copies, given.VALUE, repeats=True)
+    return _attention(given, turns, copies, given.VALUE)
 
 
 def _score_keys(given: Given, load: Load) -> Work:
