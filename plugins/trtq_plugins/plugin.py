@@ -1,5 +1,6 @@
 """Running a program on device addresses: all of a plugin that does not need TensorRT."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
@@ -66,13 +67,23 @@ def _step(program: Program, dims: _Dims) -> _Step:
 
 class Plugin:
     def __init__(self, program: Program, cubins: Mapping[str, Cubin]) -> None:
-        self.program, self.cubins = program, cubins
+        self.program = program
         self._names = [buffer.name for buffer in (*program.inputs, program.output)]
         # A launch holds the GIL, and TensorRT makes one for each layer of each uncaptured step.
         self._step = functools.lru_cache(_MAX_REMEMBERED)(functools.partial(_step, program))
+        self._take(cubins)
+
+    def _take(self, cubins: Mapping[str, Cubin]) -> None:
+        self.cubins = cubins
         self.functions: list[Launcher] = []  # for each launch
-        for name, kernel in program.kernels.items() if cubins else ():
+        for name, kernel in self.program.kernels.items() if cubins else ():
             check_parameters(kernel, cubins[name])
+
+    def with_cubins(self, cubins: Mapping[str, Cubin]) -> "Plugin":
+        """The result shares with this plugin what either works out for a shape."""
+        plugin = copy.copy(self)
+        plugin._take(cubins)
+        return plugin
 
     def load(self) -> None:
         """Put the kernels on the GPU now, because `enqueue` may not."""

@@ -40,6 +40,12 @@ def register(trt: ModuleType, cubins: Path | None = None) -> list[Any]:
     return creators
 
 
+@functools.cache
+def _shared(program: bytes) -> Plugin:
+    """Layers with one program work out a new shape's grids once, and a long context has many."""
+    return Plugin(Program.from_json(program), {})
+
+
 def _creator(trt: Any, op: str, folder: Path | None) -> Any:
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -50,14 +56,15 @@ def _creator(trt: Any, op: str, folder: Path | None) -> Any:
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
             data = {field.name: bytes(field.data) for field in fields}
-            program = Program.from_json(data["program"].rstrip(b"\0"))
+            shared = _shared(data["program"].rstrip(b"\0"))
+            program = shared.program
             if folder:
                 cubins = {kernel: Cubin.read(folder, kernel) for kernel in program.kernels}
             else:
                 cubins = {
                     k: Cubin(data[k], **json.loads(data[f"{k}.json"])) for k in program.kernels
                 }
-            return _plugin_class(trt)(op, Plugin(program, cubins), building=folder is not None)
+            return _plugin_class(trt)(op, shared.with_cubins(cubins), building=folder is not None)
 
     return Creator()
 

@@ -125,6 +125,11 @@ def plugins(bundles):
     return [parse(node, bundle) for bundle in bundles for node in nodes(bundle)]
 
 
+def test_layers_with_one_program_work_out_a_shape_once(plugins):
+    first, second = (reload(plugins[0]).plugin for _ in range(2))
+    assert first._step is second._step and first.functions is not second.functions
+
+
 @pytest.fixture
 def stand_in_driver(monkeypatch):
     state = SimpleNamespace(launches=[], loads=0, result=cuda.CUresult.CUDA_SUCCESS)
