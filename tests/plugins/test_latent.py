@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+import trtq
 from devtools import families, producers
 from devtools.helpers import build
-from devtools.kernels.cases import REFERENCE
+from devtools.kernels.cases import REFERENCE, expanding
 from devtools.kernels.checks import Device
 from devtools.kernels.loads import shapes_of
+from devtools.kernels.offsets import farthest
 from devtools.kernels.plugin_executor import PluginExecutor
 from trtq.backends.tensorrt.audit import audit
 from trtq.backends.tensorrt.layer_report import ReportedKernel, ReportedTensor
@@ -52,13 +54,39 @@ def test_scratch_does_not_grow_past_one_piece(program):
     assert one == many < 192 * 2**20
 
 
+def deepseek_on(ranks):
+    """It gives DeepSeek-V3's attention on one of so many ranks, and its largest step."""
+    with torch.device("meta"):
+        case = expanding((1,), 2, 128 // ranks, (128, 64, 128, 512), dtype=torch.bfloat16)
+    return (program := case.program()), shapes_of(program, 4, 4096, 2**20)
+
+
+def test_128_heads_on_one_rank_stay_within_int32():
+    assert farthest(*deepseek_on(1), 2**20) < 2**31
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_the_plans_scratch_holds_the_expanded_keys_and_values(ranks, tmp_path):
+    sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512}
+    sizes |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    with torch.device("meta"):
+        families.model("glm", **sizes).config.save_pretrained(tmp_path)
+    target = {"gpu": "sm_120", "tensor_parallel": ranks}
+    limits = {"max_batch_size": 4, "max_seq_len": 32768}
+    planned = trtq.plan({"model": tmp_path, "target": target, "limits": limits})["memory"]
+    program, shapes = deepseek_on(ranks)
+    held = Plugin(program, {}).scratch(shapes)[1]
+    held += program.inputs[0].bytes(shapes) + program.output.bytes(shapes)
+    assert held <= planned["scratch_bytes"] < 1.5 * held
+
+
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     """Its pieces and its absorbed steps are small enough for the interpreter."""
     folder = tmp_path_factory.mktemp("latent")
     checkpoint = producers.quantize(families.model("glm"), folder / "model")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "_PIECE", 32)
+        patch.setattr(attention, "PIECE", 32)
         patch.setattr(attention, "MAX_CAPTURED_TOKENS", 16)
         limits = {"max_batch_size": 1, "max_seq_len": 77}
         return Bundle.open(build(checkpoint, folder / "b", limits=limits))

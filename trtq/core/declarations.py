@@ -102,6 +102,7 @@ class Cache:
     norm: str | None = None  # the tensor that a latent was multiplied by, once it was normalized
     picked: int | None = None  # how many keys a query reads, if an indexer picks them
     index_heads: int = 0  # that score each key, in an indexer's cache, which has no values
+    expanded: tuple[int, int] | None = None  # of a latent: heads, and a key and a value's width
 
 
 @dataclass(frozen=True)

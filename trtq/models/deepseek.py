@@ -123,8 +123,17 @@ class LatentAttention:
         )
         self.o_proj = Linear(at / "o_proj", heads * config.v_head_dim, width, BY_INPUT, bias=bias)
         gains = f"{self.kv_norm.name}.weight"
+        expanded = None if picked else (heads, plain + rotary + config.v_head_dim)
         self.cache = at.cache(
-            Cache(at.name, (1, rotary), (1, rank), latent=True, norm=gains, picked=picked)
+            Cache(
+                at.name,
+                (1, rotary),
+                (1, rank),
+                latent=True,
+                norm=gains,
+                picked=picked,
+                expanded=expanded,
+            )
         )
 
         rope = config.latent_rope()

@@ -6,7 +6,11 @@ compares the guess with builds.
 
 import math
 
+from trtq.core.contract import PAGE_SIZE, pages_for
+from trtq.core.declarations import Cache
 from trtq.core.dtypes import DTYPES, UNQUANTIZED
+from trtq.core.graph_spec import MAX_CAPTURED_TOKENS
+from trtq.graph.ops.attention import PIECE
 from trtq.planning.memory import declared_pools, token_bytes
 from trtq.planning.plan import ModulePlan, ProvisionalPlan
 from trtq.planning.sharding import shard_spec_of
@@ -43,6 +47,9 @@ def estimated_scratch(plan: ProvisionalPlan, ranks: int) -> int:
         keys = min(cache.window or limits.max_seq_len, limits.max_seq_len)
         row = max(1, cache.key[0] // ranks) * (cache.key[1] + cache.value[1])
         needs += [2 * each * limits.max_batch_size * keys * row, 6 * tokens * (keys + chunk)]
+    piece = min(PIECE, pages_for(limits.max_seq_len, None) * PAGE_SIZE)
+    for cache in inventory.caches if plugins else ():
+        needs.append(each * _expanded_values(cache, ranks, tokens, rows * max(chunk, piece)))
     if any(cache.picked for cache in inventory.caches):
         copies = 1 if plugins else 3
         values = values_a_token(inventory, plan.target, limits.max_seq_len)
@@ -54,6 +61,18 @@ def estimated_scratch(plan: ProvisionalPlan, ranks: int) -> int:
     rows = token_bytes(declared_pools(inventory, plan.kv_cache.dtype, limits))
     new_states = 0 if plugins else limits.max_batch_size * sum(states)
     return round(max(needs) + tokens * rows / ranks + new_states) + 2 * logits
+
+
+def _expanded_values(cache: Cache, ranks: int, tokens: int, keys: int) -> float:
+    """Latent attention holds so many `keys` expanded, beside its queries and results.
+
+    It also has room for those of a small step, which are absorbed.
+    """
+    if not cache.expanded:
+        return 0
+    (heads, width), latent = cache.expanded, cache.key[1] + cache.value[1]
+    absorbed = min(tokens, MAX_CAPTURED_TOKENS) * (latent + cache.value[1])
+    return heads / ranks * ((keys + tokens) * width + absorbed) + tokens * latent
 
 
 def _own_shape(module: ModulePlan, ranks: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from trtq.graph.ops.sparse_attention import sparse_attention
 from trtq.graph.step import Step
 from trtq.graph.tensor import Tensor, concat
 
-_PIECE = 8192  # the cached tokens of a row that the kernels hold expanded at a time
+PIECE = 8192  # the cached tokens of a row that the kernels hold expanded at a time
 
 
 def latent_attention(
@@ -70,8 +70,8 @@ def paged_attention(
     if expander and step.plan.target.has_kernels:
         # Expanding a context does not pay for few queries. A captured step also has the widest
         # block table, and would launch every piece.
-        pieces = -(-step.max_seq_len // _PIECE)
-        options |= {"piece": _PIECE, "pieces": pieces, "max_absorbed": MAX_CAPTURED_TOKENS}
+        pieces = -(-step.max_seq_len // PIECE)
+        options |= {"piece": PIECE, "pieces": pieces, "max_absorbed": MAX_CAPTURED_TOKENS}
     (result,) = step.fused(
         "PagedAttention",
         cache.name,
