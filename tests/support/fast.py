@@ -21,7 +21,7 @@ SLOW = (
     "models/test_split_parity.py",
     "planning/test_published_configs.py",
     "plugins/test_kernels.py",
-    "runtime/test_first_use.py",
+    "runtime/test_first_use*",
     "runtime/test_ranks.py",
     "scripts/*",
     "verify/test_against.py",

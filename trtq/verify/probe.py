@@ -12,6 +12,8 @@ from trtq.bundle.store import Bundle
 from trtq.core.contract import Contract, pages_for
 from trtq.core.dtypes import Array
 from trtq.core.graph_spec import GraphSpec, choose_graph, graph_specs
+from trtq.runtime.executors.reference import load_graph
+from trtq.runtime.first_use.probe import expanding_ops
 
 _TEXT = (
     "A river rises in the hills, gathers smaller streams on its way, and slows as it reaches the "
@@ -28,6 +30,7 @@ _PAST_DECODE = 4  # sequences more than `decode` takes, where `batch_decode` tak
 _BORDER = 3  # the tokens after a border that a convolution's state reaches
 _LOGITS_A_ROW = 4
 _BEYOND_TOP_K = 64
+_EXPANDED_PREFIX = 131  # cached tokens before the long chunk, which pass a tile
 
 
 class Chunk(NamedTuple):
@@ -93,12 +96,17 @@ def probe_for(bundle: Bundle, seed: int = 0, *, thorough: bool = False) -> Probe
     contract = bundle.manifest.contract
     if not thorough:
         contract = contract.model_copy(update={"max_chunk": min(contract.max_chunk, _LONG_CHUNK)})
-    return make_probe(contract, text, seed)
+    # Only a long chunk expands a latent cache, so there it must have something cached.
+    expands = thorough and expanding_ops(load_graph(bundle.of_rank(0), "prefill"), contract)
+    return make_probe(contract, text, seed, _EXPANDED_PREFIX if expands else 0)
 
 
-def make_probe(contract: Contract, text: list[int], seed: int = 0) -> Probe:
-    """Each sequence begins with some of `text`. Random tokens follow, which reach more experts."""
-    lengths = list(_lengths(contract))
+def make_probe(contract: Contract, text: list[int], seed: int = 0, prefix: int = 0) -> Probe:
+    """Each sequence begins with some of `text`. Random tokens follow, which reach more experts.
+
+    The first sequence has a step of `prefix` tokens before its long chunk.
+    """
+    lengths = list(_lengths(contract, prefix))
     windows = [pool.window for pool in contract.pools if pool.window]
     ring = max(
         (pages_for(w, w, contract.page_size) * contract.page_size for w in windows), default=0
@@ -129,7 +137,7 @@ def make_probe(contract: Contract, text: list[int], seed: int = 0) -> Probe:
     return Probe(np.array(tokens) % contract.vocab_size, steps, groups)
 
 
-def _lengths(contract: Contract) -> Iterator[list[int]]:
+def _lengths(contract: Contract, prefix: int) -> Iterator[list[int]]:
     """How many tokens each sequence has in each round."""
     decoding = [1] * _DECODE_STEPS
     ragged = [[contract.max_chunk, 21, 2], [0, 37, 3], [0, 5, 30]]
@@ -138,6 +146,8 @@ def _lengths(contract: Contract) -> Iterator[list[int]]:
     if few := contract.batch_decode_above:  # each engine gets two steps of many rows
         wanted += [[*late[2:], 1, 1]] * (few - len(wanted)) + [late] * _PAST_DECODE
     wanted += [late] * (_LARGEST_BATCH - len(wanted))
+    if prefix:
+        wanted = [[0 if sequence else prefix, *counts] for sequence, counts in enumerate(wanted)]
     for counts in wanted[: contract.max_batch_size]:
         counts = [min(count, contract.max_chunk) for count in counts]
         while sum(counts) > contract.max_seq_len:

@@ -24,19 +24,19 @@ class CpuCalls:
         self._contract, self._tensors = bundle.manifest.contract, bundle.tensors()
         self.weights = {weight.name: weight for weight in self._contract.weights}
         self.lists = {phase: bundle.call_list(phase) for phase in PHASES}
-        self._graphs = {phase: onnx.load(bundle.graph(phase)) for phase in PHASES}
+        self.graphs = {phase: onnx.load(bundle.graph(phase)) for phase in PHASES}
         calls = (call for listed in self.lists.values() for call in listed.calls)
         names = {call.target for call in calls if call.kind == "engine"}
         self._segments = {name: onnx.load(bundle.segment(name)) for name in names}
         self._fused = {
             (phase, node.name): node
-            for phase, model in self._graphs.items()
+            for phase, model in self.graphs.items()
             for node in model.graph.node
             if node.domain == FUSED_DOMAIN
         }
         self._bodies = {
             (phase, body.name): body
-            for phase, model in self._graphs.items()
+            for phase, model in self.graphs.items()
             for body in model.functions
         }
 
@@ -79,7 +79,7 @@ class CpuCalls:
             list(map(helper.make_empty_tensor_value_info, body.input)),
             list(map(helper.make_empty_tensor_value_info, [*node.output, *scales])),
         )
-        imports = self._graphs[phase].opset_import
+        imports = self.graphs[phase].opset_import
         return helper.make_model(graph, opset_imports=imports, functions=[body])
 
 

@@ -20,7 +20,13 @@ from trtq.runtime.executors.engine import EngineExecutor
 from trtq.runtime.executors.evaluator import Mode
 from trtq.runtime.executors.reference import GraphExecutor, load_graph, load_stream
 from trtq.runtime.first_use.compare import Compared, fault_in, noisy_mode
-from trtq.runtime.first_use.probe import FirstUseProbe, ProbeRunner, Results
+from trtq.runtime.first_use.probe import (
+    EXPANDED,
+    FirstUseProbe,
+    ProbeRunner,
+    Results,
+    expanding_ops,
+)
 
 _ROUTED_VOCABULARY = 6  # tokens, because the CPU unpacks each expert that they choose
 _ZERO_IF_ANY_IS = ("Mul", "Gemm", "MatMul", "WeightOnlyLinear", ROUTED_EXPERTS)
@@ -37,20 +43,32 @@ class BlockCheck:
         large = {w.name: w for w in self._contract.weights if not (w.is_derived or w.embedded)}
         self._in_blocks: dict[str, Weight] = {}
         self.kinds: dict[object, tuple[list[Weight], bool]] = {}  # and whether it has experts
+        self._expanding: dict[object, int] = {}  # the most tokens that such a kind absorbs
+        ops = expanding_ops(self._graphs["prefill"], self._contract)
         for block in range(stream.blocks):
             nodes = stream.inside(block)
             weights = [large[name] for node in nodes for name in node.input if name in large]
             self._in_blocks |= {weight.name: weight for weight in weights}
             kind = str([node.op_type for node in nodes] + [(w.dtype, w.shape) for w in weights])
             self.kinds.setdefault(kind, (weights, stream.experts_among(nodes) is not None))
+            for node in (node for node in nodes if node.name in ops):
+                self._expanding[kind] = ops[node.name]
+
+    def _probes(self) -> Iterator[tuple[list[Weight], bool, FirstUseProbe]]:
+        """Each comes with the weights that are not zero, and whether those have experts."""
+        given = self._contract, self._sequences
+        yield [], False, FirstUseProbe.of(*given)
+        for kind, (weights, is_routed) in self.kinds.items():
+            vocabulary = _ROUTED_VOCABULARY if is_routed else None
+            yield weights, is_routed, FirstUseProbe.of(*given, vocabulary)
+            if kind in self._expanding:
+                yield weights, is_routed, FirstUseProbe.expanding(*given, self._expanding[kind])
 
     def faults(self) -> Iterator[str]:
         executor = self._executor
         others = [weight for weight in self._contract.weights if weight.name not in self._in_blocks]
         executor.load_weights(others)
-        for weights, is_routed in [([], False), *self.kinds.values()]:
-            vocabulary = _ROUTED_VOCABULARY if is_routed else None
-            probe = FirstUseProbe.of(self._contract, self._sequences, vocabulary)
+        for weights, is_routed, probe in self._probes():
             executor.load_weights(weights)
             actual = ProbeRunner(probe, executor).play()
             executor.zero_weights(weights)
@@ -71,7 +89,8 @@ class BlockCheck:
                     if weights
                     else "the embedding or the head"
                 )
-                yield f"{name}: {fault or 'it is wrong on another rank'}"
+                form = f"{EXPANDED}, " if probe.min_padded else ""
+                yield f"{form}{name}: {fault or 'it is wrong on another rank'}"
 
     def _on_cpu(self, probe: FirstUseProbe, silent: Collection[str], mode: Mode) -> Results:
         contract = probe.contract if mode == "as_typed" else _in_float32(probe.contract)

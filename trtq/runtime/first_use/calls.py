@@ -22,6 +22,7 @@ from trtq.runtime.executors.evaluator import Constants, Mode
 from trtq.runtime.executors.interface import to_numpy
 from trtq.runtime.executors.player import Frame
 from trtq.runtime.first_use.compare import Compared, fault_in_outputs, noisy_mode
+from trtq.runtime.first_use.probe import expanding_ops
 from trtq.util.memory import available_memory
 
 # Of a step, where no token depends on another. The CPU unpacks each expert that they choose.
@@ -67,6 +68,14 @@ class CallRecorder:
 
     def _is_experts(self, call: Call) -> bool:
         return self._contract.op_kind(call.target) == ROUTED_EXPERTS
+
+    def keep_expanding(self) -> int | None:
+        """It starts again, with only the ops that expand latents. Return the most they absorb."""
+        ops = expanding_ops(self._cpu.graphs["prefill"], self._contract)
+        self.names &= ops.keys()
+        self._uses.clear()
+        self._empty_pools.clear()
+        return max(ops.values(), default=None)
 
     @contextmanager
     def observe(self, phase: Phase, place: int, frame: Frame) -> Iterator[None]:

@@ -22,6 +22,7 @@ from trtq.runtime.first_use.blocks import BlockCheck
 from trtq.runtime.first_use.calls import CallRecorder
 from trtq.runtime.first_use.compare import distance
 from trtq.runtime.first_use.probe import (
+    EXPANDED,
     MAX_SEQUENCES,
     SPLIT,
     TAIL,
@@ -132,9 +133,12 @@ def _compare(executor: EngineExecutor, *, every: bool) -> Passed:
         recorder = CallRecorder(executor.bundle, lambda: executor.mark()(), every=every)
         steps.observer = recorder.observe
         uncaptured = ProbeRunner(probe, executor).play()
-        steps.observer = None
         _require(executor, next(recorder.faults(), None))
         detail = f"{len(recorder.names)} kernels and segments match the CPU"
+        if (max_absorbed := recorder.keep_expanding()) is not None:
+            ProbeRunner(FirstUseProbe.expanding(contract, sequences, max_absorbed), executor).play()
+            _require(executor, next((f"{EXPANDED}, {f}" for f in recorder.faults()), None))
+        steps.observer = None
     else:
         blocks = BlockCheck(executor, sequences)
         _require(executor, next(blocks.faults(), None))

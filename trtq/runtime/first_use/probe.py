@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import torch
 
 from trtq.core.contract import LOGITS, STAGE_INPUT, STAGE_OUTPUT, Contract
 from trtq.core.dtypes import Array
 from trtq.core.graph_spec import graph_specs
+from trtq.core.shapes import Shape, ShapeBuckets
 from trtq.core.step_inputs import IDS, LOGIT_ROWS
 from trtq.runtime.executors.interface import TORCH_DTYPES, Executor
 from trtq.runtime.kv_cache.sizing import Sizes
@@ -17,12 +19,26 @@ from trtq.runtime.scheduler import Row
 
 SPLIT, WHOLE, TAIL = 0, 1, 2  # the same tokens in two steps and in one, and only the later ones
 MAX_SEQUENCES = 20  # past the 16 at which products and attention change their method
+EXPANDED = "with latents expanded"  # begins a fault that only `FirstUseProbe.expanding` shows
 _HEAD, _TAIL, _DECODED = 131, 13, 3  # the first passes a tile, a recurrence's chunk and some pages
 _SHORT = 5
+# Each row's cached and new tokens, in the step that expands latents. The first passes a tile twice.
+_EXPANDED = ((_HEAD, _HEAD), (37, 21), (0, _SHORT))
 _STAGE_INPUTS = 251  # distinct ones
 
 Token = tuple[int, int]  # its sequence, and its position there
 Results = dict[Token, Array]  # its logits, or what the next pipeline stage takes
+
+
+def expanding_ops(prefill: onnx.ModelProto, contract: Contract) -> dict[str, int]:
+    """Find the nodes that some step makes expand latents, and the most tokens that they absorb."""
+    largest = contract.max_prefill_batch * contract.max_chunk
+    return {
+        node.name: attribute.i
+        for node in prefill.graph.node
+        for attribute in node.attribute
+        if attribute.name == "max_absorbed" and attribute.i < largest
+    }
 
 
 class FirstUseProbe(NamedTuple):
@@ -31,6 +47,7 @@ class FirstUseProbe(NamedTuple):
     rounds: list[list[int]]  # how many of them each round feeds
     tail: int
     together: int  # how many sequences run at once
+    min_padded: int = 0  # the tokens, with padding, of a step that continues a sequence
 
     @staticmethod
     def of(contract: Contract, sequences: int, vocabulary: int | None = None) -> "FirstUseProbe":
@@ -53,6 +70,17 @@ class FirstUseProbe(NamedTuple):
         tokens = [text[start:][: sum(fed)] for start, fed in zip(starts, rounds, strict=True)]
         short = contract.model_copy(update={"max_seq_len": total + sum(decode)})
         return FirstUseProbe(short, tokens, rounds, tail, sequences)
+
+    @staticmethod
+    def expanding(contract: Contract, sequences: int, max_absorbed: int) -> "FirstUseProbe":
+        """Its second step expands latents, both cached and new. Padding makes it large enough."""
+        max_length = min(contract.max_seq_len, contract.max_chunk)
+        rows = _EXPANDED[: min(sequences, contract.max_prefill_batch)]
+        rounds = [[min(count, max_length // 2) for count in row] for row in rows]
+        generator = np.random.default_rng(0)
+        tokens = [generator.integers(contract.vocab_size, size=sum(fed)) for fed in rounds]
+        short = contract.model_copy(update={"max_seq_len": len(tokens[0])})
+        return FirstUseProbe(short, tokens, rounds, _TAIL, len(rows), max_absorbed + 1)
 
     def fed_whole(self) -> "FirstUseProbe":
         return self._replace(rounds=[[sum(fed)] for fed in self.rounds])
@@ -107,9 +135,20 @@ class ProbeRunner:
                 allocator.release(own)
         return results
 
+    def _enlarged(self, rows: list[Row]) -> Shape | None:
+        """A step gets this shape if the probe wants more padding than the executor gives it."""
+        contract, wanted = self._probe.contract, self._probe.min_padded
+        _, starts, tokens, logits = zip(*rows, strict=True)
+        if not (wanted and any(starts)):
+            return None
+        batch = max(len(rows), -(-wanted // contract.max_chunk))
+        width = max(-(-wanted // batch), *map(len, tokens))
+        exact = ShapeBuckets(contract).exact(batch, width, max(starts), sum(logits))
+        return self._runner.executor.pad(exact)
+
     def _step(self, rows: list[Row]) -> Array:
         runner = self._runner
-        model_input = runner.prepare(rows).model_input
+        model_input = runner.prepare(rows, self._enlarged(rows)).model_input
         shape, ids = model_input.shape, torch.from_numpy(model_input.inputs[IDS.name])
         if self._table is not None and self._stream is not None:
             stream = self._stream[: ids.numel()]
