@@ -22,7 +22,7 @@ test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 test-fast: install
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup -p support.fast
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup -p support.fast --timeout 120
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 
 import pytest
 
-# Under tests/. Most of the tests in these start a child, or take long without one.
+# Under tests/. These take long, or start children on threads from which no skip comes back.
 SLOW = (
     "backends/tensorrt/test_*engines.py",
     "backends/tensorrt_llm/*",
@@ -18,12 +18,14 @@ SLOW = (
     "checkpoint/test_p*",
     "compat/*",
     "models/test_key_sweep.py",
+    "models/test_mimo_layouts.py",
     "models/test_split_parity.py",
     "planning/test_published_configs.py",
     "plugins/test_kernels.py",
     "runtime/test_first_use*",
     "runtime/test_ranks.py",
     "scripts/*",
+    "serve/test_schemas.py",
     "verify/test_against.py",
     "verify/test_blocks.py",
     "verify/test_memory.py",

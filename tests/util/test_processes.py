@@ -1,5 +1,6 @@
 """Children end with their block and with their parent, and a signal is told by the error's type."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from devtools.helpers import has_ended, wait_until
 from trtq import TrtqError
 from trtq.errors import NoRoomError
+from trtq.runtime.distributed.node import WorkerJob
 from trtq.util import child, processes
 from trtq.util.progress import silent
 
@@ -53,3 +55,13 @@ def test_the_error_says_by_its_type_how_a_child_ended(script, is_crash, is_short
         child.Children()._follow(process, "The job", tmp_path / "log", silent)
     assert isinstance(raised.value, child.ChildCrashed) == is_crash
     assert isinstance(raised.value, NoRoomError) == is_short
+
+
+def test_a_child_that_cannot_be_started_is_an_error_with_a_remedy(monkeypatch, tmp_path):
+    def refuse(*given, **options):
+        raise OSError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    monkeypatch.setattr(child, "start_module", refuse)
+    job = WorkerJob("bundle", 1, 1, "127.0.0.1", 0)
+    with pytest.raises(TrtqError, match=r"temporarily unavailable\. Free some memory"):
+        child.Children().run(job, "Rank 1", tmp_path / "log", silent)

@@ -92,7 +92,13 @@ class Children:
         with self._lock, _fixed_addresses() if self._repeatable else nullcontext():
             if self._started is None:
                 raise TrtqError("The build was interrupted.")
-            self._started.append(process := start_module(*arguments, env=env))
+            try:
+                self._started.append(process := start_module(*arguments, env=env))
+            except OSError as error:
+                raise NoRoomError(
+                    f"No process could be started: {error.strerror}. Free some memory, or raise "
+                    "the limits on processes and open files."
+                ) from None
             return process
 
     def run(self, job: ChildJob, what: str, log: Path, update: Update) -> None:
