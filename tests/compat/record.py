@@ -5,13 +5,13 @@
 Run it with that release installed. What it recorded is never edited afterwards.
 """
 
-import enum
 import inspect
 import json
 import os
 import sys
 import tarfile
 import tempfile
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -50,11 +50,11 @@ def _command_line():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         yield f"{name} takes {len(arguments)} arguments"
         for option in (p for p in command.params if p not in arguments):
-            default = option.default
-            choices = type(default) if isinstance(default, enum.Enum) else ()
+            kind = typing.get_type_hints(command.callback)[option.name]
+            choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
             for flag in option.opts:
-                yield f"{name} {flag} = {getattr(default, 'value', default)!r}"
-                yield from (f"{name} {flag} {choice.value}" for choice in choices)
+                yield f"{name} {flag} = {option.default!r}"
+                yield from (f"{name} {flag} {choice}" for choice in choices)
 
 
 def _python():

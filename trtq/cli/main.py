@@ -170,10 +170,9 @@ def plan(
 
 @app.command()
 def inspect(
+    typed: typer.Context,
     bundle: BundlePath,
-    batch: Annotated[
-        int | None, typer.Option(min=1, help="Sequences in the decode step; 1 by default.")
-    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences in the estimated decode step.")] = 1,
     context: Annotated[
         int | None, typer.Option(min=1, help="Their cached tokens; 1,024 by default.")
     ] = None,
@@ -198,7 +197,8 @@ def inspect(
     with _reported(as_json):
         opened = Bundle.open(bundle)
         opened.require_whole(depth="samples")
-        rows = contexts_of(opened, batch, context, contexts)
+        is_default = getattr(typed.get_parameter_source("batch"), "name", None) == "DEFAULT"
+        rows = contexts_of(opened, None if is_default else batch, context, contexts)
         step, prefill = estimated(opened, rows, prompt, skew)
         if as_json:
             print_json(inspect_document(opened, step, prefill))

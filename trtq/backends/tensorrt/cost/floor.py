@@ -24,7 +24,7 @@ from trtq.core.step_inputs import LOGIT_ROWS
 
 def share_read(weight: Weight, tokens: int, skew: float) -> float:
     """The part of a weight that so many tokens are expected to read."""
-    if not weight.gathered:
+    if not (weight.gathered and weight.share):  # a second input for a bank has no share
         return weight.share
     if len(weight.shape) < 3:  # each token picks its rows at random
         return 1 - (1 - weight.share) ** tokens
