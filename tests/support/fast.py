@@ -12,6 +12,7 @@ import pytest
 # Under tests/. These take long, or start children on threads from which no skip comes back.
 SLOW = (
     "backends/tensorrt/test_*engines.py",
+    "backends/tensorrt/test_plugin_graphs.py",
     "backends/tensorrt_llm/*",
     "building/test_[!b]*",
     "checkpoint/test_dialect_parity.py",
