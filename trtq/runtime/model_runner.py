@@ -30,12 +30,10 @@ Feeds = dict[str, torch.Tensor]
 @dataclass(slots=True)
 class StepCounts:
     steps: int = 0
-    tokens: int = 0  # that were fed
-    padded_tokens: int = 0  # that were computed beside those
+    padded_tokens: int = 0  # that were computed beside the real ones
 
     def add(self, shape: Shape, tokens: int) -> None:
         self.steps += 1
-        self.tokens += tokens
         self.padded_tokens += shape.batch * shape.tokens - tokens
 
 

@@ -143,10 +143,8 @@ class StepCosts(CostModel):
             step.add(tally, lengths, load)
 
         # The runtime scatters the new rows into the pools. A plugin has updated its state already.
-        size, launches = (
-            _PASSES_OVER_LOGITS * byte_size("float32", [sampled, contract.vocab_size]),
-            0,
-        )
+        size = _PASSES_OVER_LOGITS * byte_size("float32", [sampled, contract.vocab_size])
+        launches = 0
         for pool in contract.pools:
             if self._kernels == "portable" or pool.role != "state":
                 rows = load.rows * (1 if pool.role == "state" else load.tokens)

@@ -14,7 +14,7 @@ import numpy as np
 from trtq.backends.tensorrt.cost.load import Load, tokens_by_expert
 from trtq.backends.tensorrt.cost.speeds import LAUNCH_SECONDS, LOAD_SECONDS, Card
 from trtq.core.dtypes import Array
-from trtq_plugins.ops.sizes import cover
+from trtq_plugins.ops.sizes import ceil, cover
 from trtq_plugins.program import Launch, Shapes
 
 _BYTES_A_WARP = 4096  # that a kernel without a long loop has on their way at a time
@@ -35,10 +35,7 @@ class Work(NamedTuple):
 
 
 Given = SimpleNamespace  # a launch's `grid`, `warps` and `types`, its constants and its numbers
-
-
-def _ceil(a: Any, b: Any) -> Any:
-    return -(-a // b)
+_ceil: Callable[[Any, Any], Any] = ceil  # here it takes arrays too
 
 
 def _operands(given: Given) -> str:
@@ -83,10 +80,8 @@ def _attend(given: Given, load: Load) -> Work:
     )
     tiles, parts = _ceil(start.clip(0, given.pages * given.PAGE), keys), 0
     if given.ROUNDED:  # a prompt
-        first, group = (
-            np.arange(given.grid[0] // halves)[:, None] * rows,
-            given.HEADS // given.KV_HEADS,
-        )
+        group = given.HEADS // given.KV_HEADS
+        first = np.arange(given.grid[0] // halves)[:, None] * rows
         earliest = (first // group - given.WINDOW + 1).clip(0) if given.WINDOW else 0
         own = np.minimum((first + rows - 1) // group + 1, given.tokens) - earliest
         turns, copies = _ceil(own, keys) + tiles, given.KV_HEADS * halves
